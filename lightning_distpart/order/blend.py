@@ -1,0 +1,96 @@
+"""Blending several groups into one order, with exact counts and random access."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_distpart.order.keys import Bits, Floats, Ints, random_bits
+
+_ONE = 2**24
+
+
+class Quotas:
+    """Whole numbers of draws for each group in each epoch.
+
+    In every epoch the counts sum to ``total``, and each is its exact share rounded up or down. The groups that are
+    owed most are rounded up, so a share too small for one epoch still gets its turn.
+    """
+
+    def __init__(self, shares: Floats, total: int) -> None:
+        exact = shares / math.fsum(shares) * total
+        whole = np.floor(exact)
+        carry, self._fractions = np.divmod(np.rint((exact - whole) * _ONE).astype(np.int64), _ONE)
+        self._whole = whole.astype(np.int64) + carry
+        self._spare = total - int(self._whole.sum())
+        self._epoch, self._rounded_up = 0, np.zeros_like(self._whole)
+
+    def before(self, epoch: int) -> Ints:
+        """Return each group's draws in all epochs before this one."""
+        if epoch < self._epoch:
+            self._epoch, self._rounded_up = 0, np.zeros_like(self._whole)
+        while self._spare and self._epoch < epoch:
+            self._epoch += 1
+            owed = self._fractions * self._epoch - self._rounded_up * _ONE
+            self._rounded_up[np.lexsort((-owed, self._fractions == 0))[: self._spare]] += 1
+        return self._whole * epoch + self._rounded_up
+
+
+class Blend:
+    """A random interleaving in which group ``g`` takes ``counts[g]`` positions, spread evenly.
+
+    The groups are halved again and again. At each split the positions are cut into one stretch for each draw of the
+    smaller half, which takes a random place in its stretch. So a position knows how many of its group came before it.
+    """
+
+    def __init__(self, counts: Ints, key: int) -> None:
+        self._keys = random_bits(key, np.arange(64))
+        groups = np.flatnonzero(counts)
+        self._groups = groups[np.argsort(random_bits(self._keys[:1], groups))]
+        self._bounds = np.concatenate([[0], np.cumsum(counts[self._groups])])
+
+    def __call__(self, positions: Ints) -> tuple[Ints, Ints]:
+        """Return each position's group, and the number of earlier positions of that group."""
+        ordinals = positions
+        low, high = np.zeros_like(positions), np.full_like(positions, len(self._groups))
+        for depth in range(1, (len(self._groups) - 1).bit_length() + 1):
+            middle = (low + high + 1) // 2
+            total = self._bounds[high] - self._bounds[low]
+            left = self._bounds[middle] - self._bounds[low]
+            left_is_smaller = 2 * left <= total
+            # A single group has no right half; a divisor of 1 keeps the arithmetic defined, and it is left as it is.
+            splits = middle < high
+            smaller = np.maximum(np.minimum(left, total - left), 1)
+
+            in_smaller, within_half = _split(ordinals, smaller, total, random_bits(self._keys[depth : depth + 1], low))
+            goes_left = (in_smaller == left_is_smaller) | ~splits
+            ordinals = np.where(splits, within_half, ordinals)
+            low, high = np.where(goes_left, low, middle), np.where(goes_left, middle, high)
+        return self._groups[low], ordinals
+
+
+def _split(positions: Ints, count: Ints, total: Ints, keys: Bits) -> tuple[NDArray[np.bool_], Ints]:
+    """Choose ``count`` of ``total`` positions. Return whether each is chosen, and its place among its own kind."""
+    # The stretches lie on a ring that is turned at random. Otherwise their lengths would favour some positions.
+    turn = _below(keys, total)
+
+    def chosen_in(stretch: Ints) -> Ints:
+        start, stop = -_scale(-stretch, total, turn, count), -_scale(-stretch - 1, total, turn, count)
+        return start + _below(random_bits(keys, stretch % count), stop - start)
+
+    stretch = _scale(positions, count, turn, total)
+    chosen = chosen_in(stretch)
+    first_wraps_round = chosen_in(np.zeros_like(stretch)) < 0
+    chosen_before = stretch - first_wraps_round + (chosen < positions)
+    return chosen == positions, np.where(chosen == positions, chosen_before, positions - chosen_before)
+
+
+def _below(bits: Bits, bounds: Ints) -> Ints:
+    return (bits % bounds.view(np.uint64)).view(np.int64)
+
+
+def _scale(values: Ints, numerators: Ints, shift: Ints, denominators: Ints) -> Ints:
+    """Return ``(values * numerators + shift) // denominators``, also where the product overflows."""
+    estimate: Ints = (values * (numerators / denominators)).astype(np.int64)
+    estimate += (values * numerators + shift - estimate * denominators) // denominators
+    return estimate

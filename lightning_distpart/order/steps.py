@@ -1,0 +1,99 @@
+"""Cutting an epoch's positions into steps, and each step among the ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_distpart.order.keys import Ints
+
+_FIRST_BLOCK = 2**10
+_LARGEST_BLOCK = 2**14
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One rank's place among the data-parallel ranks, and the batch size of each."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.world_size * self.batch_size
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One rank's share of positions ``start`` to ``size``: some full steps, then its slices of the short ones."""
+
+    layout: Layout
+    size: int
+    start: int
+    full: int
+    short: tuple[range, ...] = ()
+    dropped: int = 0
+    repeated: int = 0
+    uneven: bool = False
+    """Whether some ranks take one step more than the others."""
+
+    def __len__(self) -> int:
+        return self.full + len(self.short)
+
+    @property
+    def num_samples(self) -> int:
+        return self.full * self.layout.batch_size + sum(map(len, self.short))
+
+    def position_after(self, count: int) -> int:
+        """Return where the epoch goes on after ``count`` steps. The last step takes the dropped tail with it."""
+        if count >= len(self):
+            return self.size
+        if count > self.full:
+            return self.size - self.layout.world_size
+        return self.start + count * self.layout.global_batch_size
+
+    def blocks(self) -> Iterator[Ints]:
+        """Yield this rank's positions, several steps at a time, each block of shape (steps, batch)."""
+        layout = self.layout
+        first_batch = self.start + layout.rank * layout.batch_size + np.arange(layout.batch_size)
+        step, block_size = 0, _FIRST_BLOCK
+        while step < self.full:
+            stop = min(step + max(block_size // layout.batch_size, 1), self.full)
+            yield np.arange(step, stop)[:, None] * layout.global_batch_size + first_batch
+            # Blocks start small, so that the first batch is quick, and grow to what the cache holds.
+            step, block_size = stop, min(4 * block_size, _LARGEST_BLOCK)
+        for positions in self.short:
+            yield np.arange(positions.start, positions.stop)[None, :]
+
+
+def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool) -> Steps:
+    """Cut positions ``start`` to ``size``. A short last step repeats a position only for a rank that has none."""
+    full, tail = divmod(max(size - start, 0), layout.global_batch_size)
+    if drop_last or not tail:
+        return Steps(layout, size, start, full, dropped=tail)
+    last = _share(layout, size - tail, tail)
+    if not last:
+        borrowed = (layout.rank - tail) % size
+        last = range(borrowed, borrowed + 1)
+    return Steps(layout, size, start, full, (last,), repeated=max(layout.world_size - tail, 0))
+
+
+def evaluation_steps(layout: Layout, size: int, *, start: int = 0) -> Steps:
+    """Cut positions ``start`` to ``size`` with no padding, into equal step counts wherever that is possible."""
+    full, tail = divmod(max(size - start, 0), layout.global_batch_size)
+    if not tail:
+        return Steps(layout, size, start, full)
+    if tail >= layout.world_size or layout.batch_size == 1 or not full:
+        last = _share(layout, size - tail, tail)
+        return Steps(layout, size, start, full, (last,) if last else (), uneven=tail < layout.world_size)
+    # The tail cannot feed every rank, so it takes what it lacks from the step before.
+    before_start, last_start = size - tail - layout.global_batch_size, size - layout.world_size
+    before = _share(layout, before_start, last_start - before_start)
+    return Steps(layout, size, start, full - 1, (before, _share(layout, last_start, layout.world_size)))
+
+
+def _share(layout: Layout, start: int, count: int) -> range:
+    each, extra = divmod(count, layout.world_size)
+    first = start + layout.rank * each + min(layout.rank, extra)
+    return range(first, first + each + (layout.rank < extra))

@@ -1,0 +1,48 @@
+"""Draws by weight. Only correctly rounded float operations are used, so every machine draws the same."""
+
+import numpy as np
+
+from lightning_distpart.order.keys import Floats, Ints, random_fractions
+
+_BLOCK = 2**15
+
+
+def draw_with_replacement(cumulative_weights: Floats, key: int, positions: Ints) -> Ints:
+    """Return the index drawn at each position. An index of zero weight is never drawn."""
+    targets = random_fractions(key, positions) * cumulative_weights[-1]
+    # A binary search of all targets in step overlaps its cache misses, which np.searchsorted takes one by one.
+    found = np.zeros(len(positions), dtype=np.int64)
+    span = len(cumulative_weights)
+    while span > 1:
+        half = span // 2
+        found += (cumulative_weights[half - 1 :].take(found) <= targets) * half
+        span -= half
+    return found
+
+
+def draw_without_replacement(weights: Floats, key: int, count: int) -> Ints:
+    """Return ``count`` distinct indices, as if drawn one after another by weight.
+
+    Each index waits an exponential time at the rate of its weight, and the first to arrive are drawn.
+    """
+    arrivals = np.empty(len(weights))
+    for start in range(0, len(weights), _BLOCK):
+        rates = weights[start : start + _BLOCK]
+        waits = -_log(1.0 - random_fractions(key, np.arange(start, start + len(rates))))
+        with np.errstate(all="ignore"):
+            arrivals[start : start + _BLOCK] = np.where(rates > 0, waits / rates, np.nan)  # NaN sorts last
+    drawn = np.flatnonzero(arrivals <= np.partition(arrivals, count - 1)[count - 1])
+    return drawn[np.argsort(arrivals[drawn], kind="stable")[:count]]
+
+
+def _log(values: Floats) -> Floats:
+    # np.log differs in its last bit between processors, which could swap two draws on one rank alone.
+    mantissas, exponents = np.frexp(values)
+    low = mantissas < 0.7071067811865476
+    mantissas *= 1 + low
+    ratio = (mantissas - 1) / (mantissas + 1)
+    square, series = ratio * ratio, np.zeros_like(ratio)
+    for odd in range(19, 0, -2):
+        series *= square
+        series += 2 / odd
+    return ratio * series + (exponents - low) * 0.6931471805599453

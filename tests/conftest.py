@@ -1,0 +1,29 @@
+import logging
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+if os.path.exists("/sys/class/net/lo"):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+import hypothesis
+import lightning  # noqa: F401 (imported once here, so that forked ranks start at once)
+import pytest
+import torch
+import torch._dynamo  # the first optimiser would import it in every rank
+
+torch.set_num_threads(1)
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Lightning writes into the current folder and the environment."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

@@ -1,0 +1,101 @@
+"""Agreement between ranks, over a gloo side group that never waits on a GPU."""
+
+import pickle
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_distpart.errors import RankMismatchError
+from lightning_distpart.loading.ranks import in_process_group
+
+Value = TypeVar("Value")
+
+# A rank that dies closes its connections, so a long wait only ever covers a peer that is slow.
+_PATIENCE = timedelta(days=1)
+# A rank that has failed may have left its peers in another collective. It soon gives up, and its exit ends them.
+_PATIENCE_AFTER_FAILURE = timedelta(seconds=20)
+# Weak both ways, so that destroy_process_group() really frees the groups.
+_side_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+
+
+def side_group() -> Any:
+    """Return the control group, or None when this process is alone. All ranks must make the first call together."""
+    if not in_process_group() or dist.get_world_size() == 1:
+        return None
+    world = dist.group.WORLD
+    if world not in _side_groups or _side_groups[world]() is None:
+        _side_groups[world] = weakref.ref(dist.new_group(backend="gloo"))
+    return _side_groups[world]()
+
+
+def gather(value: Value) -> list[Value]:
+    """Return every rank's value, on every rank."""
+    group = side_group()
+    if group is None:
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Run a block on all ranks. If it raises on any of them, it raises on all."""
+    group = side_group()
+    if group is None:
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        try:
+            _meet(group, _PATIENCE_AFTER_FAILURE)
+            gather(_portable(error))
+        except RuntimeError:
+            pass
+        raise
+    try:
+        _meet(group, _PATIENCE)
+    except RuntimeError as error:
+        raise RuntimeError("Another rank failed while the data was set up. Its own output gives the cause.") from error
+    for rank, failure in enumerate(gather(None)):
+        if failure is not None:
+            raise failure from RuntimeError(f"The error below was raised on rank {rank}.")
+
+
+def require_agreement(subject: str, facts: Mapping[str, Any], remedy: str) -> None:
+    """Raise the same `RankMismatchError` on all ranks unless they all have the same facts."""
+    first, *others = gather(dict(facts))
+    for rank, other in enumerate(others, 1):
+        differences = [
+            f"{name} is {first.get(name)!r} on rank 0 and {other.get(name)!r} on rank {rank}"
+            for name in {**first, **other}
+            if first.get(name) != other.get(name)
+        ]
+        if differences:
+            raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
+
+
+def _meet(group: Any, patience: timedelta) -> None:
+    """Wait for all ranks. Unlike PyTorch's barriers it gives up on any rank, and leaves no thread waiting."""
+    if dist.get_rank() == 0:
+        turns = [(exchange, peer) for exchange in (dist.irecv, dist.isend) for peer in range(1, dist.get_world_size())]
+    else:
+        turns = [(dist.isend, 0), (dist.irecv, 0)]
+    for exchange, peer in turns:
+        request: Any = exchange(torch.zeros(1, device="cpu"), peer, group)
+        request.wait(patience)
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error

@@ -1,0 +1,128 @@
+"""Reading one batch from a dataset: seeded, and by the fastest way that is safe."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
+
+from lightning_distpart.loading.schedule import Schedule
+from lightning_distpart.loading.seeding import (
+    generators_preserved,
+    position_seeds,
+    reading,
+    seed_generators,
+    seeds_from_key,
+)
+from lightning_distpart.loading.wrappers import announce_epoch, beneath_subsets, indices_beneath_subsets
+from lightning_distpart.order.keys import derive_key
+
+SeedSamples = bool | Literal["auto"]
+SEEDING_CHOICES = ("auto", True, False)
+Collate = Callable[[list[Any]], Any]
+
+
+class Request(NamedTuple):
+    """All that a worker needs for one batch, so that it keeps no position of its own."""
+
+    indices: list[int]
+    epoch: int
+    seeds: NDArray[np.uint32] | None = None  # (batch, generators)
+    collate_key: int = 0
+
+
+class Requests:
+    """The schedule's batches, each with its seeds. Indices come through the batch sampler, which Lightning watches."""
+
+    def __init__(self, schedule: Schedule, batches: Iterable[list[int]], *, seeded: bool) -> None:
+        self._schedule, self._batches, self._seeded = schedule, batches, seeded
+
+    def __iter__(self) -> Iterator[Request]:
+        schedule = self._schedule
+        epoch, position = schedule.start
+        batches = iter(self._batches)
+        if not self._seeded:
+            yield from (Request(indices, epoch) for indices in batches)
+            return
+        steps = schedule.steps_from(position)
+        purpose, seed_epoch = ("train", epoch) if schedule.training else ("eval", 0)
+        for positions in steps.blocks():
+            block_seeds = position_seeds(schedule.seed, purpose, seed_epoch, positions)
+            for first, seeds in zip(positions[:, 0].tolist(), block_seeds, strict=True):
+                collate_key = derive_key(schedule.seed, f"{purpose} collate", seed_epoch, first, steps.layout.rank)
+                yield Request(next(batches), epoch, seeds, collate_key)
+
+
+class Fetcher(Dataset[Any]):
+    """Turns a `Request` into a collated batch, in a worker or in the training process."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate, seed_samples: SeedSamples, epoch: int) -> None:
+        self.dataset, self._collate, self._epoch = dataset, collate_fn, epoch
+        self._leaf = leaf = beneath_subsets(dataset)
+        # Looked up on the type: a wrapper that forwards unknown attributes must not have its __getitem__ skipped.
+        self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
+        self._tensors = _plain_tensors(leaf)
+        runs_user_code = self._tensors is None and type(leaf) not in (list, tuple, range, np.ndarray)
+        self._seeds_reads = seed_samples is not False and runs_user_code
+        self._seeds_collate = seed_samples is not False and collate_fn is not default_collate
+        self.needs_seeds = runs_user_code or collate_fn is not default_collate
+
+    def __getitem__(self, request: Request) -> Any:
+        if request.epoch != self._epoch:  # a persistent worker has its own copy of the dataset
+            self._epoch = request.epoch
+            announce_epoch(self.dataset, request.epoch)
+        indices = indices_beneath_subsets(self.dataset, request.indices)
+        if self._tensors is not None and self._collate is default_collate:
+            rows = torch.from_numpy(np.array(indices, dtype=np.int64) % len(self._leaf))
+            columns = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self._tensors]
+            return columns[0] if isinstance(self._leaf, torch.Tensor) else columns
+        if request.seeds is None:
+            return self._collate([self._leaf[index] for index in indices])
+        shares_generators = (self._seeds_reads or self._seeds_collate) and get_worker_info() is None
+        outer_key = reading.key
+        try:
+            with generators_preserved() if shares_generators else nullcontext():
+                return self._collated(self._read(indices, request.seeds.tolist()), request.collate_key)
+        except StopIteration as error:
+            raise RuntimeError("The dataset or collate_fn raised StopIteration, which would cut the epoch.") from error
+        finally:
+            reading.key = outer_key
+
+    def _read(self, indices: list[Any], seeds: list[list[int]]) -> list[Any]:
+        prepare = seed_generators if self._seeds_reads else _set_key_alone
+        if self._batched:
+            prepare(seeds[0])
+            return self._leaf.__getitems__(indices)
+        samples = []
+        for index, sample_seeds in zip(indices, seeds, strict=True):
+            prepare(sample_seeds)
+            samples.append(self._leaf[index])
+        return samples
+
+    def _collated(self, samples: list[Any], key: int) -> Any:
+        if self._collate is not default_collate:
+            (seed_generators if self._seeds_collate else _set_key_alone)(seeds_from_key(key))
+        return self._collate(samples)
+
+
+def start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """Show the user's code its own dataset in ``get_worker_info()``, then run its ``worker_init_fn``."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
+
+
+def _set_key_alone(seeds: list[int]) -> None:
+    reading.key = seeds[-1]
+
+
+def _plain_tensors(dataset: Any) -> tuple[torch.Tensor, ...] | None:
+    """Return the tensors that make up the dataset, if indexing them is all that it does."""
+    is_tensor_dataset = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
+    tensors = dataset.tensors if is_tensor_dataset and not hasattr(dataset, "__getitems__") else (dataset,)
+    plain = all(type(t) is torch.Tensor and t.layout is torch.strided and not t.is_nested for t in tensors)
+    return tuple(tensors) if plain else None

@@ -1,0 +1,70 @@
+"""Which rank this process is, and what batch size that gives it."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from lightning_distpart.arguments import whole_number
+from lightning_distpart.order.steps import Layout
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def resolve_rank(rank: int | None, world_size: int | None, *, size_name: str = "world_size") -> tuple[int, int]:
+    """Fill in the rank and size from the process group, or as one process without one.
+
+    Callers ask at each use, so that an object made before the launch still finds its rank after it.
+    """
+    grouped = (rank is None or world_size is None) and in_process_group()
+    if world_size is None:
+        world_size = dist.get_world_size() if grouped else 1
+    world_size = whole_number(size_name, world_size, minimum=1)
+    if rank is None:
+        if world_size > 1 and not grouped:
+            raise ValueError(
+                f"{size_name}={world_size} needs a rank, and there is no process group to ask. Pass rank=."
+            )
+        rank = dist.get_rank() if grouped else 0
+    rank = whole_number("rank", rank, minimum=0)
+    if rank >= world_size:
+        raise ValueError(f"rank={rank} does not exist with {size_name}={world_size}. Ranks are 0 to {world_size - 1}.")
+    return rank, world_size
+
+
+def check_batch_sizes(batch_size: int | None, global_batch_size: int | None) -> None:
+    if batch_size is not None and global_batch_size is not None:
+        raise ValueError(
+            f"Got both batch_size={batch_size} and global_batch_size={global_batch_size}. "
+            "Give batch_size for each device, or global_batch_size for all together."
+        )
+    for name, value in (("batch_size", batch_size), ("global_batch_size", global_batch_size)):
+        if value is not None:
+            whole_number(name, value, minimum=1)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The rank and batch size as the user gave them, which may leave some to be found after the launch."""
+
+    rank: int | None
+    world_size: int | None
+    batch_size: int | None
+    global_batch_size: int | None
+
+    def layout(self) -> Layout:
+        check_batch_sizes(self.batch_size, self.global_batch_size)
+        rank, world_size = resolve_rank(self.rank, self.world_size)
+        if self.batch_size is not None:
+            return Layout(rank, world_size, int(self.batch_size))
+        if self.global_batch_size is None:
+            raise ValueError("No batch size. Give batch_size for each device, or global_batch_size for all together.")
+        each, left_over = divmod(int(self.global_batch_size), world_size)
+        if left_over:
+            nearest = " or ".join(str(count * world_size) for count in (each, each + 1) if count)
+            raise ValueError(
+                f"global_batch_size={self.global_batch_size} cannot be divided among {world_size} devices. "
+                f"Use {nearest}."
+            )
+        return Layout(rank, world_size, each)

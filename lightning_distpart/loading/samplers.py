@@ -1,0 +1,135 @@
+"""Drop-in replacements for PyTorch's samplers."""
+
+from collections.abc import Iterator, Sized
+from itertools import chain
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_distpart.arguments import flag, whole_number
+from lightning_distpart.loading.ranks import resolve_rank
+from lightning_distpart.order.steps import Layout, training_steps
+from lightning_distpart.sources.base import IndexedSource
+from lightning_distpart.sources.columns import as_weights
+from lightning_distpart.sources.uniform import Uniform
+from lightning_distpart.sources.weighted import Weighted
+
+
+class _StridedSampler(DistributedSampler[int]):
+    """Every ``num_replicas``-th position of a source's epoch. Lightning and Fabric leave this base class alone."""
+
+    def __init__(
+        self, source: IndexedSource, num_replicas: int | None, rank: int | None, seed: int, drop_last: bool
+    ) -> None:
+        self._source = source
+        self._given_rank, self._given_replicas = rank, num_replicas
+        self.seed = whole_number("seed", seed)
+        self.drop_last = flag("drop_last", drop_last)
+        self.epoch = 0
+        self._layout()
+
+    def _layout(self) -> Layout:
+        return Layout(*resolve_rank(self._given_rank, self._given_replicas, size_name="num_replicas"), batch_size=1)
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._layout().rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self._layout().world_size
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        """The indices that this rank yields in an epoch."""
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return len(self) * self.num_replicas
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = whole_number("epoch", epoch, minimum=0)
+
+    def __len__(self) -> int:
+        return len(training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last))
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self._blocks())
+
+    def _blocks(self) -> Iterator[list[int]]:
+        self._source._require_unchanged_size()
+        order = self._source._order(self.seed, self.epoch)
+        for positions in training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last).blocks():
+            yield order(positions.ravel()).tolist()
+
+
+class PartitionedSampler(_StridedSampler):
+    """A `DistributedSampler` that computes only its own share, in constant memory, with the same lengths and padding.
+
+    Rank and size default to the process group's, or to one process without one. Call ``set_epoch`` for a new order.
+
+    >>> list(PartitionedSampler(range(5), num_replicas=2, rank=1, shuffle=False))
+    [1, 3, 0]
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        if not len(dataset):
+            raise ValueError(f"The dataset ({type(dataset).__name__}) is empty. It needs at least one sample.")
+        super().__init__(Uniform(range(len(dataset)), shuffle=shuffle), num_replicas, rank, seed, drop_last)
+        self.dataset = dataset  # type: ignore[assignment]
+        self.shuffle = shuffle
+
+
+class DistributedWeightedSampler(_StridedSampler):
+    """A `WeightedRandomSampler` whose ``num_samples`` draws are shared among the ranks, not repeated by each.
+
+    Like the original it draws anew for each pass. Once ``set_epoch`` has been called, that alone chooses the epoch.
+
+    >>> len(DistributedWeightedSampler([1.0, 2.0, 3.0], 100, num_replicas=8, rank=0))
+    13
+    """
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        *,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.replacement = replacement
+        self._draws = whole_number("num_samples", num_samples, minimum=1)
+        self._counts_passes = True
+        self.weights = weights
+        super().__init__(self._source, num_replicas, rank, seed, drop_last)
+
+    @property
+    def weights(self) -> Any:
+        """The weights as given. Assign new ones to change them; a change in place has no effect."""
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Any) -> None:
+        column = as_weights("weights", weights)
+        self._source = Weighted(range(len(column)), column, num_samples=self._draws, replacement=self.replacement)
+        self._weights = weights
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._counts_passes = False
+
+    def _blocks(self) -> Iterator[list[int]]:
+        yield from super()._blocks()
+        self.epoch += self._counts_passes

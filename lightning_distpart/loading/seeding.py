@@ -1,0 +1,76 @@
+"""The global generators while a sample is read."""
+
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.order.permutation import Permutation
+
+# From one seed, torch and NumPy would draw the same numbers. The last is for `sample_seed`.
+_GENERATORS = ("torch", "numpy", "random", "private")
+
+
+class _Reading(threading.local):
+    key: int | None = None
+
+
+reading = _Reading()
+
+
+def sample_seed() -> int:
+    """Return the key of the sample being read, for seeding a private generator: an int below 2**32.
+
+    In a `PartitionedLoader` it depends on the seed, the epoch and the sample's position alone. Anywhere else it is a
+    draw from torch's global generator, so the same dataset works in an ordinary DataLoader.
+    """
+    return int(torch.randint(2**32, (), device="cpu")) if reading.key is None else reading.key
+
+
+def position_seeds(seed: int, purpose: str, epoch: int, positions: Ints) -> NDArray[np.uint32]:
+    """Return a seed for each position and generator, of shape (*positions.shape, 4).
+
+    The generators use only 32 bits of a seed, and hashes that short collide within an epoch. A permutation cannot.
+    """
+    laps, offsets = np.divmod(positions, 2**32)
+    seeds = np.empty((*positions.shape, len(_GENERATORS)), dtype=np.uint32)
+    for lap in range(laps.min(), laps.max() + 1):
+        in_lap = laps == lap
+        for column, name in enumerate(_GENERATORS):
+            seeds[in_lap, column] = Permutation(2**32, derive_key(seed, f"{purpose} {name}", epoch, lap))(
+                offsets[in_lap]
+            )
+    return seeds
+
+
+def seeds_from_key(key: int) -> list[int]:
+    return [derive_key(key, name) % 2**32 for name in _GENERATORS]
+
+
+def seed_generators(seeds: Sequence[int]) -> None:
+    # Not torch.manual_seed, which is twenty times slower and reseeds CUDA too.
+    torch.default_generator.manual_seed(seeds[0])
+    np.random.seed(seeds[1])
+    random.seed(seeds[2])
+    reading.key = seeds[3]
+
+
+@contextmanager
+def generators_preserved() -> Iterator[None]:
+    """Put the CPU's three global generators back as they were."""
+    torch_state = torch.default_generator.get_state()
+    numpy_state = np.random.get_state(legacy=False)
+    python_state = random.getstate()
+    try:
+        yield
+    finally:
+        torch.default_generator.set_state(torch_state)
+        if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list several times faster than an array
+            numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()  # type: ignore[typeddict-item]
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

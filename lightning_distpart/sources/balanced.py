@@ -1,0 +1,64 @@
+"""Classes in equal or given shares."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_distpart.order.blend import Blend, Quotas
+from lightning_distpart.order.keys import Floats, Ints, Order, derive_key, random_bits
+from lightning_distpart.order.permutation import permute_each
+from lightning_distpart.sources.base import Identity, IndexedSource, digest
+from lightning_distpart.sources.columns import as_classes, as_weights
+
+
+class Balanced(IndexedSource):
+    """Draws the classes in exact shares over each epoch. A class is gone through before any of it repeats.
+
+    Each class keeps its place from epoch to epoch, so all of a large class is seen in time. ``proportions`` is a dict
+    from label to share, or a list in sorted label order; the default is equal shares. ``num_samples`` is the total
+    over all ranks, and defaults to the dataset's length.
+    """
+
+    def __init__(self, dataset: Any, labels: Any, *, proportions: Any = None, num_samples: int | None = None) -> None:
+        super().__init__(dataset, num_samples)
+        classes, codes = as_classes(labels, self._size)
+        shares = _class_shares(proportions, classes)
+        self._quotas = Quotas(shares, self._num_samples)
+        self._members = np.argsort(codes, kind="stable")
+        self._class_sizes = np.bincount(codes)
+        self._class_starts = np.cumsum(self._class_sizes) - self._class_sizes
+        self._digests = {"labels": digest(codes), "proportions": digest(shares)}
+
+    def _identity(self) -> Identity:
+        return {"source": "Balanced", **self._sizes(), **self._digests}
+
+    def _why_not_for_evaluation(self) -> str:
+        return "Balanced draws at random"
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        drawn_before = self._quotas.before(epoch)
+        blend = Blend(self._quotas.before(epoch + 1) - drawn_before, derive_key(seed, "class blend", epoch))
+        class_keys = random_bits(derive_key(seed, "class pass"), np.arange(len(self._class_sizes)))
+
+        def order(positions: Ints) -> Ints:
+            classes, ordinals = blend(positions)
+            sizes = self._class_sizes[classes]
+            passes, offsets = np.divmod(drawn_before[classes] + ordinals, sizes)
+            members = permute_each(offsets, sizes, random_bits(class_keys[classes], passes))
+            return self._members[self._class_starts[classes] + members]
+
+        return order
+
+
+def _class_shares(proportions: Any, classes: list[Any]) -> Floats:
+    if proportions is None:
+        return np.ones(len(classes))
+    if hasattr(proportions, "items"):  # a dict or a Series
+        by_label = dict(proportions.items())
+        known = set(classes)
+        if unknown := [label for label in by_label if label not in known]:
+            raise ValueError(f"proportions name {unknown[:5]}, which no sample has. The labels include {classes[:5]}.")
+        if absent := [label for label in classes if label not in by_label]:
+            raise ValueError(f"proportions are missing the labels {absent[:5]}. Give each a share; 0 leaves it out.")
+        proportions = [by_label[label] for label in classes]
+    return as_weights("proportions", proportions, len(classes), each="class")

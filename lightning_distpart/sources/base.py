@@ -1,0 +1,92 @@
+"""The interface behind every source."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_distpart.arguments import whole_number
+from lightning_distpart.order.keys import Order
+
+Identity = dict[str, int | str | bool]
+
+
+class Source(ABC):
+    """What to draw, with no knowledge of devices or batches.
+
+    The interface is not public yet, so its methods stay out of the exported classes' public names.
+    """
+
+    @abstractmethod
+    def _identity(self) -> Identity:
+        """Return the plain values that fix the order. Ranks compare them, and checkpoints store them."""
+
+    @abstractmethod
+    def _why_not_for_evaluation(self) -> str | None:
+        """Return why this source cannot give each sample once, or None if it can."""
+
+    def _require_exact_evaluation(self) -> None:
+        if reason := self._why_not_for_evaluation():
+            raise ValueError(f"{reason}, so it cannot give exact evaluation. Pass the dataset itself, or a Subset.")
+
+
+class IndexedSource(Source):
+    """A source whose epoch is ``num_samples`` indices into a dataset."""
+
+    def __init__(self, dataset: Any, num_samples: int | None) -> None:
+        self.dataset = dataset
+        self._size = indexable_length(dataset)
+        self._num_samples = self._size if num_samples is None else whole_number("num_samples", num_samples, minimum=1)
+
+    @property
+    def num_samples(self) -> int:
+        """The draws in one epoch, over all ranks."""
+        return self._num_samples
+
+    @abstractmethod
+    def _order(self, seed: int, epoch: int) -> Order:
+        """Return the epoch as a function from positions to dataset indices."""
+
+    def _sizes(self) -> Identity:
+        return {"size": self._size, "num_samples": self._num_samples}
+
+    def _require_unchanged_size(self) -> None:
+        if len(self.dataset) != self._size:
+            raise ValueError(
+                f"The dataset had {self._size} samples when its source was made, and has {len(self.dataset)} now. "
+                "Make a new source and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
+            )
+
+
+def indexable_length(dataset: Any) -> int:
+    """Return the length of a dataset that is indexed by position, and refuse anything else."""
+    kind = type(dataset).__name__
+    if isinstance(dataset, DataLoader):
+        raise TypeError("Expected a dataset, but got a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, Source):
+        raise TypeError(f"Expected a dataset, but got the source {kind}. Pass its .dataset.")
+    if hasattr(dataset, "iloc"):
+        raise TypeError(
+            f"A pandas {kind} is indexed by label, not position. Pass .to_numpy(), or wrap it in a Dataset."
+        )
+    if isinstance(dataset, IterableDataset):
+        raise TypeError(f"{kind} is an IterableDataset, which cannot be indexed. Pass a map-style Dataset.")
+    # A dict with the keys 0 to n-1 is a dataset to PyTorch too.
+    unsuitable = isinstance(dataset, str | bytes) or (isinstance(dataset, Mapping) and 0 not in dataset)
+    if unsuitable or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise TypeError(
+            f"Expected a dataset with a length and the indices 0, 1, 2, ..., but got {kind}. "
+            "Pass a map-style Dataset, a list, a range, an array or a tensor."
+        )
+    if not len(dataset):
+        raise ValueError(f"The dataset ({kind}) is empty. It needs at least one sample.")
+    return len(dataset)
+
+
+def digest(values: NDArray[Any]) -> str:
+    """Return a short name for an array's contents, the same on every machine."""
+    return hashlib.sha256(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data).hexdigest()[:16]

@@ -1,0 +1,93 @@
+"""Weights and labels, from the forms that users have them in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_distpart.order.keys import Floats, Ints
+
+
+def as_weights(name: str, values: Any, length: int | None = None, *, each: str = "sample") -> Floats:
+    """Return finite float64 weights, none negative and not all zero. They may share memory with ``values``."""
+    column = _as_column(name, values, length, each)
+    if column.dtype.kind == "O":
+        _refuse_missing(name, column)
+    if column.dtype.kind not in "biufO" or (column.dtype.kind == "O" and any(isinstance(v, str) for v in column)):
+        raise TypeError(f"{name} must be real numbers, but they look like {column[:3].tolist()}.")
+    weights = column.astype(np.float64, copy=False)
+    lowest, highest = weights.min(), weights.max()
+    if not (lowest >= 0 and highest < np.inf):
+        index = int(np.argmax(~np.isfinite(weights) | (weights < 0)))
+        fault = "NaN" if np.isnan(weights[index]) else "negative" if weights[index] < 0 else "infinite"
+        raise ValueError(
+            f"{name}[{index}] is {fault} ({weights[index]}). Give finite {name} of 0 or more; 0 leaves a {each} out."
+        )
+    if highest == 0:
+        raise ValueError(f"The {name} are all zero, so nothing can be drawn. Make at least one positive.")
+    # Far from 1, a sum would overflow or lose its precision.
+    return weights if 1e-100 < highest < 1e100 else weights / highest
+
+
+def as_classes(labels: Any, length: int) -> tuple[list[Any], Ints]:
+    """Return the sorted classes, and each sample's place among them."""
+    column = _as_column("labels", labels, length, "sample")
+    _refuse_missing("labels", column)
+    try:
+        classes, codes = np.unique(column, return_inverse=True)
+    except TypeError:
+        kinds = sorted({type(label).__name__ for label in column})
+        raise TypeError(f"labels mix {' and '.join(kinds)}. Give all of them as strings, or all as ints.") from None
+    if classes.dtype.kind == "f" and len(classes) > length / 2 and np.any(classes % 1):
+        raise ValueError(
+            f"labels look like measurements, not classes: {len(classes)} values such as {classes[:3].tolist()} "
+            f"among {length} samples. Bin them, or use Weighted(dataset, weights)."
+        )
+    return classes.tolist(), codes.astype(np.int64, copy=False)
+
+
+def _as_column(name: str, values: Any, length: int | None, each: str) -> NDArray[Any]:
+    column = _as_array(name, values)
+    if column.ndim == 2 and column.shape[1] == 1:
+        column = column[:, 0]
+    if column.ndim != 1:
+        remedy = " If they are one-hot, pass labels.argmax(1)." if name == "labels" else ""
+        raise ValueError(f"{name} have shape {column.shape}, but must be one value for each {each}.{remedy}")
+    if length is not None and len(column) != length:
+        raise ValueError(f"Got {len(column)} {name}, but need {length}: one for each {each}, in order.")
+    if not len(column):
+        raise ValueError(f"{name} are empty. Give one for each {each}.")
+    return column
+
+
+def _as_array(name: str, values: Any) -> NDArray[Any]:
+    if isinstance(values, torch.Tensor):
+        tensor = values.detach().cpu().to_dense()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return np.where(values.mask, np.array(None), values.data)
+    if isinstance(values, Mapping | set | str) or not hasattr(values, "__len__"):
+        raise TypeError(f"{name} must be a list, array, tensor or Series, not {type(values).__name__}.")
+    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = [value.tolist() if isinstance(value, torch.Tensor) else value for value in values]
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} have rows of different lengths. Give a single value in each row.") from None
+    # NumPy would quietly turn a NaN or an int among strings into a string.
+    return np.asarray(values, dtype=object) if array.dtype.kind == "U" and array is not values else array
+
+
+def _refuse_missing(name: str, column: NDArray[Any]) -> None:
+    if column.dtype.kind == "O":
+        missing = np.array([v is None or type(v).__name__ == "NAType" or bool(v != v) for v in column])
+    else:
+        missing = column != column
+    if missing.any():
+        index = int(missing.argmax())
+        raise ValueError(
+            f"{name}[{index}] is missing ({column[index]}); {int(missing.sum())} of {len(column)} are None or NaN. "
+            "Fill them in, or leave those samples out with a Subset."
+        )

@@ -1,0 +1,47 @@
+"""Draws by a weight for each sample."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from lightning_distpart.arguments import flag
+from lightning_distpart.order.keys import Order, derive_key
+from lightning_distpart.order.weighted import draw_with_replacement, draw_without_replacement
+from lightning_distpart.sources.base import Identity, IndexedSource, digest
+from lightning_distpart.sources.columns import as_weights
+
+
+class Weighted(IndexedSource):
+    """Draws ``num_samples`` over all ranks, each in proportion to its weight. A zero weight is never drawn.
+
+    ``num_samples`` defaults to the dataset's length. Without replacement no sample comes twice in an epoch.
+    """
+
+    def __init__(self, dataset: Any, weights: Any, *, num_samples: int | None = None, replacement: bool = True) -> None:
+        super().__init__(dataset, num_samples)
+        self._replacement = flag("replacement", replacement)
+        weights = as_weights("weights", weights, self._size)
+        if not replacement and self._num_samples > (drawable := np.count_nonzero(weights)):
+            raise ValueError(
+                f"Cannot make {self._num_samples} draws without replacement from {drawable} non-zero weights. "
+                f"Set num_samples to at most {drawable}, or replacement=True."
+            )
+        # Either way a new array, so that later changes to the caller's weights cannot reach one rank's order.
+        self._table = np.cumsum(weights) if replacement else weights.copy()
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self._table)
+
+    def _identity(self) -> Identity:
+        return {"source": "Weighted", **self._sizes(), "replacement": self._replacement, "weights": self._digest}
+
+    def _why_not_for_evaluation(self) -> str:
+        return "Weighted draws at random"
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        key = derive_key(seed, "weighted", epoch)
+        if self._replacement:
+            return partial(draw_with_replacement, self._table, key)
+        return draw_without_replacement(self._table, key, self._num_samples).take

@@ -1,0 +1,238 @@
+"""The DataModule."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, Trainer
+
+from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.loading.agreement import failing_together, gather, require_agreement
+from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.ranks import check_batch_sizes
+from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, OnDataChange
+from lightning_distpart.sources.uniform import as_source
+from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.loaders import flatten, for_each_source, single_source
+from lightning_distpart.trainer.resume import ProgressTracker
+from lightning_distpart.trainer.saved import STATE_KEY, Progress
+from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor
+
+_SPLITS_USED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class PartitionedDataModule(LightningDataModule):
+    """Gives each rank its share of the same global batches, with exact evaluation and exact resume.
+
+    It needs no callback and no special strategy. A subclass may assign ``self.train`` and the others in ``setup``, and
+    need not call ``super()`` in any hook.
+
+    Args:
+        train: A source, or a bare dataset, which means `Uniform`.
+        val, test, predict: A dataset, or a list or dict of them for several loaders.
+        batch_size: Samples in a training step on each device. Give this or ``global_batch_size``.
+        global_batch_size: Samples in one ``training_step`` over all data-parallel ranks.
+        eval_batch_size: Samples in an evaluation step on each device. Defaults to training's.
+        seed: Defaults to the seed that rank 0 gave to ``seed_everything``, else 0.
+        drop_last: Whether training leaves out the samples that do not fill a last global batch.
+        eval_collate_fn: Defaults to ``collate_fn``.
+        seed_samples: Whether the global generators are seeded for each sample. ``"auto"`` does so, but seeds a dataset
+            with a batched ``__getitems__`` once for each batch.
+        on_data_change: What a mid-epoch resume does when the data or the seed has changed: ``"raise"``, ``"restart"``
+            the epoch, or ``"warn"`` and go on from the same position.
+        num_workers, collate_fn, persistent_workers, pin_memory, prefetch_factor, timeout, worker_init_fn,
+            multiprocessing_context: As for `DataLoader`.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        eval_batch_size: int | None = None,
+        seed: int | None = None,
+        drop_last: bool = True,
+        num_workers: int = 0,
+        collate_fn: Callable[..., Any] | None = None,
+        eval_collate_fn: Callable[..., Any] | None = None,
+        seed_samples: SeedSamples = "auto",
+        on_data_change: OnDataChange = "raise",
+        persistent_workers: bool = False,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        super().__init__()
+        check_batch_sizes(batch_size, global_batch_size)
+        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self.batch_size, self.global_batch_size = batch_size, global_batch_size
+        self.eval_batch_size = (
+            None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size, minimum=1)
+        )
+        self.seed = None if seed is None else whole_number("seed", seed)
+        self.drop_last = flag("drop_last", drop_last)
+        self.collate_fn, self.eval_collate_fn = collate_fn, eval_collate_fn
+        self.seed_samples = one_of("seed_samples", seed_samples, SEEDING_CHOICES)
+        self.on_data_change = one_of("on_data_change", on_data_change, DATA_CHANGE_POLICIES)
+        self.num_workers = whole_number("num_workers", num_workers, minimum=0)
+        self.persistent_workers, self.pin_memory = persistent_workers, pin_memory
+        self.prefetch_factor, self.timeout = prefetch_factor, timeout
+        self.worker_init_fn, self.multiprocessing_context = worker_init_fn, multiprocessing_context
+
+        # Name-mangled, so that a subclass's own attributes cannot collide with them.
+        self.__tracker: ProgressTracker | None = None
+        self.__loaded: Progress | None = None
+        self.__shared_seed: int | None = None
+        self.__logged: set[str] = set()
+        self.__check_given_data()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Keep the position in the checkpoint when a subclass has a ``state_dict`` of its own."""
+        super().__init_subclass__(**kwargs)
+        own_state = cls.state_dict
+        if own_state is not PartitionedDataModule.state_dict:
+
+            @functools.wraps(own_state)
+            def state_dict(self: PartitionedDataModule) -> dict[str, Any]:
+                return {**(own_state(self) or {}), **PartitionedDataModule.state_dict(self)}
+
+            cls.state_dict = state_dict  # type: ignore[method-assign]
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self.__trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # Lightning assigns this in each process as a run begins. Unlike a hook, a subclass cannot override it away.
+        self.__trainer = trainer
+        if trainer is not None and internals.is_running(trainer):
+            self.__join_run(trainer)
+
+    def train_dataloader(self) -> Any:
+        if self.train is None:
+            raise ValueError("There is no train data. Pass train= to the DataModule, or assign self.train in setup().")
+        loader = self.__loader(self.train, "train", self.batch_size, self.global_batch_size, self.collate_fn)
+        loader._logged = self.__logged  # a reloaded loader does not say the same again
+        if self.trainer is None and self.__loaded is not None:
+            loader.load_state_dict(self.__loaded.to_dict())
+        return loader
+
+    def val_dataloader(self) -> Any:
+        return self.__evaluation_loaders("val")
+
+    def test_dataloader(self) -> Any:
+        return self.__evaluation_loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return self.__evaluation_loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position at the last optimiser step: a few plain values, the same on all ranks."""
+        progress = self.__loaded if self.__tracker is None else self.__tracker.progress()
+        return {} if progress is None else {STATE_KEY: progress.to_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take a position for use without a Trainer. A Trainer takes its own from ``fit(ckpt_path=...)``."""
+        if not internals.is_running(self.trainer):
+            self.__tracker = None
+            self.__loaded = Progress.from_dict(state_dict[STATE_KEY]) if STATE_KEY in state_dict else None
+
+    def __join_run(self, trainer: Trainer) -> None:
+        fitting = internals.entry_point(trainer) == "fit"
+        if fitting and not (self.__tracker and self.__tracker.follows(trainer)):
+            self.__tracker = ProgressTracker(trainer)
+        self.__shared_seed = None
+        supervisor = Supervisor(trainer, self.__tracker if fitting else None)
+        supervisor.patches.wrap(self, "setup", self._set_up_together)
+        if fitting and self.__lacks("val") and not internals.has_validation_step(trainer):
+            internals.hide_val_dataloader(trainer)  # before Lightning warns that it is unused
+
+    def _set_up_together(self, setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Run the user's ``setup``, then make sure that all ranks have the same data, before any step."""
+        trainer = self.trainer
+        if trainer is None or self.__shared_seed is not None:  # the user's own call, later in the run
+            return setup(*args, **kwargs)
+        self.__shared_seed = _lightning_seed()
+        with failing_together():
+            setup(*args, **kwargs)
+        self.__shared_seed = gather(_lightning_seed())[0]
+        if trainer.training and self.__lacks("val"):
+            internals.hide_val_dataloader(trainer)
+        for split in _SPLITS_USED[internals.entry_point(trainer)]:
+            unused = split == "val" and trainer.training and not trainer.enable_validation
+            with failing_together():
+                # An overridden hook is left for Lightning to call; its loaders are checked then.
+                skipped = unused or self.__overrides(split) or self.__lacks(split)
+                loaders = [] if skipped else flatten(getattr(self, f"{split}_dataloader")())
+            facts: dict[str, Any] = {"the number of loaders": len(loaders)}
+            for index, loader in enumerate(loaders):
+                suffix = f" of loader {index}" if len(loaders) > 1 else ""
+                facts |= {name + suffix: value for name, value in loader.sampler.description().items()}
+            require_agreement(f"the {split} data", facts, SAME_DATA_REMEDY)
+
+    def __overrides(self, split: str) -> bool:
+        hook = f"{split}_dataloader"
+        return hook in vars(self) or getattr(type(self), hook) is not getattr(PartitionedDataModule, hook)
+
+    def __lacks(self, split: str) -> bool:
+        return getattr(self, split) is None and not self.__overrides(split)
+
+    def __check_given_data(self) -> None:
+        if self.train is not None:
+            as_source(single_source(self.train))
+        for split in ("val", "test", "predict"):
+            if (data := getattr(self, split)) is not None:
+                for_each_source(split, data, lambda source: as_source(source)._require_exact_evaluation())
+
+    def __evaluation_loaders(self, split: str) -> Any:
+        data = getattr(self, split)
+        if data is None:
+            if split == "val" and not (self.trainer and internals.entry_point(self.trainer) == "validate"):
+                return []
+            raise ValueError(
+                f"There is no {split} data. Pass {split}= to the DataModule, or assign self.{split} in setup()."
+            )
+        sizes = (
+            (self.batch_size, self.global_batch_size) if self.eval_batch_size is None else (self.eval_batch_size, None)
+        )
+        collate_fn = self.collate_fn if self.eval_collate_fn is None else self.eval_collate_fn
+        return for_each_source(split, data, lambda source: self.__loader(source, "eval", *sizes, collate_fn))
+
+    def __loader(
+        self, source: Any, mode: Any, batch_size: int | None, global_batch_size: int | None, collate_fn: Any
+    ) -> PartitionedLoader:
+        rank, world_size = (None, None) if self.trainer is None else internals.data_parallel_rank(self.trainer)
+        default_seed = _lightning_seed() if self.__shared_seed is None else self.__shared_seed
+        return PartitionedLoader(
+            single_source(source) if mode == "train" else source,
+            mode=mode,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            rank=rank,
+            world_size=world_size,
+            seed=default_seed if self.seed is None else self.seed,
+            drop_last=self.drop_last,
+            num_workers=self.num_workers,
+            collate_fn=collate_fn,
+            seed_samples=self.seed_samples,
+            on_data_change=self.on_data_change,
+            persistent_workers=self.persistent_workers,
+            pin_memory=self.pin_memory,
+            prefetch_factor=self.prefetch_factor,
+            timeout=self.timeout,
+            worker_init_fn=self.worker_init_fn,
+            multiprocessing_context=self.multiprocessing_context,
+        )
+
+
+def _lightning_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))

@@ -1,0 +1,58 @@
+"""Keeping logged values exact, and collectives safe, when evaluation shards are not padded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_distpart.order.steps import Steps
+from lightning_distpart.trainer import internals
+
+
+def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Average integers as floats.
+
+    Lightning divides a logged sum by the ranks' mean sample count, and truncates that count: 1.0 logged over 5 samples
+    on 2 ranks would come out as 1.25.
+    """
+    operation = kwargs.get("reduce_op", args[1] if len(args) > 1 else "mean")
+    is_mean = isinstance(operation, str) and operation.lower() in ("mean", "avg")
+    if is_mean and isinstance(tensor, torch.Tensor) and not (tensor.is_floating_point() or tensor.is_complex()):
+        tensor = tensor.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+    return reduce(tensor, *args, **kwargs)
+
+
+class UnevenStepsGuard:
+    """With one sample in a batch, some ranks may take a step more. Refuses what would then hang."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._running: Steps | None = None
+
+    def check_limit(self, steps: Steps, limit: int | float) -> None:
+        if steps.uneven and isinstance(limit, float) and limit > 0 and int(steps.full * limit) == 0:
+            raise ValueError(
+                f"A limit of {limit} of {steps.full} evaluation batches leaves some ranks with none. "
+                "Raise the limit, or give it as a number of batches."
+            )
+
+    def watch(self, steps: Steps | None) -> None:
+        self._running = steps if steps is not None and steps.uneven else None
+
+    def collective(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Raise at the first collective in a step. Every rank takes that step, so every rank raises."""
+        if self._running is not None and (hook := internals.current_hook(self._trainer)).endswith(_STEP_HOOKS):
+            raise RuntimeError(
+                f"{hook} syncs across ranks, but {self._running.size} samples in batches of 1 cannot give "
+                f"{self._running.layout.world_size} ranks equal step counts, so the last step would hang. "
+                "Set eval_batch_size to 2 or more, or sync at the epoch's end alone (on_step=False)."
+            )
+        return call(*args, **kwargs)
+
+
+_STEP_HOOKS = tuple(
+    hook
+    for stage in ("validation", "test", "predict")
+    for hook in (f"{stage}_step", f"{stage}_batch_start", f"{stage}_batch_end")
+)

@@ -1,0 +1,170 @@
+"""Every use of a private or undocumented name of Lightning. tests/trainer/test_internals.py pins each of them."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_distpart.trainer.patches import Patches
+
+
+def is_running(trainer: Any) -> bool:
+    return isinstance(trainer, Trainer) and trainer.state.status == TrainerStatus.RUNNING
+
+
+def entry_point(trainer: Trainer) -> str:
+    """Return "fit", "validate", "test" or "predict"."""
+    return trainer.state.fn.value if trainer.state.fn else "fit"
+
+
+def loader_prefix(trainer: Trainer) -> str:
+    """Return "train", "val", "test" or "predict": whose loaders are being set up or read."""
+    stage = trainer.state.stage
+    return (stage and stage.dataloader_prefix) or "train"
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def set_callbacks(trainer: Trainer, callbacks: list[Any]) -> None:
+    # A new list, because Lightning may be looping over the old one.
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def has_validation_step(trainer: Trainer) -> bool:
+    return is_overridden("validation_step", trainer.lightning_module)
+
+
+def hide_val_dataloader(trainer: Trainer) -> None:
+    """Make this run behave as if its DataModule had no ``val_dataloader``, which Lightning tells from the class."""
+    stand_in = LightningDataModule()
+    stand_in.trainer = trainer
+    trainer.fit_loop.epoch_loop.val_loop._data_source.instance = stand_in
+
+
+def current_hook(trainer: Trainer) -> str:
+    return trainer.lightning_module._current_fx_name or ""
+
+
+def data_parallel_rank(trainer: Trainer) -> tuple[int, int]:
+    """Return this process's rank among the data-parallel ranks, and their number."""
+    place = trainer.distributed_sampler_kwargs
+    return (0, 1) if place is None else (place["rank"], place["num_replicas"])
+
+
+def rebind_logged_values(trainer: Trainer, old_reduce: Any) -> None:
+    """Point values logged in earlier runs at the strategy's present ``reduce``. Each keeps the one it met first."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        for result in loop._results.values():
+            sync = result.meta.sync
+            if sync.fn == old_reduce:
+                sync.fn = trainer.strategy.reduce
+                sync._generate_sync_fn()
+
+
+def wrap_fit(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the training loop. It runs once everything has been restored, and before it asks whether it is done."""
+    patches.wrap(trainer.fit_loop, "run", wrapper)
+
+
+def wrap_epoch_reset(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the reset of the batch counters, which follows every hook at an epoch's start and precedes its batches."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "reset", wrapper)
+
+
+def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
+    """Make the training loader. A single loader of the given type is not handed the checkpoint's loader states."""
+    loop = trainer.fit_loop
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    loop.setup_data()
+    if not isinstance(trainer.train_dataloader, restored_elsewhere):
+        loop._combined_loader_states_to_load = states
+        loop._load_combined_loader_states()
+
+
+class Counters(NamedTuple):
+    epochs_started: int
+    epochs_ended: int
+    epoch_batches: int
+    """The batches that were trained on, in the epoch that was started last."""
+    total_batches: int
+
+
+def counters(trainer: Trainer) -> Counters:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress
+    return Counters(epochs.started, epochs.processed, batches.current.processed, batches.total.processed)
+
+
+def batches_fetched(trainer: Trainer) -> int:
+    """Return the batches taken from the training loader in this epoch, those before a resume included."""
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    return fetcher.fetched
+
+
+def set_epoch_counters(trainer: Trainer, epoch: int, *, started: bool) -> None:
+    """Put the loop before ``epoch``, or inside it, so that its start hooks do not run again."""
+    loop = trainer.fit_loop
+    for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
+        vars(tracker).update(ready=epoch + started, started=epoch + started, processed=epoch, completed=epoch)
+    loop.epoch_loop.batch_progress.is_last_batch = False
+    loop.restarting = started
+
+
+def set_total_batches(trainer: Trainer, total_batches: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    _fill(loop.batch_progress.total, total_batches)
+    # The loggers' step.
+    loop._batches_that_stepped = (
+        trainer.global_step if trainer.lightning_module.automatic_optimization else total_batches
+    )
+
+
+def skipped_epoch_start(trainer: Trainer) -> bool:
+    """Whether Lightning has left out this epoch's start hooks, because they ran before the checkpoint."""
+    return trainer.fit_loop.restarted_mid_epoch
+
+
+def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int) -> None:
+    """Start an epoch as an unbroken run does, then move on to ``batch_index``.
+
+    Lightning's own restart guesses from its counters where the checkpoint was taken, and some guesses lose an epoch.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    loop.restarting = False
+    loop.reset_restart_stage()
+    loop.val_loop.reset_restart_stage()
+    reset()
+    _fill(loop.batch_progress.current, batch_index)
+    loop.batch_progress.is_last_batch = batch_index >= trainer.num_training_batches
+
+
+def run_due_validation(trainer: Trainer) -> None:
+    """Do what follows a training batch, which is to validate if that is due."""
+    loop = trainer.fit_loop.epoch_loop
+    assert trainer.fit_loop._data_fetcher is not None
+    loop._batches_that_stepped -= 1  # it is counted again
+    loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def step_epoch_schedulers(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+
+def allow_plateau_step(trainer: Trainer) -> None:
+    """Let ``ReduceLROnPlateau`` step at the end of a resumed epoch, which Lightning skips, if its metric is there."""
+    loop = trainer.fit_loop
+    plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    if loop.restarting and plateaus and all(config.monitor in trainer.callback_metrics for config in plateaus):
+        loop._restarting = False
+
+
+def _fill(tracker: Any, count: int) -> None:
+    for field in fields(tracker):
+        setattr(tracker, field.name, count)

@@ -1,0 +1,49 @@
+"""One dataset or loader, or a list or dict of them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import Dataset
+
+from lightning_distpart.sources.base import Source
+
+
+def flatten(loaders: Any) -> list[Any]:
+    """Return the loaders in Lightning's order, which ``dataloader_idx`` counts."""
+    if loaders is None:
+        return []
+    if isinstance(loaders, CombinedLoader):
+        return loaders.flattened
+    if isinstance(loaders, Mapping | list | tuple):
+        return CombinedLoader(loaders).flattened
+    return [loaders]
+
+
+def _datasets_among(data: Any) -> list[bool]:
+    return [isinstance(item, Source | Dataset) for item in data] if isinstance(data, list | tuple) else []
+
+
+def single_source(data: Any) -> Any:
+    is_dict_of_datasets = isinstance(data, Mapping) and 0 not in data
+    if is_dict_of_datasets or any(_datasets_among(data)):
+        raise TypeError(f"train takes one dataset, not a {type(data).__name__} of them. Join them with ConcatDataset.")
+    return data
+
+
+def for_each_source(split: str, data: Any, make: Callable[[Any], Any]) -> Any:
+    """Apply ``make`` to each source in evaluation data, keeping the shape of a list or dict of them."""
+    if isinstance(data, Mapping):
+        if not data:
+            raise ValueError(f"{split} is an empty dict. Give at least one dataset, or None.")
+        return {name: make(source) for name, source in data.items()}
+    are_datasets = _datasets_among(data)
+    if not any(are_datasets):
+        return make(data)
+    if not all(are_datasets):
+        index = are_datasets.index(False)
+        raise TypeError(
+            f"{split} mixes datasets with other things: item {index} is a {type(data[index]).__name__}. "
+            "For several loaders, make every item a Dataset or a source, as in Uniform(samples), or use a dict."
+        )
+    return [make(source) for source in data]

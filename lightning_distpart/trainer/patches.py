@@ -1,0 +1,37 @@
+"""Wrapping methods of live objects for the length of a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class _Wrapped:
+    def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self.inner = getattr(owner, name)
+        self.inner_is_own = name in vars(owner)
+        self.wrapper: Callable[..., Any] | None = wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(*args, **kwargs) if self.wrapper is None else self.wrapper(self.inner, *args, **kwargs)
+
+
+class Patches:
+    """A set of wrapped methods. Several sets may wrap one method, and be undone in any order."""
+
+    def __init__(self) -> None:
+        self._applied: list[tuple[Any, str, _Wrapped]] = []
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send ``owner.name(...)`` to ``wrapper(original, ...)``."""
+        wrapped = _Wrapped(owner, name, wrapper)
+        setattr(owner, name, wrapped)
+        self._applied.append((owner, name, wrapped))
+
+    def undo(self) -> None:
+        while self._applied:
+            owner, name, wrapped = self._applied.pop()
+            wrapped.wrapper = None
+            while isinstance(top := vars(owner).get(name), _Wrapped) and top.wrapper is None:
+                if top.inner_is_own:
+                    setattr(owner, name, top.inner)
+                else:
+                    delattr(owner, name)

@@ -1,0 +1,176 @@
+"""Following a Trainer through the training data, and putting it back where a checkpoint left off."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+
+from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.loading.agreement import failing_together, require_agreement
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.state import Cursor
+from lightning_distpart.order.steps import Steps
+from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.saved import Progress, find_progress
+
+
+class ProgressTracker:
+    """The position of one Trainer. It advances at optimiser steps, because half-accumulated gradients are not saved.
+
+    The position is the truth, and Lightning's counters are set from it. So the data's epoch is always the Trainer's.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self._progress: Progress | None = None
+        self._global_step = trainer.global_step
+        self._from_foreign_checkpoint = False
+        self._steps: Steps | None = None  # those of the running epoch, from where it was entered
+        self._first_batch = self._committed_batches = 0
+
+    def follows(self, trainer: Trainer) -> bool:
+        """Whether ``trainer`` is still where this tracker last saw it."""
+        return trainer is self.trainer and trainer.global_step == self._global_step
+
+    def progress(self) -> Progress | None:
+        self.commit()
+        return self._progress
+
+    def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        with failing_together():
+            self._progress, self._steps = find_progress(checkpoint), None
+        self._from_foreign_checkpoint = self._progress is None
+
+    def before_fit(self) -> None:
+        """Set the Trainer's epoch from the position, after a restore or an earlier fit."""
+        trainer, saved = self.trainer, self._progress
+        self._global_step = trainer.global_step
+        facts = {"global_step": trainer.global_step, **(saved.to_dict() if saved else {})}
+        require_agreement("where to resume", facts, "Give every rank the same checkpoint.")
+        counted = internals.counters(trainer)
+        if saved is not None:  # a train_dataloader hook may read current_epoch
+            self._enter_epoch(saved.bookmark.cursor.epoch, counted)
+        internals.load_training_data(trainer, restored_elsewhere=PartitionedLoader)
+        if (loader := self._loader()) is None or (saved is None and not trainer.global_step):
+            self._progress = None
+            return
+        progress = self._adapted(saved or self._progress_from(counted, loader), loader)
+        self._progress, self._from_foreign_checkpoint = progress, False
+        self._enter_epoch(progress.bookmark.cursor.epoch, counted)
+        internals.set_total_batches(trainer, progress.total_batches)
+
+    def start_epoch(self, reset: Callable[[], None]) -> None:
+        """Take the place of Lightning's reset at an epoch's start."""
+        trainer, loader = self.trainer, self._loader()
+        if loader is None:
+            self._progress = None
+            reset()
+            return
+        counted = internals.counters(trainer)
+        cursor, validation = Cursor(counted.epochs_ended, 0), "not started"
+        if self._progress is not None and self._progress.bookmark.cursor.epoch == cursor.epoch:
+            cursor, validation = self._progress.bookmark.cursor, self._progress.validation
+        loader.sampler.seek(cursor)
+        self._progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches, validation)
+        self._steps, self._global_step = loader.sampler.steps_from(cursor.position), trainer.global_step
+        self._first_batch = self._committed_batches = self._batches_before(cursor.position, loader)
+        if internals.skipped_epoch_start(trainer):
+            for callback in internals.callbacks_of(trainer):
+                if isinstance(callback, GradientAccumulationScheduler | ProgressBar):  # these are safe to repeat
+                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        internals.start_epoch_at(trainer, reset, self._first_batch)
+        if validation == "running":
+            internals.run_due_validation(trainer)
+
+    def commit(self) -> None:
+        """Move past the batches fetched so far, if an optimiser has stepped since the last move."""
+        if self._steps is None or self._progress is None or self.trainer.global_step == self._global_step:
+            return
+        fetched, bookmark = internals.batches_fetched(self.trainer), self._progress.bookmark
+        if fetched >= self.trainer.num_training_batches:  # limit_train_batches may end the epoch early
+            position = self._steps.size
+        else:
+            position = self._steps.position_after(fetched - self._first_batch)
+        self._progress = Progress(
+            replace(bookmark, cursor=Cursor(bookmark.cursor.epoch, position)),
+            self._progress.total_batches + fetched - self._committed_batches,
+        )
+        self._global_step, self._committed_batches = self.trainer.global_step, fetched
+
+    def note_validation(self, state: str) -> None:
+        if self._steps is None or self._progress is None:
+            return
+        # A validation inside an accumulation window comes round again when the window is replayed.
+        if internals.batches_fetched(self.trainer) <= self._committed_batches:
+            self._progress = replace(self._progress, validation=state)
+
+    def end_epoch(self) -> None:
+        trainer, progress = self.trainer, self.stop()
+        if progress is None:
+            return
+        internals.allow_plateau_step(trainer)
+        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if trainer.is_last_batch or not stopped:
+            self._progress = _next_epoch(replace(progress, total_batches=internals.counters(trainer).total_batches))
+
+    def stop(self) -> Progress | None:
+        """Fix the position, before Lightning clears the counters that it is read from."""
+        progress, self._steps = self.progress(), None
+        return progress
+
+    def _loader(self) -> PartitionedLoader | None:
+        loader = self.trainer.train_dataloader
+        return loader if isinstance(loader, PartitionedLoader) else None
+
+    def _enter_epoch(self, epoch: int, counted: internals.Counters) -> None:
+        internals.set_epoch_counters(self.trainer, epoch, started=counted.epochs_started > epoch)
+
+    def _adapted(self, saved: Progress, loader: PartitionedLoader) -> Progress:
+        """Return where to go on with the present data and batch size."""
+        schedule = loader.sampler
+        cursor = saved.bookmark.cursor_for(schedule.seed, schedule.source._identity(), loader.on_data_change)
+        progress = replace(saved, bookmark=schedule.bookmark(cursor))
+        if self._batches_before(cursor.position, loader) < self.trainer.num_training_batches:
+            return progress
+        if not saved.bookmark.epoch_finished:  # what was left is less than the new batch, so no last batch will come
+            internals.step_epoch_schedulers(self.trainer)
+            return _next_epoch(progress)
+        # As in Lightning, a checkpoint from the last batch goes on with the next epoch.
+        return _next_epoch(progress) if saved.validation == "not started" else progress
+
+    def _progress_from(self, counted: internals.Counters, loader: PartitionedLoader) -> Progress:
+        """Return the nearest position to Lightning's counters, when nothing else is known."""
+        cursor, replayed = Cursor(counted.epochs_ended, 0), 0
+        if counted.epochs_started > counted.epochs_ended:
+            if counted.epoch_batches >= self.trainer.num_training_batches:
+                position = loader.source.num_samples
+            else:
+                replayed = counted.epoch_batches % self.trainer.accumulate_grad_batches
+                position = (counted.epoch_batches - replayed) * loader.global_batch_size
+            cursor = Cursor(cursor.epoch, position)
+        progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches - replayed)
+        if self._from_foreign_checkpoint and self.trainer.is_global_zero:
+            under_way = cursor.position and not progress.bookmark.epoch_finished
+            warnings.warn(
+                "This checkpoint holds no data position from lightning_distpart. Training goes on from its epoch and "
+                f"step{', in a new order, so the rest of this epoch may repeat or miss samples' if under_way else ''}. "
+                "Checkpoints saved from now on resume exactly.",
+                PartitionWarning,
+                stacklevel=2,
+            )
+        return progress
+
+    def _batches_before(self, position: int, loader: PartitionedLoader) -> int:
+        """Return the batch index that leaves Lightning just the steps that remain, whatever the earlier batch size."""
+        batches = int(self.trainer.num_training_batches)
+        if batches < len(loader):
+            return min(-(-position // loader.global_batch_size), batches)
+        return batches - len(loader.sampler.steps_from(position))
+
+
+def _next_epoch(progress: Progress) -> Progress:
+    bookmark = progress.bookmark
+    return Progress(replace(bookmark, cursor=Cursor(bookmark.cursor.epoch + 1, 0)), progress.total_batches)

@@ -1,0 +1,107 @@
+"""The callback that a `PartitionedDataModule` adds to a Trainer for the length of one run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_distpart.loading.agreement import require_agreement
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
+from lightning_distpart.trainer.loaders import flatten
+from lightning_distpart.trainer.patches import Patches
+from lightning_distpart.trainer.resume import ProgressTracker
+
+SAME_DATA_REMEDY = (
+    "Every rank must be given the same whole dataset, weights, labels and seed; the splitting is done for you. "
+    "Look for an unseeded split, files listed in no fixed order, or a value that depends on the rank."
+)
+
+
+class Supervisor(Callback):
+    """Checks that ranks agree, keeps metrics exact and tracks the position. It leaves the Trainer as it found it."""
+
+    def __init__(self, trainer: Trainer, tracker: ProgressTracker | None) -> None:
+        self._trainer, self._tracker = trainer, tracker
+        self._guard = UnevenStepsGuard(trainer)
+        self.patches = Patches()
+        # First, so that the position is up to date when another callback saves a checkpoint.
+        internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
+
+        strategy, reduce = trainer.strategy, trainer.strategy.reduce
+        self.patches.wrap(strategy, "process_dataloader", self._check_loader)
+        self.patches.wrap(strategy, "reduce", reduce_without_truncating)
+        for collective in ("reduce", "all_gather"):
+            self.patches.wrap(strategy, collective, self._guard.collective)
+        internals.rebind_logged_values(trainer, reduce)
+        if tracker is not None:
+            internals.wrap_fit(self.patches, trainer, self._fit)
+            internals.wrap_epoch_reset(self.patches, trainer, self._start_epoch)
+
+    def detach(self) -> None:
+        trainer, reduce = self._trainer, self._trainer.strategy.reduce
+        if self._tracker is not None:
+            self._tracker.stop()
+        self.patches.undo()
+        internals.rebind_logged_values(trainer, reduce)
+        internals.set_callbacks(trainer, [other for other in internals.callbacks_of(trainer) if other is not self])
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.detach()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.detach()
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._tracker is not None:
+            self._tracker.load_checkpoint(checkpoint)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._tracker is not None:
+            self._tracker.commit()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._tracker is not None:
+            self._tracker.end_epoch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._tracker is not None:
+            self._tracker.note_validation("running")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._tracker is not None:
+            self._tracker.note_validation("done")
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0:
+            loader = flatten(getattr(trainer, f"{internals.loader_prefix(trainer)}_dataloaders"))[dataloader_idx]
+            self._guard.watch(loader.sampler.steps_from(0) if isinstance(loader, PartitionedLoader) else None)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def _check_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        # The loader that Lightning really uses may have been made or reloaded after the check that follows setup().
+        name = internals.loader_prefix(self._trainer)
+        ours = isinstance(loader, PartitionedLoader)
+        require_agreement(f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY)
+        if ours and name != "train":
+            self._guard.check_limit(loader.sampler.steps_from(0), getattr(self._trainer, f"limit_{name}_batches"))
+        return process(loader)
+
+    def _active_tracker(self) -> ProgressTracker | None:
+        # The Tuner runs the training loop for its trials with the callbacks taken out.
+        return self._tracker if self in internals.callbacks_of(self._trainer) else None
+
+    def _fit(self, run: Callable[[], None]) -> None:
+        if tracker := self._active_tracker():
+            tracker.before_fit()
+        run()
+
+    def _start_epoch(self, reset: Callable[[], None]) -> None:
+        if tracker := self._active_tracker():
+            tracker.start_epoch(reset)
+        else:
+            reset()

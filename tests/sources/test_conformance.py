@@ -1,0 +1,97 @@
+"""What every source guarantees. A new source adds itself to SOURCES and to the pinned orders."""
+
+import itertools
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted
+from tests.toys import Noisy, flat, ids_of, joined
+
+SIZE = 53
+SOURCES = {
+    "uniform": Uniform,
+    "unshuffled": lambda data: Uniform(data, shuffle=False),
+    "several passes": lambda data: Uniform(data, num_samples=2 * len(data) + 1),
+    "weighted": lambda data: Weighted(data, [index % 4 for index in range(len(data))]),
+    "weighted once": lambda data: Weighted(data, range(1, len(data) + 1), replacement=False),
+    "balanced": lambda data: Balanced(data, [min(index % 7, 2) for index in range(len(data))]),
+}
+PINNED = json.loads((Path(__file__).parent.parent / "fixtures" / "orders.json").read_text())
+
+
+@pytest.fixture(params=SOURCES)
+def name(request):
+    return request.param
+
+
+def loaders(name, world_size, **options):
+    options = {"global_batch_size": 12, "seed": 5} | options
+    return [
+        PartitionedLoader(SOURCES[name](Noisy(SIZE)), rank=r, world_size=world_size, **options)
+        for r in range(world_size)
+    ]
+
+
+def one_pass(ranks, steps=None):
+    """The global batches, with each sample's random draws."""
+    return joined([[batch.tolist() for batch in itertools.islice(loader, steps)] for loader in ranks])
+
+
+@pytest.mark.parametrize(("world_size", "workers"), [(2, 0), (3, 1), (1, 2), (12, 0)])
+def test_same_global_batches_on_any_layout(name, world_size, workers):
+    alone, ranks = loaders(name, 1), loaders(name, world_size, num_workers=workers)
+    for _ in range(2):
+        batches = one_pass(ranks)
+        assert batches == one_pass(alone)
+        assert {len(loader) for loader in ranks} == {len(batches)}
+
+
+def test_ranks_take_disjoint_positions_that_cover_the_epoch(name):
+    ranks = loaders(name, 2, drop_last=False)
+    samples = flat(one_pass(ranks))
+    # The draws are a function of the position, so they tell positions apart where indices repeat.
+    assert len({tuple(sample) for sample in samples}) == len(samples) == ranks[0].source.num_samples
+    if name in ("uniform", "unshuffled", "weighted once"):
+        assert sorted(sample[0] for sample in samples) == list(range(SIZE))
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_restore_at_every_step(name, world_size, drop_last):
+    unbroken = loaders(name, world_size, drop_last=drop_last)
+    _, second, third = (one_pass(unbroken) for _ in range(3))
+    for step in range(len(second) + 1):
+        stopped, resumed = loaders(name, 2, drop_last=drop_last), loaders(name, world_size, drop_last=drop_last)
+        one_pass(stopped)
+        one_pass(stopped, step)
+        assert stopped[0].state_dict() == stopped[1].state_dict()
+        for loader in resumed:
+            loader.load_state_dict(json.loads(json.dumps(stopped[0].state_dict())))
+        assert one_pass(resumed) == second[step:]
+        assert sum(len(loader.dataset.loaded) for loader in resumed) == len(flat(second[step:]))
+        assert one_pass(resumed) == third
+
+
+def test_another_global_batch_goes_on_with_the_same_samples(name):
+    stopped, resumed = loaders(name, 2), loaders(name, 1, global_batch_size=5, drop_last=False, num_workers=1)
+    before = one_pass(stopped, 2)
+    resumed[0].load_state_dict(stopped[0].state_dict())
+    assert flat(before + one_pass(resumed)) == flat(one_pass(loaders(name, 1, drop_last=False)))
+
+
+def test_a_pickled_loader_goes_on_alike(name):
+    ranks = loaders(name, 2)
+    one_pass(ranks)
+    assert one_pass(pickle.loads(pickle.dumps(ranks))) == one_pass(ranks)
+
+
+@pytest.mark.parametrize("size", [20, 5000])
+def test_the_order_is_pinned(name, size):
+    """Checkpoints store positions in these orders. A failure here means that saved runs would resume wrongly."""
+    loader = PartitionedLoader(SOURCES[name](range(size)), batch_size=20, seed=1)
+    loader.set_epoch(3)
+    assert ids_of(list(loader)[-1]) == PINNED[f"{name}, {size}"]["last batch"]
+    assert loader.state_dict()["data"] == PINNED[f"{name}, {size}"]["data"]

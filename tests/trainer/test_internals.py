@@ -1,0 +1,212 @@
+"""Contracts with Lightning. Each test is named after what trainer/internals.py relies on, and uses stock loaders."""
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.patches import Patches
+from tests.ranks import run_ranks
+from tests.toys import Recorder, fit, make_trainer
+
+
+class Stock(L.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(range(6), batch_size=2)
+
+    def val_dataloader(self):
+        return DataLoader(range(2), batch_size=2)
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+
+def calling(**hooks):
+    callback = L.Callback()
+    for name, action in hooks.items():
+        setattr(callback, name, lambda trainer, *_, action=action, **__: action(trainer))
+    return callback
+
+
+def observed(hook, read, **options):
+    seen = []
+    fit(Stock(), callbacks=[calling(**{hook: lambda trainer: seen.append(read(trainer))})], **options)
+    return seen
+
+
+def test_datamodule_trainer_is_assigned_while_running_with_the_model_attached():
+    seen = []
+
+    class Watches(Stock):
+        def __setattr__(self, name, trainer):
+            if name == "trainer" and trainer is not None:
+                seen.append(
+                    (
+                        internals.is_running(trainer),
+                        internals.entry_point(trainer),
+                        internals.has_validation_step(trainer),
+                    )
+                )
+            super().__setattr__(name, trainer)
+
+    trainer = make_trainer()
+    for stage in ("fit", "validate", "test", "predict"):
+        getattr(trainer, stage)(Recorder(), datamodule=Watches())
+        assert seen.pop() == (True, stage, True) and not internals.is_running(trainer)
+
+
+def test_stage_dataloader_prefix_names_the_loader_in_process_dataloader():
+    trainer, seen = make_trainer(num_sanity_val_steps=1), []
+    trainer.strategy.process_dataloader = lambda loader: seen.append(internals.loader_prefix(trainer)) or loader
+    for stage in (trainer.fit, trainer.test, trainer.predict):
+        stage(Recorder(), datamodule=Stock())
+    assert seen == ["val", "train", "test", "predict"]
+
+
+def test_trainer_callbacks_can_be_replaced():
+    trainer, seen = make_trainer(), []
+    internals.set_callbacks(trainer, [calling(on_fit_end=seen.append), *internals.callbacks_of(trainer)])
+    trainer.fit(Recorder(), Stock())
+    assert seen == [trainer]
+
+
+def test_val_loop_data_source_decides_whether_to_validate():
+    assert not fit(Stock(), callbacks=[calling(setup=internals.hide_val_dataloader)]).evaluated
+
+
+def test_current_fx_name_is_the_running_hook():
+    assert observed("on_validation_batch_end", internals.current_hook) == ["on_validation_batch_end"]
+
+
+def test_distributed_sampler_kwargs_hold_the_rank():
+    assert observed("setup", internals.data_parallel_rank) == [(0, 1)]
+    assert run_ranks(2, lambda rank: observed("setup", internals.data_parallel_rank)) == [[(0, 2)], [(1, 2)]]
+
+
+def test_results_meta_sync_keeps_the_reduce_it_met_first():
+    class Logs(Recorder):
+        def test_step(self, batch, batch_idx):
+            self.log("value", 1.0, sync_dist=True, reduce_fx="sum")
+
+    def job(rank):
+        trainer = make_trainer()
+        trainer.test(Logs(), Stock(), verbose=False)
+        old = trainer.strategy.reduce
+        trainer.strategy.reduce = lambda tensor, **options: old(tensor, **options) * 2
+        internals.rebind_logged_values(trainer, old)
+        return trainer.test(Logs(), Stock(), verbose=False)
+
+    assert run_ranks(2, job) == [[{"value": 4.0}]] * 2
+
+
+def test_fit_loop_run_and_epoch_loop_reset_come_in_this_order():
+    seen, hooks = [], ("on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start")
+    trainer = make_trainer(
+        limit_train_batches=1, callbacks=[calling(**{h: lambda _, h=h: seen.append(h) for h in hooks})]
+    )
+    internals.wrap_fit(Patches(), trainer, lambda run: seen.append("run") or run())
+    internals.wrap_epoch_reset(Patches(), trainer, lambda reset: seen.append("reset") or reset())
+    trainer.fit(Recorder(), Stock())
+    assert seen == [hooks[0], "run", *hooks[1:3], "reset", hooks[3]]
+
+
+@pytest.mark.parametrize(("restored_elsewhere", "expected"), [(DataLoader, []), (str, [{"at": 1}])])
+def test_combined_loader_states_to_load_can_be_withheld(restored_elsewhere, expected):
+    loaded = []
+
+    class Stateful(DataLoader):
+        def state_dict(self):
+            return {"at": 1}
+
+        def load_state_dict(self, state):
+            loaded.append(state)
+
+    first, second = make_trainer(max_steps=1), make_trainer(max_steps=2)
+    first.fit(Recorder(), Stateful(range(4)))
+    first.save_checkpoint("one.ckpt")
+    internals.wrap_fit(
+        Patches(), second, lambda _: internals.load_training_data(second, restored_elsewhere=restored_elsewhere)
+    )
+    second.fit(Recorder(), Stateful(range(4)), ckpt_path="one.ckpt")
+    assert loaded == expected
+
+
+def test_epoch_progress_and_batch_progress_count_as_expected():
+    assert observed("on_train_epoch_start", internals.counters, max_epochs=2) == [(0, 0, 0, 0), (1, 1, 3, 3)]
+    assert observed("on_train_batch_end", internals.counters, max_epochs=2)[3] == (2, 1, 1, 4)
+    assert observed("on_train_epoch_end", internals.counters) == [(1, 1, 3, 3)]
+
+
+def test_data_fetcher_fetched_does_not_run_ahead_of_a_sized_loader():
+    assert observed("on_train_batch_end", internals.batches_fetched, max_epochs=2) == [1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_restarting_and_the_progress_trackers_can_be_set(started):
+    starts, skipped, model = [], [], Recorder()
+    trainer = make_trainer(max_epochs=5, callbacks=[calling(on_train_epoch_start=starts.append)])
+
+    def run(run):
+        internals.set_epoch_counters(trainer, 4, started=started)
+        internals.set_total_batches(trainer, 13)
+        run()
+
+    def reset(reset):
+        skipped.append(internals.skipped_epoch_start(trainer))
+        internals.start_epoch_at(trainer, reset, 1)
+
+    internals.wrap_fit(Patches(), trainer, run)
+    internals.wrap_epoch_reset(Patches(), trainer, reset)
+    trainer.fit(model, Stock())
+    assert model.places == [(4, 1, 0), (4, 2, 1)]
+    assert (skipped, len(starts), internals.counters(trainer)) == ([started], not started, (5, 5, 3, 15))
+    assert trainer.fit_loop.epoch_loop._batches_that_stepped == 2
+
+
+def test_epoch_loop_on_advance_end_runs_a_due_validation():
+    trainer, model = make_trainer(), Recorder()
+
+    def reset(reset):
+        internals.start_epoch_at(trainer, reset, 3)
+        internals.run_due_validation(trainer)
+
+    internals.wrap_epoch_reset(Patches(), trainer, reset)
+    trainer.fit(model, Stock())
+    assert (model.trained, model.evaluated) == ([], [[0, 1]])
+
+
+def test_update_lr_schedulers_steps_epoch_schedulers():
+    class Halves(Recorder):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    model = fit(Stock(), Halves(), callbacks=[calling(on_train_end=internals.step_epoch_schedulers)])
+    assert model.optimizers().param_groups[0]["lr"] == 0.1 / 4
+
+
+def test_fit_loop_restarting_gates_the_plateau_step():
+    class Plateau(Recorder):
+        def on_validation_epoch_end(self):
+            self.log("value", 1.0)
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "value"}}
+
+    def restart(trainer):
+        trainer.fit_loop._restarting = True
+
+    callback = calling(on_validation_end=restart, on_train_epoch_end=internals.allow_plateau_step)
+    assert fit(Stock(), Plateau(), callbacks=[callback]).lr_schedulers().last_epoch == 1
+
+
+def test_patches_can_be_undone_in_any_order():
+    owner, first, second = Stock(), Patches(), Patches()
+    first.wrap(owner, "state_dict", lambda inner: inner() | {"first": 1})
+    second.wrap(owner, "state_dict", lambda inner: inner() | {"second": 2})
+    first.undo()
+    assert owner.state_dict() == {"second": 2}
+    second.undo()
+    assert "state_dict" not in vars(owner)

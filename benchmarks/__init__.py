@@ -1,0 +1,1 @@
+"""Each case beside its peer, in one run: ``python -m benchmarks [topic ...]``."""

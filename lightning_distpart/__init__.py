@@ -1,24 +1,46 @@
 """The same batches at any device count, exact metrics and exact resume, for PyTorch Lightning."""
 
-from lightning_distpart.errors import PartitionWarning, RankMismatchError, ResumeError
+from lightning_distpart import testing
+from lightning_distpart.errors import (
+    AuditError,
+    DataLeakError,
+    DatasetDistributedNondeterministic,
+    DatasetLocallyNondeterministic,
+    PartitionWarning,
+    PeerMismatchError,
+    RankMismatchError,
+    ResumeError,
+    ShardOverlapError,
+    UnevenStepsError,
+)
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
 from lightning_distpart.loading.seeding import sample_seed
 from lightning_distpart.sources.balanced import Balanced
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
+from lightning_distpart.trainer.auditing.callback import PartitionAudit
 from lightning_distpart.trainer.datamodule import PartitionedDataModule
 
 __all__ = [
+    "AuditError",
     "Balanced",
+    "DataLeakError",
+    "DatasetDistributedNondeterministic",
+    "DatasetLocallyNondeterministic",
     "DistributedWeightedSampler",
+    "PartitionAudit",
     "PartitionWarning",
     "PartitionedDataModule",
     "PartitionedLoader",
     "PartitionedSampler",
+    "PeerMismatchError",
     "RankMismatchError",
     "ResumeError",
+    "ShardOverlapError",
+    "UnevenStepsError",
     "Uniform",
     "Weighted",
     "sample_seed",
+    "testing",
 ]

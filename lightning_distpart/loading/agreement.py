@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.loading.ranks import in_process_group
@@ -42,6 +43,14 @@ def gather(value: Value) -> list[Value]:
     with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
         dist.all_gather_object(values, value, group=group)
     return values
+
+
+def combine(array: NDArray[Any], operation: Any) -> NDArray[Any]:
+    """Reduce an array over all ranks, in place."""
+    if (group := side_group()) is not None:
+        with torch.inference_mode(False):
+            dist.all_reduce(torch.from_numpy(array), operation, group)
+    return array
 
 
 @contextmanager

@@ -116,6 +116,10 @@ def start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -
         worker_init_fn(worker_id)
 
 
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
 def _set_key_alone(seeds: list[int]) -> None:
     reading.key = seeds[-1]
 

@@ -9,7 +9,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
-from lightning_distpart.loading.fetch import SEEDING_CHOICES, Collate, Fetcher, Requests, SeedSamples, start_worker
+from lightning_distpart.loading.fetch import (
+    SEEDING_CHOICES,
+    Collate,
+    Fetcher,
+    Requests,
+    SeedSamples,
+    start_worker,
+    unchanged,
+)
 from lightning_distpart.loading.ranks import Placement
 from lightning_distpart.loading.schedule import Schedule, ScheduledBatches
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
@@ -153,7 +161,7 @@ class PartitionedLoader(DataLoader[Any]):
         self.sampler.restore(saved.cursor_for(self.sampler.seed, self.source._identity(), self.on_data_change))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return _Pass(self._batches())
+        return Pass(self._batches())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_persistent_loader": None}
@@ -183,7 +191,7 @@ class PartitionedLoader(DataLoader[Any]):
             fetcher,
             sampler=Requests(self.sampler, self.batch_sampler, seeded=fetcher.needs_seeds),
             batch_size=None,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             # Without a generator of its own, a DataLoader draws its workers' seed from the model's.
             generator=torch.Generator().manual_seed(derive_key(self.sampler.seed, "workers", *start, self.rank)),
             num_workers=self.num_workers,
@@ -217,7 +225,7 @@ class PartitionedLoader(DataLoader[Any]):
             log.warning(line)
 
 
-class _Pass(Iterator[Any]):
+class Pass(Iterator[Any]):
     """A pass that can be pickled, as an empty one. Spawned workers pickle the whole Trainer with a bound method."""
 
     def __init__(self, batches: Iterator[Any]) -> None:
@@ -228,7 +236,3 @@ class _Pass(Iterator[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return iter, ((),)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
 
@@ -28,6 +29,15 @@ def indices_beneath_subsets(dataset: Any, indices: list[int]) -> list[Any]:
         else:
             indices = [chosen[index] for index in indices]
         dataset = dataset.dataset
+    return indices
+
+
+def subset_indices(dataset: Any) -> NDArray[Any] | None:
+    """Return all the indices of ``beneath_subsets(dataset)`` that a Subset holds, or None if this is not one."""
+    indices = None
+    while is_plain_subset(dataset):
+        chosen = np.asarray(dataset.indices.cpu() if isinstance(dataset.indices, torch.Tensor) else dataset.indices)
+        indices, dataset = chosen if indices is None or not len(indices) else chosen[indices], dataset.dataset
     return indices
 
 

@@ -29,6 +29,10 @@ class Balanced(IndexedSource):
         self._class_starts = np.cumsum(self._class_sizes) - self._class_sizes
         self._digests = {"labels": digest(codes), "proportions": digest(shares)}
 
+    @property
+    def _repeats(self) -> bool:
+        return True
+
     def _identity(self) -> Identity:
         return {"source": "Balanced", **self._sizes(), **self._digests}
 

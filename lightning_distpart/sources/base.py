@@ -51,6 +51,11 @@ class IndexedSource(Source):
     def _order(self, seed: int, epoch: int) -> Order:
         """Return the epoch as a function from positions to dataset indices."""
 
+    @property
+    def _repeats(self) -> bool:
+        """Whether an epoch may hold a sample several times."""
+        return self._num_samples > self._size
+
     def _sizes(self) -> Identity:
         return {"size": self._size, "num_samples": self._num_samples}
 

@@ -34,6 +34,10 @@ class Weighted(IndexedSource):
     def _digest(self) -> str:
         return digest(self._table)
 
+    @property
+    def _repeats(self) -> bool:
+        return self._replacement
+
     def _identity(self) -> Identity:
         return {"source": "Weighted", **self._sizes(), "replacement": self._replacement, "weights": self._digest}
 

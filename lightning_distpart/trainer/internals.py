@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_distpart.trainer.patches import Patches
@@ -33,6 +36,10 @@ def callbacks_of(trainer: Trainer) -> list[Any]:
 def set_callbacks(trainer: Trainer, callbacks: list[Any]) -> None:
     # A new list, because Lightning may be looping over the old one.
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def overfits(trainer: Trainer) -> bool:
+    return bool(trainer.overfit_batches)  # type: ignore[attr-defined]
 
 
 def has_validation_step(trainer: Trainer) -> bool:
@@ -108,6 +115,12 @@ def batches_fetched(trainer: Trainer) -> int:
     return fetcher.fetched
 
 
+def training_length(trainer: Trainer) -> int | None:
+    """Return the batches in an epoch after any limit. Unlike ``num_training_batches``, it is set by the first fetch."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return None if fetcher is None else fetcher.length
+
+
 def set_epoch_counters(trainer: Trainer, epoch: int, *, started: bool) -> None:
     """Put the loop before ``epoch``, or inside it, so that its start hooks do not run again."""
     loop = trainer.fit_loop
@@ -163,6 +176,77 @@ def allow_plateau_step(trainer: Trainer) -> None:
     plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
     if loop.restarting and plateaus and all(config.monitor in trainer.callback_metrics for config in plateaus):
         loop._restarting = False
+
+
+def sampler_inside_wrapper(sampler: Any) -> Any:
+    """Return the user's sampler if Lightning has wrapped it to deal out its indices, else None."""
+    indices: Any = sampler.dataset if isinstance(sampler, DistributedSamplerWrapper) else None
+    return None if indices is None else indices._sampler
+
+
+def on_loaders_ready(patches: Patches, trainer: Trainer, listener: Callable[[CombinedLoader], None]) -> None:
+    """Call ``listener`` with the training or evaluation loaders once they are processed, before they are iterated.
+
+    It may be called again with loaders that it has met.
+    """
+
+    fit_loop = trainer.fit_loop
+    patches.wrap(fit_loop, "_load_combined_loader_states", partial(_then_listen, fit_loop, listener))
+    for loop in (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        patches.wrap(loop, "setup_data", partial(_then_listen, loop, listener))
+
+
+def _then_listen(loop: Any, listener: Callable[[CombinedLoader], None], call: Callable[[], None]) -> None:
+    call()
+    if loop._combined_loader is not None:
+        listener(loop._combined_loader)
+
+
+class Relay(Protocol):
+    def stand_ins(self) -> list[Any]:
+        """Return what to iterate in place of each loader, in the pass that begins."""
+
+    def step(self, fetch: Callable[[], Any]) -> Any:
+        """Return what ``fetch`` does, or raise its ``StopIteration``."""
+
+
+class _Relayed(CombinedLoader):
+    relay: Relay
+
+    def __iter__(self) -> Any:
+        loaders, self._flattened = self._flattened, self.relay.stand_ins()
+        try:
+            return super().__iter__()
+        finally:
+            self._flattened = loaders
+
+    def __next__(self) -> Any:
+        return self.relay.step(super().__next__)
+
+
+def relay_reads(patches: Patches, loaders: CombinedLoader, relay: Relay) -> None:
+    """Send the Trainer's own reads through ``relay``. ``trainer.train_dataloader`` and its kin stay as they are."""
+    kind = type(loaders)
+    if not issubclass(kind, _Relayed):
+        loaders.__class__ = _Relayed if kind is CombinedLoader else type(kind.__name__, (_Relayed, kind), {})
+        patches.on_undo(partial(setattr, loaders, "__class__", kind))
+    loaders.relay = relay  # type: ignore[attr-defined]
+    patches.on_undo(partial(vars(loaders).pop, "relay", None))
+
+
+def send_to_launching_process(trainer: Trainer, make_parcel: Callable[[], Any]) -> None:
+    """Have a spawned or forked rank's results carry one more object, which is unpickled in the launching process.
+
+    The results are collected after teardown, by a process that then ends, so this is never undone.
+    """
+    launcher = trainer.strategy.launcher
+    if hasattr(launcher, "get_extra_results"):
+        Patches().wrap(launcher, "get_extra_results", partial(_with_parcel, make_parcel))
+
+
+def _with_parcel(make_parcel: Callable[[], Any], collect: Callable[[Trainer], Any], trainer: Trainer) -> Any:
+    results = collect(trainer)
+    return {**results, f"parcel {len(results)}": make_parcel()}
 
 
 def _fill(tracker: Any, count: int) -> None:

@@ -19,6 +19,10 @@ class Patches:
 
     def __init__(self) -> None:
         self._applied: list[tuple[Any, str, _Wrapped]] = []
+        self._cleanups: list[Callable[[], None]] = []
+
+    def on_undo(self, cleanup: Callable[[], None]) -> None:
+        self._cleanups.append(cleanup)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Send ``owner.name(...)`` to ``wrapper(original, ...)``."""
@@ -27,6 +31,8 @@ class Patches:
         self._applied.append((owner, name, wrapped))
 
     def undo(self) -> None:
+        while self._cleanups:
+            self._cleanups.pop()()
         while self._applied:
             owner, name, wrapped = self._applied.pop()
             wrapped.wrapper = None

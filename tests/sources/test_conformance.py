@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted
+from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted, testing
 from tests.toys import Noisy, flat, ids_of, joined
 
 SIZE = 53
@@ -95,3 +95,7 @@ def test_the_order_is_pinned(name, size):
     loader.set_epoch(3)
     assert ids_of(list(loader)[-1]) == PINNED[f"{name}, {size}"]["last batch"]
     assert loader.state_dict()["data"] == PINNED[f"{name}, {size}"]["data"]
+
+
+def test_the_suite_that_users_run(name):
+    testing.assert_source_conforms(lambda: SOURCES[name](Noisy(SIZE)))

@@ -1,0 +1,72 @@
+"""Telling the samples of a collated batch apart, where no indices come with it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_distpart.audit.fingerprint import field_fingerprints, fingerprint, is_flat, leaves
+
+SampleId = Callable[[Any], Any] | str | int
+
+
+def count_samples(batch: Any, batch_size: int | None) -> int:
+    """Return the first field's length, held to the loader's batch size. An unbatched sample counts as one."""
+    if batch_size is None or batch is None:
+        return int(batch is not None)
+    if _is_list_of_samples(batch, batch_size):
+        return len(batch)
+    lengths = (_length(leaf) for _, leaf in leaves(batch))
+    return next((length for length in lengths if length and length <= batch_size), batch_size)
+
+
+def sample_fingerprints(batch: Any, batch_size: int | None, *, limit: int) -> list[bytes]:
+    """Digest the first samples. A field that has no row for each sample counts towards all of them."""
+    count = count_samples(batch, batch_size)
+    if batch_size is None:
+        return [fingerprint(batch)] * count
+    if _is_list_of_samples(batch, batch_size):
+        return [fingerprint(sample) for sample in batch[:limit]]
+    fields = [leaf for _, leaf in leaves(batch)]
+    with_rows = [leaf for leaf in fields if _length(leaf) == count]
+    others = field_fingerprints([leaf for leaf in fields if _length(leaf) != count])
+    return [fingerprint([others, *(leaf[row] for leaf in with_rows)]) for row in range(min(count, limit))]
+
+
+def ids_from(batch: Any, sample_id: SampleId) -> list[Hashable]:
+    ids = sample_id(batch) if callable(sample_id) else batch[sample_id]
+    if ids is None:
+        raise TypeError("it gave None")
+    return as_ids(ids)
+
+
+def as_ids(values: Any) -> list[Any]:
+    """Return plain, hashable values: a tensor is hashed by its address."""
+    plain = _plain(values)
+    return list(plain) if isinstance(plain, tuple) else [plain]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(value) if set(map(type, value)) <= {int, str} else tuple(map(_plain, value))
+    return value if isinstance(value, int | float | str | bytes) else fingerprint(value)
+
+
+def _length(leaf: Any) -> int | None:
+    strided = isinstance(leaf, np.ndarray) or (isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided)
+    return len(leaf) if (strided and leaf.ndim) or is_flat(leaf) else None
+
+
+def _is_list_of_samples(batch: Any, batch_size: int) -> bool:
+    """Tell samples that were left uncollated from the fields of collated ones."""
+    if not isinstance(batch, list | tuple) or not 0 < len(batch) <= batch_size:
+        return False
+    lengths = {_length(item) for item in batch}
+    if None in lengths:
+        return len({type(item) for item in batch}) == 1 and (
+            not isinstance(batch[0], Mapping) or len({tuple(item) for item in batch}) == 1
+        )
+    return len(lengths) > 1 or lengths.pop() > batch_size  # type: ignore[operator]

@@ -1,0 +1,126 @@
+"""Digests of samples and batches that are equal across processes and machines."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import hashlib
+import numbers
+import os
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
+
+import numpy as np
+import torch
+
+Fields = dict[str, bytes]
+"""The digest of each field, by its path, such as ``['image']``."""
+
+_SCALARS = (type(None), numbers.Number, str, bytes, np.generic)
+_NAMED_BY_TEXT = (enum.Enum, os.PathLike, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
+_DEEPEST = 16
+
+
+def fingerprint(value: Any) -> bytes:
+    return _digest(*(part for path, digest in field_fingerprints(value).items() for part in (path.encode(), digest)))
+
+
+def field_fingerprints(value: Any) -> Fields:
+    """Digest each field. Objects whose contents cannot be read are left out."""
+    digests = ((path, _leaf_digest(leaf)) for path, leaf in leaves(value))
+    return {path: digest for path, digest in digests if digest is not None}
+
+
+def differing_fields(first: Fields, other: Fields) -> list[str]:
+    return sorted({path for path, _ in first.items() ^ other.items()})
+
+
+def leaves(value: Any, path: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield the tensors, arrays, plain values and flat lists in nested containers, each with its path."""
+    parts = _parts(value)
+    if parts is None:
+        yield path, value
+    elif id(value) not in within and len(within) < _DEEPEST:
+        for step, part in parts:
+            yield from leaves(part, path + step, (*within, id(value)))
+
+
+def is_flat(value: Any) -> bool:
+    return isinstance(value, list | tuple | deque) and all(isinstance(item, _SCALARS) for item in value)
+
+
+def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return [("", value.tolist())]
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return [("", list(value.unbind()))]
+    if isinstance(value, (torch.Tensor, np.ndarray, Set, *_SCALARS, *_NAMED_BY_TEXT)):
+        return None
+    if is_flat(value) or _is_image(value):
+        return None
+    if isinstance(value, Mapping):
+        return sorted(((f"[{key!r}]", item) for key, item in value.items()), key=lambda part: part[0])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", getattr(value, name)) for name in value._fields]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    if hasattr(type(value), "to_numpy"):  # pandas and its kin
+        return [("", value.to_numpy())]
+    if callable(value) and not hasattr(type(value), "__getitem__"):  # a function or a tokenizer is not data
+        return None
+    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+    return [(f".{name}", getattr(value, name, None)) for name in sorted(names) if not name.startswith("__")] or None
+
+
+def _is_image(value: Any) -> bool:
+    return any(kind.__module__ == "PIL.Image" and kind.__name__ == "Image" for kind in type(value).__mro__)
+
+
+def _leaf_digest(value: Any) -> bytes | None:
+    if isinstance(value, torch.Tensor):
+        return _tensor_digest(value)
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "fc" and np.isnan(value).any():  # NaNs differ in their sign and payload
+            value = np.where(np.isnan(value), np.nan, value)
+        contents = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
+        return _digest(f"{contents.dtype}{value.shape}".encode(), contents.reshape(-1).view(np.uint8).data)
+    if isinstance(value, Set):
+        return _digest(*sorted(map(fingerprint, value)))
+    if isinstance(value, _SCALARS) or is_flat(value):
+        items = [value] if isinstance(value, _SCALARS) else value
+        return _digest(ascii([item.item() if isinstance(item, np.generic) else item for item in items]).encode())
+    if isinstance(value, (*_NAMED_BY_TEXT, range)):
+        return _digest(ascii(str(value)).encode())
+    if isinstance(value, bytearray | memoryview):
+        return _digest(bytes(value))
+    if _is_image(value):
+        return _digest(f"{value.mode}{value.size}{value.getpalette()}".encode(), value.tobytes())
+    return None
+
+
+def _tensor_digest(tensor: torch.Tensor) -> bytes | None:
+    if tensor.is_meta:
+        return None
+    tensor, header = tensor.detach().cpu(), f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout is not torch.strided:
+        entries = tensor.to_sparse_coo().coalesce()
+        return _digest(header, fingerprint([entries.indices(), entries.values()]))
+    tensor = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
+        tensor = tensor.float()  # NumPy has no bfloat16 or float8
+    known = tensor.is_floating_point() or tensor.dtype in (torch.complex64, torch.complex128)
+    return _digest(header, fingerprint((tensor if known else tensor.view(torch.uint8)).numpy()))
+
+
+def _digest(*parts: bytes | memoryview) -> bytes:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(len(part).to_bytes(8, "little"))
+        hasher.update(part)
+    return hasher.digest()[:8]

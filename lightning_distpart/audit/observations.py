@@ -1,0 +1,115 @@
+"""What one rank observes of one loader. Ranks exchange these, and every check is a function of them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lightning_distpart.audit.fingerprint import Fields
+
+Identification = Literal["indices", "root indices", "ids", "own indices", "contents"]
+"""How samples are told apart. The first three mean the same on every rank."""
+COMPARABLE = ("indices", "root indices", "ids")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a loader says of itself. It explains a finding and tells wanted repeats from faults; it proves nothing."""
+
+    name: str
+    indexed: bool = False
+    """Whether the dataset is map-style, and the indices that reach it can be watched."""
+    size: int | None = None
+    length: int | None = None
+    steady: bool = False
+    """Whether the loader can be trusted to deliver ``length`` batches."""
+    batch_size: int | None = None
+    workers: int = 0
+    place: tuple[int, int] | None = None
+    """The rank and the number of ranks that the sampler splits by."""
+    seed: int | None = None
+    repeats: bool | None = None
+    """Whether the sampler means to draw a sample several times. None for one that is not known."""
+    draws: int | None = None
+    """How many samples a pass should cover."""
+    padding: int | None = None
+    drops_tail: bool = False
+    wrapped: bool = False
+    """Whether Lightning deals out the user's sampler."""
+    split_twice: bool = False
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Reads of a few indices of a dataset, each from the same seeds."""
+
+    size: int = 0
+    samples: dict[int, Fields] = field(default_factory=dict)
+    unstable: dict[str, int] = field(default_factory=dict)
+    """The fields that differ between two reads from the same seeds, each with an index where it does."""
+    augmented: dict[str, int] = field(default_factory=dict)
+    """The fields that follow the global generators."""
+    reseeded: dict[str, int] = field(default_factory=dict)
+    """The global generators that a read reseeds."""
+    selection: bytes | None = None
+    """The digest of a Subset's indices."""
+    failure: str | None = None
+
+    @property
+    def signature(self) -> Hashable | None:
+        """A value that is equal for equal datasets, or None where the probes cannot tell datasets apart."""
+        digests = tuple(tuple(sample.items()) for sample in self.samples.values())
+        return None if self.unstable or len(set(digests)) < 2 else (self.size, self.selection, digests)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a rank knows of a loader before its first step."""
+
+    rank: int
+    shard: int
+    """The rank among the data-parallel ranks. Ranks with the same shard are peers."""
+    sampling: Sampling
+    probes: Probes
+    root_probes: Probes
+    """Of the dataset beneath any Subsets."""
+
+
+@dataclass(frozen=True)
+class Consumed:
+    """What a rank has taken from a loader in one epoch."""
+
+    steps: int
+    seen: int
+    first_pass: int
+    """The samples seen before the loader began again, as the shorter ones in a ``CombinedLoader`` do."""
+    unique: int | None
+    largest_batch: int
+    head: list[list[Hashable]]
+    """The ids or fingerprints in the first batches."""
+    order: int
+    """A checksum of all the ids, in order."""
+    contents: dict[int, Fields]
+    """The fingerprints of a few steps, for comparing peers."""
+    complete: bool
+    lost: str | None
+    """Why the ids could not be followed."""
+    id_error: str | None
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """How the shards' sets of ids meet. The counts are of one id in ``scale``."""
+
+    union: int
+    shared: list[int]
+    """For each shard, its ids that another has too."""
+    excess: int
+    """The shards' sizes added up, less the union."""
+    within: int
+    """Repeats inside the shards."""
+    examples: list[Hashable]
+    holders: list[int]
+    """The shards that have the first example."""
+    copies: int = 1
+    """How often each shard saw each of its ids, if that is the same for all of them."""
+    scale: int = 1

@@ -1,0 +1,158 @@
+"""Whether shards overlap, and why."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Opening, Sampling
+from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked
+
+_FEWEST_TELLING = 8
+_TOO_UNLIKELY = 12.0  # a chance of exp(-12), about 1 in 160,000
+_USE_THE_DATAMODULE = "or give the dataset to a PartitionedDataModule."
+_STREAM_REMEDY = "Make it keep its own share, by the rank and by torch.utils.data.get_worker_info()."
+
+
+class Shard(NamedTuple):
+    """The first rank of a group of peers."""
+
+    opening: Opening
+    consumed: Consumed
+
+
+def check_overlap(
+    loader: str, shards: Sequence[Shard], identification: Identification, crossing: Crossing | None
+) -> Verdict:
+    sampling = shards[0].opening.sampling
+    if lost := next((shard.consumed.lost for shard in shards if shard.consumed.lost), None):
+        return not_checked(lost)
+    if identification == "own indices":
+        return not_checked("each rank has a dataset of its own, and there is no sample_id")
+    if verdict := _identical_runs(loader, shards, identification):
+        return verdict
+    complete = all(shard.consumed.complete for shard in shards)
+    workers = 0 if sampling.indexed else sampling.workers
+    if crossing and complete and crossing.copies == workers > 1 and crossing.union >= _FEWEST_TELLING:
+        return failed(
+            f"Each sample of the {loader} loader came {workers} times on each rank, once from each worker.",
+            "The stream does not split itself among the workers.",
+            _STREAM_REMEDY,
+        )
+    if len(shards) == 1 and (workers < 2 or crossing is not None):
+        return PASSED if workers > 1 and crossing and not crossing.within else not_checked("one data-parallel rank")
+    if crossing is None:
+        return not_checked("no ranks or workers began alike, but partial overlap in a stream needs sample_id")
+    if sampling.repeats:
+        return Verdict("passed", "the sampler repeats samples by design, and the ranks' draws differ")
+    if crossing.excess * crossing.scale <= padding_allowance(shards, crossing):
+        return PASSED
+    if not _rules_out_replacement(shards, crossing, complete=complete):
+        return not_checked("samples repeat across ranks as they would in draws with replacement")
+    ranks = listed(shards[shard].opening.rank for shard in crossing.holders)
+    return failed(
+        f"Ranks {ranks} were given the same samples in steps 0-{_last_step(shards)} of the {loader} loader: "
+        f"{'about ' * (crossing.scale > 1)}{crossing.excess * crossing.scale} repeats "
+        f"(e.g. {', '.join(map(repr, crossing.examples))}).",
+        *_cause_and_remedy([shard.opening.sampling for shard in shards], identical=False),
+    )
+
+
+def padding_allowance(shards: Sequence[Shard], crossing: Crossing) -> int:
+    """Return how many repeats it may take to give all ranks equal shares."""
+    sampling = shards[0].opening.sampling
+    if sampling.padding is not None:
+        return sampling.padding
+    fills_batches = sampling.repeats is None and crossing.union == sampling.size and shards[0].consumed.steps > 2
+    return len(shards) * (shards[0].consumed.largest_batch if fills_batches else 1) - 1
+
+
+def tells_apart(run: Sequence[Hashable]) -> bool:
+    """Whether two independent runs would all but never both be this one."""
+    counts = Counter(run)
+    information = -sum(count * math.log(count / len(run)) for count in counts.values())
+    return information >= 2 * _TOO_UNLIKELY or len(counts) == len(run) >= _FEWEST_TELLING
+
+
+def _identical_runs(loader: str, shards: Sequence[Shard], identification: Identification) -> Verdict | None:
+    """Find readers that began with the same samples in the same order. A stream's workers take turns."""
+    runs = {}
+    for opening, consumed in shards:
+        readers = 1 if opening.sampling.indexed else max(opening.sampling.workers, 1)
+        for worker in range(readers):
+            runs[opening.rank, worker] = tuple(chain.from_iterable(consumed.head[worker::readers]))
+    length = min((len(run) for run in runs.values() if len(run) >= _FEWEST_TELLING), default=0)
+    readers_of: dict[tuple[Hashable, ...], list[tuple[int, int]]] = {}
+    for reader, run in runs.items():
+        readers_of.setdefault(run[:length], []).append(reader)
+    for run, alike in readers_of.items():
+        # Equal contents prove nothing in a stream whose own rows repeat.
+        own_repeats = identification == "contents" and len(set(run)) < 0.75 * len(run)
+        if len(alike) < 2 or own_repeats or not tells_apart(run):
+            continue
+        ranks, workers = (sorted(set(column)) for column in zip(*alike, strict=True))
+        who = f"Workers {listed(workers)} of rank" if len(workers) > 1 else "Rank"
+        examples = "" if identification == "contents" else f" (e.g. {', '.join(map(repr, run[:3]))})"
+        return failed(
+            f"{who}{'s' * (len(ranks) > 1)} {listed(ranks)} drew the same samples in steps "
+            f"0-{len(shards[0].consumed.head) - 1} of the {loader} loader{examples}.",
+            *_cause_and_remedy([shard.opening.sampling for shard in shards], identical=True),
+        )
+    return None
+
+
+def _rules_out_replacement(shards: Sequence[Shard], crossing: Crossing, *, complete: bool) -> bool:
+    """Whether the repeats are too one-sided for draws with replacement, which repeat inside a rank too."""
+    sampling = shards[0].opening.sampling
+    if not crossing.within and (sampling.repeats is False or (complete and not sampling.indexed)):
+        return True
+    if not crossing.within and sampling.size and crossing.scale == 1:
+        each = (crossing.union + crossing.excess) / len(shards)
+        if len(shards) * each * (each - 1) / (2 * sampling.size) >= _TOO_UNLIKELY:  # the repeats that chance would give
+            return True
+    # Chernoff's bound on so few repeats falling inside a rank, where chance puts one in len(shards).
+    repeats = crossing.within + crossing.excess
+    inside, expected = crossing.within / repeats, 1 / len(shards)
+    pairs = ((inside, expected), (1 - inside, 1 - expected))
+    return inside < expected and repeats * sum(p * math.log(p / q) for p, q in pairs if p) >= _TOO_UNLIKELY
+
+
+def _cause_and_remedy(samplings: Sequence[Sampling], *, identical: bool) -> tuple[str, str]:
+    first = samplings[0]
+    if not first.indexed:
+        cause = "Each of them reads the whole stream" if identical else "The ranks' shares of the stream overlap"
+        return f"{cause}: Lightning does not split an iterable.", _STREAM_REMEDY
+    if first.place is not None and len({sampling.place for sampling in samplings}) < len(samplings):
+        return (
+            f"Several of them gave their {first.name} the same rank and size, such as {first.place}.",
+            f"Give it the global rank and the world size, {_USE_THE_DATAMODULE}",
+        )
+    if first.wrapped:
+        return (
+            f"Lightning deals out the draws of {first.name}, and those differ between the ranks.",
+            f"Give the sampler a generator with one seed on all ranks, {_USE_THE_DATAMODULE}",
+        )
+    if len(seeds := dict.fromkeys(sampling.seed for sampling in samplings)) > 1 and not identical:
+        return (
+            f"Each rank shuffles with its own seed ({listed(seeds)}), so the shares are cut from different orders.",
+            f"Give {first.name} one seed on all ranks, {_USE_THE_DATAMODULE}",
+        )
+    if first.repeats:
+        return (
+            f"Each rank runs its own {first.name} from the same seed.",
+            "Use Weighted(dataset, weights) in a PartitionedDataModule, or DistributedWeightedSampler.",
+        )
+    if first.place is None and first.repeats is False:
+        return (
+            f"Nothing splits the data: each rank runs its own {first.name}, and their samples are not disjoint.",
+            f"Use PartitionedSampler, leave use_distributed_sampler on, {_USE_THE_DATAMODULE}",
+        )
+    return (
+        f"{first.name} does not split by rank, or each rank shuffles with its own seed or epoch before it does.",
+        f"Cut all shares from one order, {_USE_THE_DATAMODULE}",
+    )
+
+
+def _last_step(shards: Sequence[Shard]) -> int:
+    return max(shard.consumed.steps for shard in shards) - 1

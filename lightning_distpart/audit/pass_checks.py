@@ -1,0 +1,160 @@
+"""The checks of a pass other than overlap."""
+
+import math
+from collections.abc import Hashable, Sequence
+from itertools import chain, pairwise
+
+from lightning_distpart.audit.fingerprint import differing_fields
+from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Opening
+from lightning_distpart.audit.overlap import Shard, padding_allowance, tells_apart
+from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked, warning
+
+STEPS_REMEDY = (
+    "Cut all ranks to the shortest with Trainer(limit_train_batches=...), or give the data to a PartitionedDataModule."
+)
+
+
+def check_lengths(loader: str, lengths: Sequence[float]) -> Verdict:
+    """Compare the ranks' numbers of batches, which are infinite where a loader has no length."""
+    if len(set(lengths)) == 1:
+        return PASSED
+    extremes = [
+        f"{'an unknown number' if math.isinf(count) else int(count)} on rank {lengths.index(count)}"
+        for count in (min(lengths), max(lengths))
+    ]
+    return failed(
+        f"The ranks would take different numbers of steps from the {loader} loader: {' and '.join(extremes)}.",
+        "The longer would wait for ever. Their shards differ in size, or are cut into batches differently.",
+        STEPS_REMEDY,
+    )
+
+
+def ran_out(step: int, has_batch: Sequence[bool]) -> Verdict:
+    ended, going = ([rank for rank, has in enumerate(has_batch) if has == wanted] for wanted in (False, True))
+    return failed(
+        f"The train loader ran out after {step} steps on rank {listed(ended)}, and goes on on rank {listed(going)}.",
+        "The longer would wait for ever. The ranks' shares of the data are uneven.",
+        STEPS_REMEDY,
+    )
+
+
+def check_peers(loader: str, openings: Sequence[Opening], consumed: Sequence[Consumed]) -> Verdict:
+    leaders: dict[int, int] = {}
+    for opening, mine in zip(openings, consumed, strict=True):
+        leader = leaders.setdefault(opening.shard, opening.rank)
+        if difference := _difference(consumed[leader], mine):
+            return failed(
+                f"Ranks {leader} and {opening.rank} work on one batch together, but the {loader} loader gave them "
+                f"{difference}.",
+                "The data is split by the global rank, or shuffled or augmented from seeds that differ between them.",
+                "Split and seed by the data-parallel rank in trainer.distributed_sampler_kwargs, "
+                "or give the data to a PartitionedDataModule.",
+            )
+    if len(leaders) == len(openings):
+        return not_checked("no ranks share a batch")
+    return PASSED if any(consumed[0].contents.values()) else not_checked("the batches hold nothing to compare")
+
+
+def count_dropped(shards: Sequence[Shard], identification: Identification, crossing: Crossing | None) -> int | None:
+    """Return how many samples of a whole pass no rank saw, if that can be known."""
+    samplings = [shard.opening.sampling for shard in shards]
+    known = all(s.draws is not None for s in samplings) and all(c.complete and not c.lost for _, c in shards)
+    if not known or identification == "contents" or (crossing is not None and crossing.scale > 1):
+        return None
+    draws = [sampling.draws or 0 for sampling in samplings]
+    if identification != "indices":
+        return sum(max(wanted - shard.consumed.first_pass, 0) for wanted, shard in zip(draws, shards, strict=True))
+    by_design = samplings[0].repeats or (samplings[0].repeats is None and crossing is not None and crossing.within)
+    covered = sum(c.first_pass for _, c in shards) if by_design or crossing is None else crossing.union
+    return max(draws[0] - covered, 0)
+
+
+def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *, training: bool) -> Verdict:
+    sampling = shards[0].opening.sampling
+    if dropped is None:
+        whole = all(shard.consumed.complete for shard in shards)
+        return not_checked("the size of the data is not known" if whole else "the pass was limited or resumed")
+    tail = len(shards) * max(shard.consumed.largest_batch for shard in shards) - 1
+    if dropped <= (tail if sampling.drops_tail and training else 0):
+        return PASSED
+    if sampling.split_twice:
+        cause = (
+            f"The data is sharded twice: {sampling.name} splits it by rank, and Lightning splits each share again. "
+            "Set Trainer(use_distributed_sampler=False)."
+        )
+    elif dropped <= tail and sampling.drops_tail:
+        cause = "Set drop_last=False for evaluation."
+    else:
+        cause = f"Check that the data is not sharded twice, and that {sampling.name} means to leave samples out."
+    return warning(f"No rank saw {dropped} samples of the {loader} loader.", cause)
+
+
+def check_padding(loader: str, shards: Sequence[Shard], crossing: Crossing | None) -> Verdict:
+    if len(shards) == 1:
+        return not_checked("one data-parallel rank")
+    if crossing is None or crossing.scale > 1:
+        return not_checked("samples cannot be compared across ranks one by one")
+    if shards[0].opening.sampling.repeats:
+        return not_checked("the sampler repeats samples by design")
+    if crossing.excess > padding_allowance(shards, crossing):
+        return not_checked("the repeats are more than padding")
+    if not crossing.excess:
+        return PASSED
+    return warning(
+        f"The {loader} loader is padded: {crossing.excess} of its samples are counted twice "
+        f"(e.g. {', '.join(map(repr, crossing.examples))}), so its metrics depend on the device count.",
+        "A PartitionedDataModule evaluates each sample once.",
+    )
+
+
+def check_reshuffle(loader: str, shards: Sequence[Shard], before: Sequence[Shard] | None) -> Verdict:
+    if before is None:
+        return not_checked("there is no earlier epoch")
+    runs = []
+    for now, then in zip(shards, before, strict=True):
+        pairs = list(zip(chain(*now.consumed.head), chain(*then.consumed.head), strict=False))
+        if any(new != old for new, old in pairs):
+            return PASSED
+        runs.append([new for new, _ in pairs])
+    if not shards[0].opening.sampling.indexed:
+        return not_checked("the stream repeats its order, as it does if it is not shuffled")
+    if all(map(_in_order, runs)):
+        return not_checked("the data is not shuffled")
+    if not tells_apart(list(chain(*runs))):
+        return not_checked("too few samples to tell")
+    return warning(
+        f"The {loader} loader begins each epoch with the same shuffle.",
+        f"{shards[0].opening.sampling.name} is not told the epoch, or reseeds itself. Give it a set_epoch method, "
+        "and make it the loader's sampler or batch_sampler.sampler, where Lightning looks for one.",
+    )
+
+
+def check_replicas(checksums: Sequence[dict[str, tuple[float, float]]]) -> Verdict:
+    """Compare each parameter's sum, within a tolerance that is set by the sum of its magnitudes."""
+    for rank, theirs in enumerate(checksums):
+        for name, (total, magnitude) in checksums[0].items():
+            other_total, other_magnitude = theirs.get(name, (math.inf, math.inf))
+            gaps = (abs(total - other_total), abs(magnitude - other_magnitude))
+            if any(gap > 1e-6 * magnitude for gap in gaps):
+                return warning(
+                    f"The model's replicas have drifted apart: {name} differs between ranks 0 and {rank}.",
+                    "Something changes it outside DDP's reduced gradients, or the ranks' optimisers differ.",
+                )
+    return PASSED
+
+
+def _in_order(run: list[Hashable]) -> bool:
+    """Whether indices rise, apart from one fall where padding wraps round."""
+    numbers = [index for index in run if isinstance(index, int)]
+    return sum(after < before for before, after in pairwise(numbers)) <= 1
+
+
+def _difference(first: Consumed, other: Consumed) -> str | None:
+    for step, (mine, theirs) in enumerate(zip(first.head, other.head, strict=False)):
+        if mine != theirs and mine and theirs and not isinstance(mine[0], bytes):
+            return f"different samples at step {step} ({mine[:3]} and {theirs[:3]})"
+    for step in sorted(first.contents.keys() & other.contents.keys()):
+        for path in differing_fields(first.contents[step], other.contents[step]):
+            return f"different values of batch{path} at step {step}"
+    same = (first.order, first.steps) == (other.order, other.steps) or first.lost or other.lost
+    return None if same else f"different samples by step {min(first.steps, other.steps)}"

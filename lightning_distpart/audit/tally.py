@@ -1,0 +1,129 @@
+"""Counting what one rank consumes from one loader."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from lightning_distpart.audit.batches import SampleId, as_ids, count_samples, ids_from, sample_fingerprints
+from lightning_distpart.audit.fingerprint import Fields, field_fingerprints
+from lightning_distpart.audit.idsets import Bitmap, Sketch
+from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Sampling
+
+_HEAD_SAMPLES = 256
+_HEAD_OF_BATCH = 64
+_BACKLOG = 8192
+
+
+class Tally:
+    """One epoch of one loader, in a bit for each index or in bounded memory."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        identification: Identification,
+        ids: Bitmap | Sketch | None,
+        *,
+        sample_id: SampleId | None,
+        to_root: Callable[[list[Any]], list[Any]],
+        members: Bitmap | None,
+        has_peers: bool,
+    ) -> None:
+        self.ids = ids
+        self.steps = 0
+        self.passes = 0
+        """The times that the loader has run out."""
+        self._sampling, self._identification = sampling, identification
+        self._sample_id, self._to_root, self._members, self._has_peers = sample_id, to_root, members, has_peers
+        self._seen = self._first_pass = self._largest_batch = self._order = self._head_samples = 0
+        self._head: list[list[Hashable]] = []
+        self._contents: dict[int, Fields] = {}
+        self._backlog: list[Hashable] = []
+        self._index_backlog: list[Any] = []
+        self._lost: str | None = None
+        self._id_error: str | None = None
+
+    def record(self, batch: Any, indices: list[Any] | None) -> None:
+        ids = self._identify(batch, indices)
+        count = count_samples(batch, self._sampling.batch_size) if ids is None else len(ids)
+        self._seen += count
+        self._largest_batch = max(self._largest_batch, count)
+        if self._has_peers:
+            self._order = zlib.crc32(ascii(ids).encode(), self._order)
+            if self.steps.bit_count() <= 1:  # ever further apart, since a large batch is slow to digest
+                self._contents[self.steps] = field_fingerprints(batch)
+        if not self.passes:
+            self._first_pass += count
+            self._extend_head(batch, ids)
+            self._backlog += ids or ()
+        if self._members is not None:
+            self._index_backlog += indices or ()
+        if len(self._backlog) + len(self._index_backlog) >= _BACKLOG:
+            self._flush()
+        self.steps += 1
+
+    def summary(self, *, final: bool) -> Consumed:
+        self._flush()
+        length = self._sampling.length
+        return Consumed(
+            steps=self.steps,
+            seen=self._seen,
+            first_pass=self._first_pass,
+            unique=len(self.ids) if final and self.ids is not None and not self._lost else None,
+            largest_batch=self._largest_batch,
+            head=self._head,
+            order=self._order,
+            contents=self._contents,
+            complete=final and (self.passes > 0 if length is None else self.steps >= length),
+            lost=self._lost,
+            id_error=self._id_error,
+        )
+
+    def _identify(self, batch: Any, indices: list[Any] | None) -> list[Hashable] | None:
+        if self._identification == "contents":
+            return None
+        if self._identification == "ids" and self._sample_id is not None:
+            try:
+                return [] if batch is None else ids_from(batch, self._sample_id)
+            except Exception as error:  # raised at the next review, where every rank can raise it
+                self._id_error = self._id_error or f"{type(error).__name__}: {error}"
+                return None
+        if indices is None:
+            self._lost = "the loader's batches could not be matched with its sampler's indices"
+            return None
+        return as_ids(self._to_root(indices)) if self._identification == "root indices" else indices
+
+    def _extend_head(self, batch: Any, ids: list[Hashable] | None) -> None:
+        if self._head_samples >= _HEAD_SAMPLES and self.steps >= max(4, 2 * self._sampling.workers):
+            return
+        if self._identification == "contents":
+            ids = list(sample_fingerprints(batch, self._sampling.batch_size, limit=_HEAD_OF_BATCH))
+        self._head.append((ids or [])[:_HEAD_OF_BATCH])
+        self._head_samples += len(self._head[-1])
+
+    def _flush(self) -> None:
+        try:
+            if self.ids is not None:
+                self.ids.add(self._backlog)
+            if self._members is not None:
+                self._members.add(self._to_root(self._index_backlog))
+        except (TypeError, ValueError, IndexError) as error:
+            self._lost = str(error)
+        self._backlog, self._index_backlog = [], []
+
+
+def cross(shards: Sequence["Counter[Hashable]"], scale: int = 1) -> Crossing:
+    """Return how the shards' counts of ids meet."""
+    holders = Counter(key for counts in shards for key in counts)
+    examples = [key for key, count in holders.items() if count > 1][:3]
+    multiplicities = {count for counts in shards for count in counts.values()}
+    return Crossing(
+        union=len(holders),
+        shared=[sum(holders[key] > 1 for key in counts) for counts in shards],
+        excess=holders.total() - len(holders),
+        within=sum(counts.total() - len(counts) for counts in shards),
+        examples=examples,
+        holders=[shard for shard, counts in enumerate(shards) if examples and examples[0] in counts],
+        copies=multiplicities.pop() if len(multiplicities) == 1 else 1,
+        scale=scale,
+    )

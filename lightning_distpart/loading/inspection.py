@@ -1,0 +1,135 @@
+"""What any loader says of its own sampling."""
+
+from collections.abc import Callable, Sized
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_distpart.audit.batches import as_ids
+from lightning_distpart.audit.observations import Sampling
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.samplers import _StridedSampler
+from lightning_distpart.loading.schedule import Schedule
+from lightning_distpart.sources.base import IndexedSource
+from lightning_distpart.sources.uniform import Uniform
+
+Unwrap = Callable[[Any], Any]
+"""Returns the user's sampler from inside a framework's wrapper, or None."""
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_map_style(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
+    """Return the sampling, and the indices that its sampler chooses from, where that is known."""
+    if not isinstance(loader, DataLoader):
+        return Sampling(type(loader).__name__, length=length_of(loader), batch_size=2**31), None
+    basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
+    if not is_map_style(loader):
+        return Sampling(type(loader.dataset).__name__, batch_size=loader.batch_size, **basics), None
+    size, batches = length_of(loader.dataset), loader.batch_sampler
+    ours = isinstance(loader, PartitionedLoader)
+    plain_batches = ours or batches is None or _runs_as(batches, BatchSampler)
+    sampler = loader.sampler if ours or batches is None else getattr(batches, "sampler", None)
+    if plain_batches:
+        sampling, chosen = _describe_sampler(sampler, size, unwrap)
+        drops_tail = sampling.drops_tail or bool(getattr(batches, "drop_last", False))
+    else:
+        sampling, chosen = _describe_unknown(batches, size), None
+        sampling, drops_tail = replace(sampling, place=sampling.place or _place(sampler)), True
+    # Another iterator may skip, reorder or checkpoint the sampler's indices.
+    own_iterator = not _runs_as(loader, PartitionedLoader if ours else DataLoader) or (
+        type(loader)._get_iterator is not DataLoader._get_iterator
+    )
+    return replace(
+        sampling,
+        indexed=not own_iterator,
+        steady=sampling.steady and not own_iterator,
+        size=size,
+        drops_tail=drops_tail,
+        batch_size=None if batches is None else loader.batch_size or 2**31,
+        **basics,
+    ), chosen
+
+
+def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
+    name, place = type(sampler).__name__, _place(sampler)
+    if isinstance(sampler, Schedule):
+        steps = sampler.steps_from(0)
+        sampling, chosen = _describe_source(sampler.source)
+        place = (steps.layout.rank, steps.layout.world_size)
+        return replace(sampling, place=place, padding=steps.repeated, drops_tail=steps.dropped > 0), chosen
+    if (inner := unwrap(sampler)) is not None:
+        sampling, chosen = _describe_sampler(inner, size, unwrap)
+        sampling = replace(sampling, wrapped=True, split_twice=(sampling.place or (0, 1))[1] > 1)
+    elif isinstance(sampler, _StridedSampler):
+        sampling, chosen = _describe_source(sampler._source)
+        sampling, inner = replace(sampling, name=name, seed=sampler.seed), range(sampler._source.num_samples)
+    elif _runs_as(sampler, DistributedSampler):
+        inner = chosen = range(len(sampler.dataset))
+        sampling = Sampling(name, steady=True, repeats=False, draws=len(inner), seed=sampler.seed)
+    else:
+        return _describe_undivided(sampler, size)
+    padding = max(sampler.total_size - len(inner), 0)
+    return replace(sampling, place=place, padding=padding, drops_tail=sampler.drop_last), chosen
+
+
+def _describe_undivided(sampler: Any, size: int | None) -> tuple[Sampling, Sized | None]:
+    chosen: Any
+    if _runs_as(sampler, SubsetRandomSampler):
+        chosen = as_ids(sampler.indices)
+        repeats = len(set(chosen)) < len(chosen)
+    elif _runs_as(sampler, WeightedRandomSampler):
+        chosen, repeats = None, sampler.replacement
+    elif _runs_as(sampler, RandomSampler) or _runs_as(sampler, SequentialSampler):
+        chosen = range(len(sampler.data_source))
+        repeats = getattr(sampler, "replacement", False) or len(sampler) > len(chosen)
+    else:
+        return _describe_unknown(sampler, size), None
+    return Sampling(type(sampler).__name__, steady=True, repeats=repeats, draws=len(sampler)), chosen
+
+
+def _describe_unknown(sampler: Any, size: int | None) -> Sampling:
+    seed, with_replacement = getattr(sampler, "seed", None), getattr(sampler, "replacement", None) is True
+    return Sampling(
+        type(sampler).__name__,
+        place=_place(sampler),
+        seed=seed if isinstance(seed, int) else None,
+        repeats=True if with_replacement else None,
+        draws=None if with_replacement else size,
+        drops_tail=True,
+    )
+
+
+def _describe_source(source: IndexedSource) -> tuple[Sampling, Sized | None]:
+    sampling = Sampling(type(source).__name__, steady=True, repeats=source._repeats, draws=source.num_samples)
+    return sampling, range(len(source.dataset)) if isinstance(source, Uniform) else None
+
+
+def _place(sampler: Any) -> tuple[int, int] | None:
+    rank = getattr(sampler, "rank", None)
+    size = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
+    return (rank, size) if isinstance(rank, int) and isinstance(size, int) else None
+
+
+def _runs_as(value: Any, kind: Any) -> bool:
+    """Whether the value is of this class, and has not replaced its iteration."""
+    return isinstance(value, kind) and type(value).__iter__ is kind.__iter__

@@ -1,0 +1,1 @@
+"""The audit callback, and what it does across ranks."""

@@ -1,0 +1,150 @@
+"""The audit callback."""
+
+import uuid
+import warnings
+import weakref
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_distpart import errors
+from lightning_distpart.arguments import flag, one_of
+from lightning_distpart.audit.batches import SampleId
+from lightning_distpart.audit.report import CHECKS, AuditReport, LoaderReport, not_checked
+from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.auditing.leakage import LeakFinder
+from lightning_distpart.trainer.auditing.run import AuditRun
+from lightning_distpart.trainer.auditing.watch import Options
+
+# In the order of raising: a cause comes before what follows from it.
+_ERRORS = {
+    "steps": errors.UnevenStepsError,
+    "reseeding": errors.DatasetDistributedNondeterministic,
+    "determinism": errors.DatasetLocallyNondeterministic,
+    "agreement": errors.DatasetDistributedNondeterministic,
+    "peers": errors.PeerMismatchError,
+    "overlap": errors.ShardOverlapError,
+    "leakage": errors.DataLeakError,
+}
+_audits: "weakref.WeakValueDictionary[uuid.UUID, PartitionAudit]" = weakref.WeakValueDictionary()
+
+
+class PartitionAudit(Callback):
+    """Proves that a run's data is the same on all devices and that its shards do not overlap, on any loaders.
+
+    It watches what training, validation and testing really consume, and changes neither the data nor the random state.
+    Every rank raises the same error. The counts and each check's verdict are in ``report``.
+
+    Args:
+        on_violation: ``"warn"`` turns errors into warnings. Uneven steps still raise, because the run would hang.
+        strict: Whether to refuse augmentation from the global generators too, as model parallelism needs.
+        skip: Names of checks to leave out.
+        sample_id: A function from a batch to one id for each of its samples, or the key of the batch's field that holds
+            them. It lets streams, and datasets that differ between ranks, be checked for partial overlap.
+    """
+
+    def __init__(
+        self,
+        *,
+        on_violation: Literal["raise", "warn"] = "raise",
+        strict: bool = False,
+        skip: Iterable[str] = (),
+        sample_id: SampleId | None = None,
+    ) -> None:
+        super().__init__()
+        if not (sample_id is None or callable(sample_id) or isinstance(sample_id, str | int)):
+            raise TypeError(f"sample_id must be a function of a batch, or the key of its ids, not {sample_id!r}.")
+        skipped = frozenset(one_of("skip", name, CHECKS) for name in ([skip] if isinstance(skip, str) else skip))
+        self._on_violation = one_of("on_violation", on_violation, ("raise", "warn"))
+        self._options = Options(flag("strict", strict), skipped, sample_id)
+        self.report = AuditReport()
+        self._leaks = LeakFinder()
+        self._run: AuditRun | None = None
+        self._trainer: Trainer | None = None
+        self._warned: set[tuple[str, str]] = set()
+        self._token = uuid.uuid4()
+        _audits[self._token] = self
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop()
+        if stage == "predict":
+            return
+        if stage == "fit":
+            self._leaks = LeakFinder()
+        self._trainer, self._warned = trainer, set()
+        self._run = AuditRun(trainer, self._options, self._leaks, self._conclude)
+        internals.send_to_launching_process(trainer, self._parcel)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.start_training()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.end_training_epoch()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
+            self._run.end_evaluation()
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _stop(self) -> None:
+        if self._run is not None:
+            self._run.patches.undo()
+        self._run = self._trainer = None
+
+    def _conclude(self, entry: LoaderReport, final: bool) -> None:
+        """Keep a finished pass, warn of what is new, and raise what has failed."""
+        assert self._trainer is not None
+        skipped = {check: not_checked("skipped") for check in entry.checks if check in self._options.skip}
+        entry = replace(entry, checks=entry.checks | skipped)
+        failures = [check for check in _ERRORS if check in entry.checks and entry.checks[check].status == "failed"]
+        fatal = [check for check in failures if self._on_violation == "raise" or check == "steps"]
+        if final or fatal:
+            self.report.passes.append(entry)
+        if fatal:
+            raise _ERRORS[fatal[0]](entry.checks[fatal[0]].detail)
+        if not self._trainer.is_global_zero:
+            return
+        for check, verdict in entry.checks.items():
+            if verdict.status in ("failed", "warning") and (entry.loader, check) not in self._warned:
+                self._warned.add((entry.loader, check))
+                warnings.warn(verdict.detail, errors.PartitionWarning, stacklevel=2)
+        if final and entry.ranks:
+            for logger in self._trainer.loggers:
+                logger.log_metrics(_headline(entry), step=entry.global_step)
+
+    def _parcel(self) -> "_Parcel":
+        return _Parcel(self._token, self.report)
+
+
+class _Parcel:
+    """Hands a rank's report to the callback in the process that launched it, by being unpickled there."""
+
+    def __init__(self, token: uuid.UUID, report: AuditReport) -> None:
+        self._contents = token, report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._contents
+
+
+def _deliver(token: uuid.UUID, report: AuditReport) -> None:
+    if audit := _audits.get(token):
+        audit.report.passes = report.passes
+
+
+def _headline(entry: LoaderReport) -> dict[str, float]:
+    totals = {"dropped": entry.ranks[0].dropped}
+    for name in ("seen", "repeated", "overlap"):
+        counts = [getattr(rank, name) for rank in entry.ranks]
+        totals[name] = None if None in counts else sum(counts)
+    return {f"audit/{entry.loader}/{name}": float(total) for name, total in totals.items() if total is not None}

@@ -1,0 +1,100 @@
+"""What the audit does at each step."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from lightning_distpart.audit import pass_checks
+from lightning_distpart.audit.report import PASSED, LoaderReport, Verdict, not_checked
+from lightning_distpart.loading.agreement import combine, gather
+from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.auditing.watch import Options, Watch
+
+Conclude = Callable[[LoaderReport, bool], None]
+"""Takes a report, and whether its pass is over. It raises what has failed."""
+_FIRST_REVIEW = 4
+
+
+class EvaluationRelay:
+    """Evaluation loaders. Ranks may take different numbers of steps there, so no step holds a collective."""
+
+    def __init__(self, watches: list[Watch]) -> None:
+        self._watches = watches
+
+    def stand_ins(self) -> list[Any]:
+        return [watch.stand_in(prefetched=_never) for watch in self._watches]
+
+    def step(self, fetch: Callable[[], Any]) -> Any:
+        return fetch()
+
+
+class TrainingRelay:
+    """Training loaders. Makes sure that all ranks take each step, and reviews the first steps."""
+
+    def __init__(self, trainer: Trainer, watches: list[Watch], options: Options, conclude: Conclude) -> None:
+        self.watches, self._trainer, self._conclude = watches, trainer, conclude
+        self._checks_steps = "steps" not in options.skip and trainer.world_size > 1
+        samplings = [[opening.sampling for opening in watch.openings] for watch in watches]
+        self._known_equal = all(
+            all(sampling.steady and sampling.length == ranks[0].length for sampling in ranks) for ranks in samplings
+        )
+        self._lengths_compared = False
+        self._fetched, self._next_review = 0, _FIRST_REVIEW
+
+    @property
+    def steps_verdict(self) -> Verdict:
+        return PASSED if self._checks_steps else not_checked("one device")
+
+    def stand_ins(self) -> list[Any]:
+        self._fetched, self._next_review = 0, _FIRST_REVIEW
+        return [watch.stand_in(prefetched=self._is_prefetched) for watch in self.watches]
+
+    def step(self, fetch: Callable[[], Any]) -> Any:
+        asks = self._checks_steps and not self._known_equal
+        if asks and not self._lengths_compared:
+            self._compare_lengths()
+        try:
+            batch = fetch()
+        except StopIteration:
+            if asks:
+                self._agree(has_batch=False)
+            raise
+        if asks:
+            self._agree(has_batch=True)
+        self._fetched += 1
+        in_step = asks or self._known_equal or self._trainer.world_size == 1
+        if in_step and self._fetched == self._next_review + self._is_prefetched():
+            self._next_review *= 4
+            for watch in self.watches:
+                if entry := watch.review(final=False):
+                    self._conclude(entry, False)
+        return batch
+
+    def _is_prefetched(self) -> bool:
+        return internals.training_length(self._trainer) is None
+
+    def _compare_lengths(self) -> None:
+        trainer, self._lengths_compared = self._trainer, True
+        length = internals.training_length(trainer)
+        lengths = gather(math.inf if length is None else length)
+        steps_left = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+        if steps_left * trainer.accumulate_grad_batches >= min(lengths):  # or the run stops before any rank runs out
+            self._fail(pass_checks.check_lengths("train", lengths))
+
+    def _agree(self, *, has_batch: bool) -> None:
+        trainer = self._trainer
+        with_batch = combine(np.array([has_batch], dtype=np.int32), dist.ReduceOp.SUM)[0]
+        if 0 < with_batch < trainer.world_size:
+            self._fail(pass_checks.ran_out(self._fetched, gather(has_batch)))
+
+    def _fail(self, verdict: Verdict) -> None:
+        trainer = self._trainer
+        self._conclude(LoaderReport("train", trainer.current_epoch, trainer.global_step, {"steps": verdict}), False)
+
+
+def _never() -> bool:
+    return False

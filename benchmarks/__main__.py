@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import torch
 
-TOPICS = ("indexed", "resume")
+TOPICS = ("indexed", "resume", "audit")
 
 
 def main() -> None:

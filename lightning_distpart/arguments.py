@@ -25,6 +25,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def function(name: str, value: Choice) -> Choice:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r}.")
+    return value
+
+
 def one_of(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

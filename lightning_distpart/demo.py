@@ -13,8 +13,9 @@ import torch
 from torch.utils.data import Dataset
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_distpart import Balanced, PartitionedDataModule, sample_seed
-from lightning_distpart.loading.agreement import gather
+from lightning_distpart import Balanced, PartitionAudit, PartitionedDataModule, sample_seed
+from lightning_distpart.audit.report import AuditReport
+from lightning_distpart.loading.agreement import Team
 
 CLASSES = 10
 GLOBAL_BATCH_SIZE = 48
@@ -99,13 +100,14 @@ def main() -> None:
     train, test = long_tailed_digits()
     draws = Balanced(train, train.labels, num_samples=10 * GLOBAL_BATCH_SIZE)
     data = PartitionedDataModule(train=draws, test=test, global_batch_size=GLOBAL_BATCH_SIZE)
-    model = Classifier()
+    model, audit = Classifier(), PartitionAudit()
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(
             accelerator="cpu",
             devices=devices,
             strategy="ddp",
             max_epochs=EPOCHS,
+            callbacks=[audit],
             default_root_dir=folder,
             logger=False,
             enable_checkpointing=False,
@@ -114,11 +116,12 @@ def main() -> None:
         )
         trainer.fit(model, data)
         (metrics,) = trainer.test(model, data, verbose=False)
-    ranks = gather(model.seen)
+    ranks = Team(devices).gather(model.seen)
     torch.distributed.destroy_process_group()  # gloo's threads can abort an exit that follows a collective
     if trainer.is_global_zero:
         print(f"{EPOCHS} epochs of {draws.num_samples} balanced draws from {len(train)} images, devices={devices}\n")
         print_what_ranks_saw(ranks, train, test)
+        print(f"\nThe audit's report of the last epoch and the test:\n\n{AuditReport(audit.report.passes[-2:])}\n")
         print(f"Test accuracy {metrics['accuracy']:.4f}, loss {metrics['loss']:.4f}, the same for any --devices.")
 
 

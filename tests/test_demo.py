@@ -10,6 +10,7 @@ def test_the_result_does_not_depend_on_the_devices_and_nothing_is_written():
         code, output = run_python("-m", "lightning_distpart.demo", *arguments)
         assert code == 0, output
         assert "0 of 5760 draws" in output and "359 of 359 scored, 0 twice" in output
+        assert re.search(r"test +passed +.*determinism.*coverage", output) and "failed" not in output
         assert ("rank 1 drew" in output) == (not arguments)
         results.append(re.search(r"Test accuracy (\S+), loss (\S+),", output).groups())
     assert results[0] == results[1] and float(results[0][0]) > 0.8

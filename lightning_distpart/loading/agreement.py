@@ -2,9 +2,10 @@
 
 import pickle
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -24,71 +25,90 @@ _PATIENCE_AFTER_FAILURE = timedelta(seconds=20)
 _side_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
-def side_group() -> Any:
-    """Return the control group, or None when this process is alone. All ranks must make the first call together."""
-    if not in_process_group() or dist.get_world_size() == 1:
-        return None
-    world = dist.group.WORLD
-    if world not in _side_groups or _side_groups[world]() is None:
-        _side_groups[world] = weakref.ref(dist.new_group(backend="gloo"))
-    return _side_groups[world]()
+class Team:
+    """All the ranks of a job of ``size`` processes. They must call each method together.
 
+    A job of one stays alone even inside a process group, as when rank 0 tests by itself after a distributed fit.
+    """
 
-def gather(value: Value) -> list[Value]:
-    """Return every rank's value, on every rank."""
-    group = side_group()
-    if group is None:
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-        dist.all_gather_object(values, value, group=group)
-    return values
+    def __init__(self, size: int) -> None:
+        self._alone = size == 1
 
+    def gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, on every rank."""
+        group = self._group()
+        if group is None:
+            return [value]
+        values: list[Any] = [None] * dist.get_world_size()
+        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
+            dist.all_gather_object(values, value, group=group)
+        return values
 
-def combine(array: NDArray[Any], operation: Any) -> NDArray[Any]:
-    """Reduce an array over all ranks, in place."""
-    if (group := side_group()) is not None:
+    def combine(self, array: NDArray[Any], operation: Any) -> NDArray[Any]:
+        """Reduce an array over all ranks, in place."""
+        return self.start_combining(array, operation)()
+
+    def start_combining(self, array: NDArray[Any], operation: Any) -> Callable[[], NDArray[Any]]:
+        """Begin `combine` in the background. Return the function that waits for its result."""
+        if (group := self._group()) is None:
+            return lambda: array
         with torch.inference_mode(False):
-            dist.all_reduce(torch.from_numpy(array), operation, group)
-    return array
+            work = dist.all_reduce(torch.from_numpy(array), operation, group, async_op=True)
+        return partial(_when_done, work, array)
 
-
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """Run a block on all ranks. If it raises on any of them, it raises on all."""
-    group = side_group()
-    if group is None:
-        yield
-        return
-    try:
-        yield
-    except Exception as error:
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Run a block on all ranks. If it raises on any of them, it raises on all."""
+        group = self._group()
+        if group is None:
+            yield
+            return
         try:
-            _meet(group, _PATIENCE_AFTER_FAILURE)
-            gather(_portable(error))
-        except RuntimeError:
-            pass
-        raise
-    try:
-        _meet(group, _PATIENCE)
-    except RuntimeError as error:
-        raise RuntimeError("Another rank failed while the data was set up. Its own output gives the cause.") from error
-    for rank, failure in enumerate(gather(None)):
-        if failure is not None:
-            raise failure from RuntimeError(f"The error below was raised on rank {rank}.")
+            yield
+        except Exception as error:
+            with suppress(RuntimeError):
+                _meet(group, _PATIENCE_AFTER_FAILURE)
+                self.gather(_portable(error))
+            raise
+        try:
+            _meet(group, _PATIENCE)
+        except RuntimeError as error:
+            raise RuntimeError("Another rank failed while the data was set up. Its output gives the cause.") from error
+        self.raise_first(None)
+
+    def raise_first(self, error: Exception | None) -> None:
+        """Raise this rank's error, or else that of the first rank that has one."""
+        failures = self.gather(error and _portable(error))
+        if error is not None:
+            raise error
+        for rank, failure in enumerate(failures):
+            if failure is not None:
+                raise failure from RuntimeError(f"The error below was raised on rank {rank}.")
+
+    def require_agreement(self, subject: str, facts: Mapping[str, Any], remedy: str) -> None:
+        """Raise the same `RankMismatchError` on all ranks unless they all have the same facts."""
+        first, *others = self.gather(dict(facts))
+        for rank, other in enumerate(others, 1):
+            differences = [
+                f"{name} is {first.get(name)!r} on rank 0 and {other.get(name)!r} on rank {rank}"
+                for name in {**first, **other}
+                if first.get(name) != other.get(name)
+            ]
+            if differences:
+                raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
+
+    def _group(self) -> Any:
+        if self._alone or not in_process_group() or dist.get_world_size() == 1:
+            return None
+        world = dist.group.WORLD
+        if world not in _side_groups or _side_groups[world]() is None:
+            _side_groups[world] = weakref.ref(dist.new_group(backend="gloo"))
+        return _side_groups[world]()
 
 
-def require_agreement(subject: str, facts: Mapping[str, Any], remedy: str) -> None:
-    """Raise the same `RankMismatchError` on all ranks unless they all have the same facts."""
-    first, *others = gather(dict(facts))
-    for rank, other in enumerate(others, 1):
-        differences = [
-            f"{name} is {first.get(name)!r} on rank 0 and {other.get(name)!r} on rank {rank}"
-            for name in {**first, **other}
-            if first.get(name) != other.get(name)
-        ]
-        if differences:
-            raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
+def _when_done(work: Any, array: NDArray[Any]) -> NDArray[Any]:
+    work.wait()
+    return array
 
 
 def _meet(group: Any, patience: timedelta) -> None:

@@ -17,8 +17,8 @@ from lightning_distpart.loading.seeding import (
     seed_generators,
     seeds_from_key,
 )
-from lightning_distpart.loading.wrappers import announce_epoch, beneath_subsets, indices_beneath_subsets
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.sources.wrappers import announce_epoch, beneath_subsets, indices_beneath_subsets
 
 SeedSamples = bool | Literal["auto"]
 SEEDING_CHOICES = ("auto", True, False)
@@ -76,7 +76,8 @@ class Fetcher(Dataset[Any]):
             announce_epoch(self.dataset, request.epoch)
         indices = indices_beneath_subsets(self.dataset, request.indices)
         if self._tensors is not None and self._collate is default_collate:
-            rows = torch.from_numpy(np.array(indices, dtype=np.int64) % len(self._leaf))
+            numbers = np.array(indices)
+            rows = torch.from_numpy(numbers + len(self._leaf) * (numbers < 0))  # a Subset may count from the end
             columns = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self._tensors]
             return columns[0] if isinstance(self._leaf, torch.Tensor) else columns
         if request.seeds is None:

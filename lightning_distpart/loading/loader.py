@@ -21,10 +21,10 @@ from lightning_distpart.loading.fetch import (
 from lightning_distpart.loading.ranks import Placement
 from lightning_distpart.loading.schedule import Schedule, ScheduledBatches
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
-from lightning_distpart.loading.wrappers import announce_epoch
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.steps import Steps
 from lightning_distpart.sources.uniform import as_source
+from lightning_distpart.sources.wrappers import announce_epoch
 
 log = logging.getLogger("lightning_distpart")
 
@@ -121,6 +121,7 @@ class PartitionedLoader(DataLoader[Any]):
         vars(self).update(rank=rank, world_size=world_size, batch_size=batch_size, global_batch_size=global_batch_size)
         self._persistent_loader: DataLoader[Any] | None = None
         self._logged: set[str] = set()
+        self._means_are_exact = False
 
     @property
     def rank(self) -> int:
@@ -171,7 +172,8 @@ class PartitionedLoader(DataLoader[Any]):
         schedule = self.sampler
         start = schedule.reached = schedule.start
         steps = schedule.steps_from(start.position)
-        announce_epoch(self.dataset, start.epoch)
+        if schedule.training or schedule.epoch_was_set:  # or it would reset a dataset that training shares
+            announce_epoch(self.dataset, start.epoch)
         self.source._require_unchanged_size()
         self._log_losses(steps)
         if not steps:
@@ -217,6 +219,12 @@ class PartitionedLoader(DataLoader[Any]):
             line = (
                 f"An epoch's last step repeats {steps.repeated} of its {steps.size} samples, so that each of the "
                 f"{steps.layout.world_size} ranks has one. drop_last=True leaves that step out."
+            )
+        elif self.mode == "eval" and steps.size % steps.layout.world_size and not self._means_are_exact:
+            line = (
+                f"The {steps.layout.world_size} ranks evaluate unequal shares of {steps.size} samples, so weight each "
+                "rank's mean by its count. self.log(..., sync_dist=True) does that exactly only if the Trainer is "
+                "given a PartitionedDataModule itself, not its loaders."
             )
         else:
             return

@@ -14,8 +14,8 @@ from lightning_distpart.audit.fingerprint import differing_fields, field_fingerp
 from lightning_distpart.audit.observations import Probes
 from lightning_distpart.loading.fetch import start_worker, unchanged
 from lightning_distpart.loading.reseeding import read_from_seed, reseeded_generators
-from lightning_distpart.loading.wrappers import beneath_subsets, subset_indices
 from lightning_distpart.order.keys import random_bits
+from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 
 _PROBES = 16
 _MOST_OBJECTS = 2000

@@ -131,5 +131,7 @@ class DistributedWeightedSampler(_StridedSampler):
         self._counts_passes = False
 
     def _blocks(self) -> Iterator[list[int]]:
-        yield from super()._blocks()
-        self.epoch += self._counts_passes
+        blocks = super()._blocks()
+        first = next(blocks, [])
+        self.epoch += self._counts_passes  # at the start, because a pass need not be read to its end
+        yield from chain([first], blocks)

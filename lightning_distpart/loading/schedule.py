@@ -30,7 +30,7 @@ class Schedule(DistributedSampler[int]):
         self.start = Cursor(0, 0)
         """Where the next pass begins. A pass that is abandoned leaves it as it was."""
         self.reached = self.start
-        self._just_restored = False
+        self.epoch_was_set = self._just_restored = False
         self._epoch_offset = 0
         self.steps_from(0)
 
@@ -77,6 +77,7 @@ class Schedule(DistributedSampler[int]):
     def go_to_epoch(self, epoch: int) -> None:
         """Start at ``epoch``. A restored position in that same epoch is kept."""
         epoch = whole_number("epoch", epoch, minimum=0)
+        self.epoch_was_set = True
         if epoch == self.start.epoch:
             self.reached = self.start
             return

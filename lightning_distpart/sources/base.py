@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Order
+from lightning_distpart.sources.wrappers import subset_indices
 
 Identity = dict[str, int | str | bool]
 
@@ -57,7 +59,14 @@ class IndexedSource(Source):
         return self._num_samples > self._size
 
     def _sizes(self) -> Identity:
-        return {"size": self._size, "num_samples": self._num_samples}
+        return {"size": self._size, "num_samples": self._num_samples, **self._selection}
+
+    @cached_property
+    def _selection(self) -> Identity:
+        """A split that differs between ranks, or after a restart, has the same size but other indices."""
+        indices = subset_indices(self.dataset)
+        known = indices is not None and indices.dtype.kind in "iu"
+        return {"subset": digest(np.asarray(indices, dtype=np.int64))} if known else {}
 
     def _require_unchanged_size(self) -> None:
         if len(self.dataset) != self._size:

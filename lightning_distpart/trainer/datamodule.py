@@ -7,12 +7,12 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_distpart.arguments import flag, one_of, whole_number
-from lightning_distpart.loading.agreement import failing_together, gather, require_agreement
+from lightning_distpart.arguments import flag, function, one_of, whole_number
+from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.ranks import check_batch_sizes
-from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, OnDataChange
+from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
 from lightning_distpart.sources.uniform import as_source
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten, for_each_source, single_source
@@ -87,9 +87,17 @@ class PartitionedDataModule(LightningDataModule):
         self.prefetch_factor, self.timeout = prefetch_factor, timeout
         self.worker_init_fn, self.multiprocessing_context = worker_init_fn, multiprocessing_context
 
+        for name in ("collate_fn", "eval_collate_fn", "worker_init_fn"):
+            if getattr(self, name) is not None:
+                function(name, getattr(self, name))
+        for name in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
+            if getattr(self, name) and not num_workers:
+                raise ValueError(f"{name}={getattr(self, name)!r} needs workers. Set num_workers to 1 or more.")
+
         # Name-mangled, so that a subclass's own attributes cannot collide with them.
         self.__tracker: ProgressTracker | None = None
         self.__loaded: Progress | None = None
+        self.__loader_without_trainer: PartitionedLoader | None = None
         self.__shared_seed: int | None = None
         self.__logged: set[str] = set()
         self.__check_given_data()
@@ -122,8 +130,10 @@ class PartitionedDataModule(LightningDataModule):
             raise ValueError("There is no train data. Pass train= to the DataModule, or assign self.train in setup().")
         loader = self.__loader(self.train, "train", self.batch_size, self.global_batch_size, self.collate_fn)
         loader._logged = self.__logged  # a reloaded loader does not say the same again
-        if self.trainer is None and self.__loaded is not None:
-            loader.load_state_dict(self.__loaded.to_dict())
+        if self.trainer is None:
+            if self.__loaded is not None:
+                loader.load_state_dict(self.__loaded.to_dict())
+            self.__loader_without_trainer = loader
         return loader
 
     def val_dataloader(self) -> Any:
@@ -138,12 +148,14 @@ class PartitionedDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         """Return the position at the last optimiser step: a few plain values, the same on all ranks."""
         progress = self.__loaded if self.__tracker is None else self.__tracker.progress()
+        if self.trainer is None and (loader := self.__loader_without_trainer) is not None:
+            progress = Progress(Bookmark.from_dict(loader.state_dict()), total_batches=0)
         return {} if progress is None else {STATE_KEY: progress.to_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a position for use without a Trainer. A Trainer takes its own from ``fit(ckpt_path=...)``."""
         if not internals.is_running(self.trainer):
-            self.__tracker = None
+            self.__tracker = self.__loader_without_trainer = None
             self.__loaded = Progress.from_dict(state_dict[STATE_KEY]) if STATE_KEY in state_dict else None
 
     def __join_run(self, trainer: Trainer) -> None:
@@ -161,15 +173,15 @@ class PartitionedDataModule(LightningDataModule):
         trainer = self.trainer
         if trainer is None or self.__shared_seed is not None:  # the user's own call, later in the run
             return setup(*args, **kwargs)
-        self.__shared_seed = _lightning_seed()
-        with failing_together():
+        self.__shared_seed, team = _lightning_seed(), Team(trainer.world_size)
+        with team.failing_together():
             setup(*args, **kwargs)
-        self.__shared_seed = gather(_lightning_seed())[0]
+        self.__shared_seed = team.gather(_lightning_seed())[0]
         if trainer.training and self.__lacks("val"):
             internals.hide_val_dataloader(trainer)
         for split in _SPLITS_USED[internals.entry_point(trainer)]:
             unused = split == "val" and trainer.training and not trainer.enable_validation
-            with failing_together():
+            with team.failing_together():
                 # An overridden hook is left for Lightning to call; its loaders are checked then.
                 skipped = unused or self.__overrides(split) or self.__lacks(split)
                 loaders = [] if skipped else flatten(getattr(self, f"{split}_dataloader")())
@@ -177,7 +189,7 @@ class PartitionedDataModule(LightningDataModule):
             for index, loader in enumerate(loaders):
                 suffix = f" of loader {index}" if len(loaders) > 1 else ""
                 facts |= {name + suffix: value for name, value in loader.sampler.description().items()}
-            require_agreement(f"the {split} data", facts, SAME_DATA_REMEDY)
+            team.require_agreement(f"the {split} data", facts, SAME_DATA_REMEDY)
 
     def __overrides(self, split: str) -> bool:
         hook = f"{split}_dataloader"

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torchmetrics import Metric
 
 from lightning_distpart.order.steps import Steps
 from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.patches import Patches
 
 
 def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,8 +28,8 @@ def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: An
 class UnevenStepsGuard:
     """With one sample in a batch, some ranks may take a step more. Refuses what would then hang."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._patches = trainer, patches
         self._running: Steps | None = None
 
     def check_limit(self, steps: Steps, limit: int | float) -> None:
@@ -39,6 +41,9 @@ class UnevenStepsGuard:
 
     def watch(self, steps: Steps | None) -> None:
         self._running = steps if steps is not None and steps.uneven else None
+        for module in self._trainer.lightning_module.modules() if self._running else ():
+            if isinstance(module, Metric) and module.dist_sync_on_step and "sync" not in vars(module):
+                self._patches.wrap(module, "sync", self.collective)
 
     def collective(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Raise at the first collective in a step. Every rank takes that step, so every rank raises."""

@@ -42,6 +42,14 @@ def overfits(trainer: Trainer) -> bool:
     return bool(trainer.overfit_batches)  # type: ignore[attr-defined]
 
 
+def reloads_loaders(trainer: Trainer) -> bool:
+    return bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+
+
+def last_reload_epoch(trainer: Trainer) -> int:
+    return int(max(trainer.fit_loop._last_train_dl_reload_epoch, 0))
+
+
 def has_validation_step(trainer: Trainer) -> bool:
     return is_overridden("validation_step", trainer.lightning_module)
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 
 from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.loading.agreement import failing_together, require_agreement
+from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.state import Cursor
 from lightning_distpart.order.steps import Steps
@@ -29,7 +29,7 @@ class ProgressTracker:
         self._global_step = trainer.global_step
         self._from_foreign_checkpoint = False
         self._steps: Steps | None = None  # those of the running epoch, from where it was entered
-        self._first_batch = self._committed_batches = 0
+        self._first_batch = self._committed_batches = self._loaded_in_epoch = 0
 
     def follows(self, trainer: Trainer) -> bool:
         """Whether ``trainer`` is still where this tracker last saw it."""
@@ -37,10 +37,12 @@ class ProgressTracker:
 
     def progress(self) -> Progress | None:
         self.commit()
-        return self._progress
+        if self._progress is None:
+            return None
+        return replace(self._progress, global_step=self.trainer.global_step, loaded_in_epoch=self._loaded_in_epoch)
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        with failing_together():
+        with Team(self.trainer.world_size).failing_together():
             self._progress, self._steps = find_progress(checkpoint), None
         self._from_foreign_checkpoint = self._progress is None
 
@@ -49,16 +51,32 @@ class ProgressTracker:
         trainer, saved = self.trainer, self._progress
         self._global_step = trainer.global_step
         facts = {"global_step": trainer.global_step, **(saved.to_dict() if saved else {})}
-        require_agreement("where to resume", facts, "Give every rank the same checkpoint.")
+        Team(self.trainer.world_size).require_agreement(
+            "where to resume", facts, "Give every rank the same checkpoint."
+        )
         counted = internals.counters(trainer)
-        if saved is not None:  # a train_dataloader hook may read current_epoch
-            self._enter_epoch(saved.bookmark.cursor.epoch, counted)
+        if saved is not None:  # a train_dataloader hook may read current_epoch, and later reloads count from it
+            reloads = internals.reloads_loaders(trainer)
+            self._enter_epoch(saved.loaded_in_epoch if reloads else saved.bookmark.cursor.epoch, counted)
         internals.load_training_data(trainer, restored_elsewhere=PartitionedLoader)
         if (loader := self._loader()) is None or (saved is None and not trainer.global_step):
+            if (
+                loader is None
+                and trainer.global_step
+                and trainer.train_dataloader is not None
+                and trainer.is_global_zero
+            ):
+                warnings.warn(
+                    "The resume is Lightning's own, and may repeat or miss samples: an exact one needs "
+                    "train_dataloader() to return one PartitionedLoader, not several or another kind.",
+                    PartitionWarning,
+                    stacklevel=2,
+                )
             self._progress = None
             return
         progress = self._adapted(saved or self._progress_from(counted, loader), loader)
         self._progress, self._from_foreign_checkpoint = progress, False
+        self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._enter_epoch(progress.bookmark.cursor.epoch, counted)
         internals.set_total_batches(trainer, progress.total_batches)
 
@@ -74,6 +92,7 @@ class ProgressTracker:
         if self._progress is not None and self._progress.bookmark.cursor.epoch == cursor.epoch:
             cursor, validation = self._progress.bookmark.cursor, self._progress.validation
         loader.sampler.seek(cursor)
+        self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches, validation)
         self._steps, self._global_step = loader.sampler.steps_from(cursor.position), trainer.global_step
         self._first_batch = self._committed_batches = self._batches_before(cursor.position, loader)
@@ -136,6 +155,7 @@ class ProgressTracker:
         if self._batches_before(cursor.position, loader) < self.trainer.num_training_batches:
             return progress
         if not saved.bookmark.epoch_finished:  # what was left is less than the new batch, so no last batch will come
+            loader._log_losses(schedule.steps_from(cursor.position))
             internals.step_epoch_schedulers(self.trainer)
             return _next_epoch(progress)
         # As in Lightning, a checkpoint from the last batch goes on with the next epoch.

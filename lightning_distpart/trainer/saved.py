@@ -7,6 +7,7 @@ from typing import Any
 from lightning_distpart.loading.state import Bookmark, damaged, read_count, read_field
 
 STATE_KEY = "lightning_distpart"
+_COUNTS = ("total_batches", "global_step", "loaded_in_epoch")
 _VALIDATION_STATES = ("not started", "running", "done")
 
 
@@ -18,21 +19,26 @@ class Progress:
     total_batches: int
     validation: str = "not started"
     """The state of the validation that follows that step, if one does."""
+    global_step: int = 0
+    loaded_in_epoch: int = 0
+    """When the Trainer last asked for the training loader."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.bookmark.to_dict(), "total_batches": self.total_batches, "validation": self.validation}
+        return {**self.bookmark.to_dict(), "validation": self.validation, **{n: getattr(self, n) for n in _COUNTS}}
 
     @classmethod
     def from_dict(cls, state: Any) -> "Progress":
         bookmark = Bookmark.from_dict(state)
         if read_field(state, "validation", str) not in _VALIDATION_STATES:
             raise damaged(f"'validation' is {state['validation']!r}")
-        return cls(bookmark, read_count(state, "total_batches"), state["validation"])
+        return cls(bookmark, validation=state["validation"], **{name: read_count(state, name) for name in _COUNTS})
 
 
 def find_progress(checkpoint: Mapping[str, Any]) -> Progress | None:
     """Find the state by its own key. Lightning files it under the DataModule's class name, which may have changed."""
     for entry in checkpoint.values():
         if isinstance(entry, Mapping) and STATE_KEY in entry:
-            return Progress.from_dict(entry[STATE_KEY])
+            progress = Progress.from_dict(entry[STATE_KEY])
+            # A DataModule that several Trainers share gives each of them the position of the one that it trained.
+            return progress if progress.global_step == checkpoint.get("global_step", progress.global_step) else None
     return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_distpart.loading.agreement import require_agreement
+from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
@@ -24,15 +24,15 @@ class Supervisor(Callback):
 
     def __init__(self, trainer: Trainer, tracker: ProgressTracker | None) -> None:
         self._trainer, self._tracker = trainer, tracker
-        self._guard = UnevenStepsGuard(trainer)
         self.patches = Patches()
+        self._guard = UnevenStepsGuard(trainer, self.patches)
         # First, so that the position is up to date when another callback saves a checkpoint.
         internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
 
         strategy, reduce = trainer.strategy, trainer.strategy.reduce
         self.patches.wrap(strategy, "process_dataloader", self._check_loader)
         self.patches.wrap(strategy, "reduce", reduce_without_truncating)
-        for collective in ("reduce", "all_gather"):
+        for collective in ("reduce", "all_gather", "broadcast", "barrier"):
             self.patches.wrap(strategy, collective, self._guard.collective)
         internals.rebind_logged_values(trainer, reduce)
         if tracker is not None:
@@ -86,8 +86,11 @@ class Supervisor(Callback):
         # The loader that Lightning really uses may have been made or reloaded after the check that follows setup().
         name = internals.loader_prefix(self._trainer)
         ours = isinstance(loader, PartitionedLoader)
-        require_agreement(f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY)
+        Team(self._trainer.world_size).require_agreement(
+            f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY
+        )
         if ours and name != "train":
+            loader._means_are_exact = True
             self._guard.check_limit(loader.sampler.steps_from(0), getattr(self._trainer, f"limit_{name}_batches"))
         return process(loader)
 

@@ -1,13 +1,14 @@
 import itertools
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from lightning_distpart import Balanced, PartitionedLoader, PartitionWarning, ResumeError, Uniform, Weighted
 from tests.ranks import run_ranks
-from tests.toys import Recorder, fit, flat, joined, make_trainer
+from tests.toys import Noisy, Recorder, fit, flat, ids_of, joined, make_trainer
 
 
 def batches(loader, count=None):
@@ -245,3 +246,29 @@ def test_fabric_keeps_the_shards_and_a_restored_epoch():
         return batches(wrapped) + batches(wrapped)
 
     assert joined(run_ranks(2, job)) == expected
+
+
+def test_a_subsets_indices_mean_what_they_do_in_a_stock_loader():
+    def read(dataset, indices):
+        return next(iter(PartitionedLoader(Subset(dataset, indices), mode="eval", batch_size=2)))
+
+    assert read(torch.arange(10), [1, -1]).tolist() == [1, 9]
+    assert ids_of(read(Noisy(4), list(np.arange(2)))) == [0, 1]
+    with pytest.raises(IndexError):
+        read(torch.arange(10), [1, 12])
+
+
+def test_evaluation_leaves_the_epoch_of_a_dataset_that_training_shares():
+    dataset = Noisy(8)
+    dataset.set_epoch = (told := []).append
+    train = PartitionedLoader(Subset(dataset, range(4)), batch_size=2)
+    train.set_epoch(3)
+    for _ in train:
+        list(PartitionedLoader(Subset(dataset, range(4, 8)), mode="eval", batch_size=2))
+    assert told == [3]
+
+
+def test_unequal_evaluation_shares_are_pointed_out(caplog):
+    for size in (4, 5):
+        list(PartitionedLoader(range(size), mode="eval", batch_size=2, rank=0, world_size=2))
+    assert len(caplog.messages) == 1 and "unequal shares of 5 samples" in caplog.text

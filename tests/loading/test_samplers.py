@@ -80,3 +80,8 @@ def test_the_start_of_a_trillion_samples_takes_little_memory(make):
 def test_impossible_ranks(options, message):
     with pytest.raises(ValueError, match=message):
         PartitionedSampler(range(9), **options)
+
+
+def test_weighted_draws_anew_after_a_pass_that_was_not_read_to_its_end():
+    sampler = DistributedWeightedSampler([1.0] * 1000, 50)
+    assert len({tuple(index for _, index in zip(range(50), sampler, strict=False)) for _ in range(3)}) == 3

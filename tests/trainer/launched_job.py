@@ -10,7 +10,7 @@ import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import default_collate
 
-from lightning_distpart import PartitionedDataModule, Weighted
+from lightning_distpart import PartitionAudit, PartitionedDataModule, Weighted
 from tests.toys import Noisy, Recorder, make_trainer
 
 
@@ -47,11 +47,14 @@ if __name__ == "__main__":
     data = Data(
         global_batch_size=6, num_workers=1, persistent_workers=True, multiprocessing_context=arguments.worker_start
     )
+    audit = PartitionAudit()
     trainer = make_trainer(
         devices=arguments.devices,
         strategy=arguments.strategy,
         max_epochs=3,
         enable_checkpointing=True,
-        callbacks=[Report(arguments.die_at), ModelCheckpoint(".", every_n_train_steps=5, save_last=True)],
+        callbacks=[audit, Report(arguments.die_at), ModelCheckpoint(".", every_n_train_steps=5, save_last=True)],
     )
     trainer.fit(Recorder(), data, ckpt_path=arguments.resume)
+    if trainer.is_global_zero:
+        Path("audit.json").write_text(audit.report.to_json())

@@ -1,11 +1,12 @@
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 from torchmetrics.classification import BinaryAccuracy
 
-from lightning_distpart import PartitionedDataModule, Uniform
+from lightning_distpart import PartitionAudit, PartitionedDataModule, Uniform
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 
@@ -112,3 +113,28 @@ def test_predictions_come_with_their_true_indices():
         return predictions
 
     assert flat(joined(run_ranks(2, job))) == list(range(9))
+
+
+def test_rank_zero_can_test_alone_after_a_distributed_fit():
+    def job(rank):
+        data = PartitionedDataModule(range(8), test=range(5), batch_size=2)
+        model = fit(data)
+        if rank == 0:
+            make_trainer(devices=1, strategy="auto", callbacks=[PartitionAudit()]).test(model, data, verbose=False)
+        return flat(model.evaluated)
+
+    assert run_ranks(2, job, timeout=30) == [[0, 1, 2, 3, 4], []]
+
+
+@pytest.mark.parametrize("sync", [lambda model: model.trainer.strategy.broadcast(1), lambda model: model.total(1.0)])
+def test_other_syncs_in_uneven_steps_are_refused_too(sync):
+    class Syncing(Recorder):
+        def test_step(self, batch):
+            sync(self)
+
+    def job(rank):
+        model = Syncing()
+        model.total = torchmetrics.SumMetric(dist_sync_on_step=True)
+        make_trainer().test(model, PartitionedDataModule(test=range(5), batch_size=1))
+
+    assert all("eval_batch_size to 2" in str(error) for error in errors_on_ranks(2, job, timeout=30))

@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader
 
 from lightning_distpart.trainer import internals
@@ -210,3 +211,31 @@ def test_patches_can_be_undone_in_any_order():
     assert owner.state_dict() == {"second": 2}
     second.undo()
     assert "state_dict" not in vars(owner)
+
+
+def test_last_train_dl_reload_epoch_and_the_trainers_flags():
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 2}
+    assert observed("on_train_epoch_start", internals.last_reload_epoch, **options) == [0, 0, 2]
+    assert internals.reloads_loaders(make_trainer(**options)) and not internals.reloads_loaders(make_trainer())
+    assert internals.overfits(make_trainer(overfit_batches=1)) and not internals.overfits(make_trainer())
+
+
+def test_distributed_sampler_wrapper_holds_the_users_sampler():
+    inner = [1, 2]
+    assert internals.sampler_inside_wrapper(DistributedSamplerWrapper(inner, num_replicas=1, rank=0)) is inner
+
+
+def test_combined_loader_is_ready_before_its_first_iter_and_iterates_flattened():
+    class Substitute:
+        def stand_ins(self):
+            return [[torch.tensor([7])] * 3]
+
+        def step(self, fetch):
+            lengths.add(internals.training_length(trainer))
+            return fetch()
+
+    trainer, model, patches, lengths = make_trainer(limit_train_batches=2), Recorder(), Patches(), set()
+    internals.on_loaders_ready(patches, trainer, lambda loaders: internals.relay_reads(patches, loaders, Substitute()))
+    trainer.fit(model, Stock())
+    assert (model.trained, model.evaluated, lengths) == ([[7], [7]], [[7]], {2})
+    assert isinstance(trainer.train_dataloader, DataLoader)

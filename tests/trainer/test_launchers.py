@@ -26,6 +26,9 @@ def test_lightnings_launchers(strategy, devices, worker_start):
     status, output = run_python(JOB, f"--strategy={strategy}", f"--devices={devices}", f"--worker-start={worker_start}")
     assert status == 0, output
     assert_matches_one_process(devices)
+    # Under spawn and fork, the report has come back to the launching process.
+    passes = json.loads(Path("audit.json").read_text())["passes"]
+    assert [sum(rank["seen"] for rank in entry["ranks"]) for entry in passes] == [7, 48] * 3
 
 
 def test_a_killed_torchrun_job_resumes_on_another_device_count():

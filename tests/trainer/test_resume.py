@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     OnExceptionCheckpoint,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from lightning_distpart import Balanced, PartitionedDataModule, PartitionWarning, RankMismatchError, ResumeError
 from tests.ranks import errors_on_ranks, run_ranks
@@ -406,3 +406,60 @@ def test_a_version_1_state_goes_on_with_the_same_samples():
     stop_after(7, data())
     rewrite_state(lambda _: fixture["state"])
     assert fit(data(), None, "stopped.ckpt", max_epochs=3).trained == fixture["continuation"]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_loaders_are_reloaded_in_the_epochs_of_the_unbroken_run(every):
+    class Growing(PartitionedDataModule):
+        def train_dataloader(self):
+            self.train = range(8 + 4 * self.trainer.current_epoch)
+            return super().train_dataloader()
+
+    saves, options = SavesEverywhere(3), {"max_epochs": 4, "reload_dataloaders_every_n_epochs": every}
+    unbroken = outcome(fit(Growing(batch_size=4), callbacks=[saves], **options))
+    for path, global_step in saves.saved:
+        assert outcome(fit(Growing(batch_size=4), None, path, **options)) == rest_of(unbroken, global_step), path
+
+
+def test_another_trainers_position_is_not_taken_up():
+    data, validator = datamodule(), make_trainer()
+    first_epoch = fit(data, max_epochs=2).trained[:5]
+    validator.validate(Recorder(), data, verbose=False)
+    validator.save_checkpoint("untrained.ckpt", weights_only=False)
+    assert fit(datamodule(), None, "untrained.ckpt").trained == first_epoch
+
+
+def test_several_training_loaders_are_not_promised_an_exact_resume():
+    class Several(PartitionedDataModule):
+        def train_dataloader(self):
+            return {"only": super().train_dataloader()}
+
+    class ByName(Recorder):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["only"], batch_idx)
+
+    trainer = make_trainer()
+    trainer.fit(ByName(), Several(range(8), batch_size=4))
+    trainer.save_checkpoint("several.ckpt")
+    with pytest.warns(PartitionWarning, match="one PartitionedLoader"):
+        fit(Several(range(8), batch_size=4), ByName(), "several.ckpt", max_epochs=2)
+
+
+def test_a_rest_that_is_smaller_than_the_new_batch_is_reported(caplog):
+    stop_after(1, datamodule())
+    fit(datamodule(global_batch_size=20), None, "stopped.ckpt")
+    assert "leaves out the last 18" in caplog.text
+
+
+def test_another_split_of_the_same_size_is_a_change():
+    stop_after(1, PartitionedDataModule(Subset(range(30), range(20)), batch_size=4))
+    with pytest.raises(ResumeError, match="subset was"):
+        fit(PartitionedDataModule(Subset(range(30), range(1, 21)), batch_size=4), None, "stopped.ckpt")
+
+
+def test_without_a_trainer_the_state_follows_the_loader():
+    data, resumed = datamodule(), datamodule()
+    batches = iter(data.train_dataloader())
+    next(batches)
+    resumed.load_state_dict(data.state_dict())
+    assert next(iter(resumed.train_dataloader())).equal(next(batches))

@@ -13,6 +13,7 @@ from lightning_distpart import errors
 from lightning_distpart.arguments import flag, one_of
 from lightning_distpart.audit.batches import SampleId
 from lightning_distpart.audit.report import CHECKS, AuditReport, LoaderReport, not_checked
+from lightning_distpart.loading.ranks import in_process_group
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.leakage import LeakFinder
 from lightning_distpart.trainer.auditing.run import AuditRun
@@ -71,6 +72,11 @@ class PartitionAudit(Callback):
         self._stop()
         if stage == "predict":
             return
+        if trainer.world_size > 1 and not in_process_group():
+            raise RuntimeError(
+                f"PartitionAudit compares ranks through torch.distributed, which {type(trainer.strategy).__name__} "
+                "has not started. Audit the same data on CPU ranks with strategy='ddp'."
+            )
         if stage == "fit":
             self._leaks = LeakFinder()
         self._trainer, self._warned = trainer, set()

@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, count_bits, first_bits
 from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked
-from lightning_distpart.loading.agreement import combine, gather
-from lightning_distpart.loading.wrappers import beneath_subsets, indices_beneath_subsets, subset_indices
+from lightning_distpart.sources.wrappers import beneath_subsets, indices_beneath_subsets, subset_indices
 from lightning_distpart.trainer.auditing.watch import Watch
 
 
@@ -40,7 +39,7 @@ class LeakFinder:
         trained = self._trained.get(key)
         on_purpose = trained is not None and held_out is not None and trained.whole and held_out.whole
         # Each rank comes to the collectives below, or none does.
-        states = gather((trained is not None, on_purpose, key if isinstance(key, tuple) else None))
+        states = watch.team.gather((trained is not None, on_purpose, key if isinstance(key, tuple) else None))
         if trained is None or held_out is None or not all(found for found, _, _ in states):
             return not_checked("it is not known to be cut from the same dataset as the training data")
         if any(whole for _, whole, _ in states):
@@ -49,9 +48,9 @@ class LeakFinder:
         count, examples = 0, list[int]()
         for (start, ours), (_, theirs) in zip(trained.members.chunks(), held_out.members.chunks(), strict=True):
             both = np.stack([ours, theirs])
-            leaked = np.bitwise_and(*(combine(both, dist.ReduceOp.BOR) if one_dataset else both))
+            leaked = np.bitwise_and(*(watch.team.combine(both, dist.ReduceOp.BOR) if one_dataset else both))
             count, examples = count + count_bits(leaked), (examples + first_bits(start, leaked))[:3]
-        found = gather((count, examples))
+        found = watch.team.gather((count, examples))
         if not (ranks := [rank for rank, (count, _) in enumerate(found) if count]):
             return PASSED
         count, examples = found[ranks[0]]

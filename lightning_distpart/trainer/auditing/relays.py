@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.report import PASSED, LoaderReport, Verdict, not_checked
-from lightning_distpart.loading.agreement import combine, gather
+from lightning_distpart.loading.agreement import Team
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.watch import Options, Watch
 
@@ -42,7 +42,9 @@ class TrainingRelay:
         self._known_equal = all(
             all(sampling.steady and sampling.length == ranks[0].length for sampling in ranks) for ranks in samplings
         )
+        self._team = Team(trainer.world_size)
         self._lengths_compared = False
+        self._vote: tuple[Callable[[], Any], bool, int] | None = None
         self._fetched, self._next_review = 0, _FIRST_REVIEW
 
     @property
@@ -50,21 +52,14 @@ class TrainingRelay:
         return PASSED if self._checks_steps else not_checked("one device")
 
     def stand_ins(self) -> list[Any]:
-        self._fetched, self._next_review = 0, _FIRST_REVIEW
+        self._fetched, self._next_review, self._vote = 0, _FIRST_REVIEW, None
         return [watch.stand_in(prefetched=self._is_prefetched) for watch in self.watches]
 
     def step(self, fetch: Callable[[], Any]) -> Any:
         asks = self._checks_steps and not self._known_equal
         if asks and not self._lengths_compared:
             self._compare_lengths()
-        try:
-            batch = fetch()
-        except StopIteration:
-            if asks:
-                self._agree(has_batch=False)
-            raise
-        if asks:
-            self._agree(has_batch=True)
+        batch = self._fetch_in_step(fetch) if asks else fetch()
         self._fetched += 1
         in_step = asks or self._known_equal or self._trainer.world_size == 1
         if in_step and self._fetched == self._next_review + self._is_prefetched():
@@ -80,16 +75,36 @@ class TrainingRelay:
     def _compare_lengths(self) -> None:
         trainer, self._lengths_compared = self._trainer, True
         length = internals.training_length(trainer)
-        lengths = gather(math.inf if length is None else length)
+        lengths = self._team.gather(math.inf if length is None else length)
         steps_left = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
         if steps_left * trainer.accumulate_grad_batches >= min(lengths):  # or the run stops before any rank runs out
             self._fail(pass_checks.check_lengths("train", lengths))
 
-    def _agree(self, *, has_batch: bool) -> None:
-        trainer = self._trainer
-        with_batch = combine(np.array([has_batch], dtype=np.int32), dist.ReduceOp.SUM)[0]
-        if 0 < with_batch < trainer.world_size:
-            self._fail(pass_checks.ran_out(self._fetched, gather(has_batch)))
+    def _fetch_in_step(self, fetch: Callable[[], Any]) -> Any:
+        """Fetch, and make sure that all ranks have a batch or none has."""
+        self._settle()
+        try:
+            batch, has_batch = fetch(), True
+        except StopIteration:
+            batch, has_batch = (None, self._fetched, 0), False
+        count = self._team.start_combining(np.array([has_batch], dtype=np.int32), dist.ReduceOp.SUM)
+        self._vote = count, has_batch, self._fetched
+        if not self._is_prefetched() or (not has_batch and not count()[0]):
+            self._settle()
+            if not has_batch:
+                raise StopIteration
+        # A prefetched batch is used only after the next fetch, so the count can travel while this step runs. A rank
+        # that has run out takes that step too, as if it had more, and all raise at the next fetch.
+        return batch
+
+    def _settle(self) -> None:
+        if self._vote is not None:
+            (count, has_batch, step), self._vote = self._vote, None
+            if 0 < count()[0] < self._trainer.world_size:
+                self._fail(pass_checks.ran_out(step, self._team.gather(has_batch)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_vote": None}
 
     def _fail(self, verdict: Verdict) -> None:
         trainer = self._trainer

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.overlap import Shard
 from lightning_distpart.audit.report import LoaderReport, Verdict, not_checked
-from lightning_distpart.loading.agreement import gather
+from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.leakage import LeakFinder, Selection
@@ -29,6 +29,7 @@ class AuditRun:
         self._training: TrainingRelay | None = None
         self._evaluation: list[tuple[Watch, Selection | None]] = []
         self._evaluation_has_idle_ranks = False
+        self._team = Team(trainer.world_size)
         self._processed: set[str] = set()
         self._last_epoch: dict[str, list[Shard]] = {}
         self.patches = Patches()
@@ -64,7 +65,7 @@ class AuditRun:
         loader, trainer = process(loader), self._trainer
         prefix = internals.loader_prefix(trainer)
         self._processed.add(prefix)
-        lengths = [math.inf if length is None else length for length in gather(length_of(loader))]
+        lengths = [math.inf if length is None else length for length in self._team.gather(length_of(loader))]
         has_idle_ranks = min(lengths) == 0 < max(lengths)
         idle_allowed = prefix != "train" and any(
             getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False)
@@ -115,7 +116,7 @@ class AuditRun:
         for name, parameter in trainer.lightning_module.named_parameters():
             values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
             checksums[name] = (values.sum(dtype=torch.float64).item(), values.abs().sum(dtype=torch.float64).item())
-        return pass_checks.check_replicas(gather(checksums))
+        return pass_checks.check_replicas(self._team.gather(checksums))
 
     def _say(self, loader: str, checks: dict[str, Verdict], *, final: bool = False) -> None:
         self._conclude(LoaderReport(loader, self._trainer.current_epoch, self._trainer.global_step, checks), final)

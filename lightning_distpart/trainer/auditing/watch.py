@@ -18,12 +18,12 @@ from lightning_distpart.audit.observations import COMPARABLE, Consumed, Crossing
 from lightning_distpart.audit.overlap import Shard, check_overlap
 from lightning_distpart.audit.report import LoaderReport, RankCounts, Verdict
 from lightning_distpart.audit.tally import Tally, cross
-from lightning_distpart.loading.agreement import combine, gather
+from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.inspection import describe, is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader, Pass
 from lightning_distpart.loading.probes import probe_loader
 from lightning_distpart.loading.tap import TappedLoader
-from lightning_distpart.loading.wrappers import indices_beneath_subsets
+from lightning_distpart.sources.wrappers import indices_beneath_subsets
 from lightning_distpart.trainer import internals
 
 _NEED_PROBES = {"agreement", "determinism", "reseeding", "leakage"}
@@ -42,6 +42,7 @@ class Watch:
 
     def __init__(self, name: str, loader: Any, trainer: Trainer, options: Options, *, training: bool) -> None:
         self.name, self.loader, self._trainer, self._options, self._training = name, loader, trainer, options, training
+        self.team = Team(trainer.world_size)
         self.sampling, self.chosen = describe(loader, internals.sampler_inside_wrapper)
         if not is_map_style(loader) or not self.sampling.size:
             probes = (Probes(failure="only a map-style dataset with a length can be probed"),) * 2
@@ -51,7 +52,7 @@ class Watch:
             probes = probe_loader(loader, keyed=isinstance(loader, PartitionedLoader))
         shard, _ = internals.data_parallel_rank(trainer)
         self.opening = Opening(trainer.global_rank, shard, self.sampling, *probes)
-        self.openings = gather(self.opening)
+        self.openings = self.team.gather(self.opening)
         self._leaders = sorted({opening.shard: opening.rank for opening in reversed(self.openings)}.values())
         self.identification = dataset_checks.choose_identification(self.openings, has_ids=options.sample_id is not None)
         self.checks: dict[str, Verdict] = {
@@ -85,7 +86,7 @@ class Watch:
         if tally is None:
             return None
         self._tally = None if final else tally
-        consumed = gather(tally.summary(final=final))
+        consumed = self.team.gather(tally.summary(final=final))
         for rank, theirs in enumerate(consumed):
             if theirs.id_error:
                 raise ValueError(
@@ -129,7 +130,7 @@ class Watch:
         if self.identification not in COMPARABLE or any(shard.consumed.lost for shard in shards):
             return None
         if isinstance(tally.ids, Sketch):
-            sketches = gather(tally.ids)
+            sketches = self.team.gather(tally.ids)
             scale = max(sketch.scale for sketch in sketches)
             return cross([sketches[rank].at_scale(scale) for rank in self._leaders], scale)
         if not final or tally.ids is None or len(shards) == 1:
@@ -144,12 +145,12 @@ class Watch:
             halves = np.zeros((2, len(digits), len(chunk)), dtype=np.uint8)
             if self.opening.rank in self._leaders:
                 halves[self._leaders.index(self.opening.rank) >> digits & 1, digits] = chunk
-            combine(halves, dist.ReduceOp.BOR)
+            self.team.combine(halves, dist.ReduceOp.BOR)
             in_several = np.bitwise_or.reduce(halves[0] & halves[1])
             union += count_bits(halves[0, 0] | halves[1, 0])
             shared += count_bits(in_several & chunk)
             examples = (examples + first_bits(start, in_several))[:3]
-        parts = gather((shared, bool(examples) and examples[0] in bitmap))
+        parts = self.team.gather((shared, bool(examples) and examples[0] in bitmap))
         unique = sum(shard.consumed.unique or 0 for shard in shards)
         return Crossing(
             union=union,

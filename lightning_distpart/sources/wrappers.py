@@ -28,6 +28,8 @@ def indices_beneath_subsets(dataset: Any, indices: list[int]) -> list[Any]:
             indices = chosen[indices].tolist()
         else:
             indices = [chosen[index] for index in indices]
+            if indices and isinstance(indices[0], np.integer | torch.Tensor):
+                indices = [int(index) for index in indices]
         dataset = dataset.dataset
     return indices
 

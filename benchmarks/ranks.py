@@ -1,0 +1,36 @@
+"""Forked ranks over gloo on loopback."""
+
+import multiprocessing
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+
+def on_ranks(world_size: int, job: Callable[[], Any]) -> Any:
+    """Return what rank 0's job returns."""
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def run(rank: int) -> None:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0")
+        os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+        dist.init_process_group("gloo", rank=rank, world_size=world_size)
+        result = job()
+        dist.barrier()
+        if rank == 0:
+            results.put(result)
+
+    processes = [context.Process(target=run, args=(rank,)) for rank in range(world_size)]
+    for process in processes:
+        process.start()
+    try:
+        return results.get(timeout=600)
+    finally:
+        for process in processes:
+            process.kill()

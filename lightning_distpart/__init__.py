@@ -11,12 +11,15 @@ from lightning_distpart.errors import (
     RankMismatchError,
     ResumeError,
     ShardOverlapError,
+    StreamError,
     UnevenStepsError,
 )
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
 from lightning_distpart.loading.seeding import sample_seed
 from lightning_distpart.sources.balanced import Balanced
+from lightning_distpart.sources.rebalance import Rebalance
+from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
 from lightning_distpart.trainer.auditing.callback import PartitionAudit
@@ -36,8 +39,11 @@ __all__ = [
     "PartitionedSampler",
     "PeerMismatchError",
     "RankMismatchError",
+    "Rebalance",
     "ResumeError",
     "ShardOverlapError",
+    "Stream",
+    "StreamError",
     "UnevenStepsError",
     "Uniform",
     "Weighted",

@@ -39,3 +39,7 @@ class DataLeakError(AuditError):
 
 class PeerMismatchError(AuditError):
     """Ranks that work on one batch together, such as tensor-parallel peers, were given different data."""
+
+
+class StreamError(RuntimeError):
+    """A stream's ``read`` or ``transform`` failed, or a shard does not have its stated size."""

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -81,7 +82,8 @@ def assert_dataset_compatible_with_megatron(
             raise DatasetLocallyNondeterministic(
                 f"Two reads of dataset[{index!r}] differ. Draw from a private generator seeded by the index.\n{error}"
             ) from error
-    if reseeded := reseeded_generators(*(read_from_seed(lambda: dataset[index], seed) for seed in (1, 1, 2))):
+    read = partial(read_from_seed, lambda: dataset[index], 1)
+    if reseeded := reseeded_generators(read(), read(), lambda name: read(vary=name)):
         raise DatasetDistributedNondeterministic(
             f"Reading dataset[{index!r}] reseeds the global generator of {listed(reseeded)}. Use a private generator."
         )
@@ -173,11 +175,15 @@ def assert_source_conforms(
 
     def loaders(world_size: int, workers: int = 0) -> list[PartitionedLoader]:
         options: dict[str, Any] = {"global_batch_size": global_batch_size, "world_size": world_size, "seed": seed}
-        return [
+        made = [
             PartitionedLoader(make_source(), rank=rank, num_workers=workers, collate_fn=_digests, **options)
             for rank in range(world_size)
         ]
+        for loader in made:
+            loader.sampler.ledger.logged = logged
+        return made
 
+    logged: set[str] = set()
     alone = loaders(1)
     expected = [_global_batches(alone) for _ in range(3)]
     for world_size, workers in [(1, 0), (1, 2), *((world_size, 0) for world_size in world_sizes)]:
@@ -227,7 +233,7 @@ def _global_batches(ranks: list[PartitionedLoader], steps: int | None = None, *,
     counts = {len(shard) for shard in shards}
     if len(counts) > 1:
         raise UnevenStepsError(f"The ranks take from {min(counts)} to {max(counts)} steps.")
-    if whole and steps is None and {len(ranks[0])} != counts:
+    if whole and steps is None and ranks[0].sampler.length() not in (None, *counts):
         raise AuditError(f"The loader's length is {len(ranks[0])}, but it delivers {len(shards[0])} batches.")
     return [list(itertools.chain(*step)) for step in zip(*shards, strict=True)]
 

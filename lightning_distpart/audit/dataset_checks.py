@@ -62,7 +62,7 @@ def check_agreement(loader: str, ranks: Sequence[Opening]) -> Verdict:
 def choose_identification(ranks: Sequence[Opening], *, has_ids: bool) -> Identification:
     """Return the best way to tell samples apart that all ranks have."""
     if not all(opening.sampling.indexed for opening in ranks):
-        return "ids" if has_ids else "contents"
+        return "ids" if has_ids or all(opening.sampling.has_ids for opening in ranks) else "contents"
     one_shard = len({opening.shard for opening in ranks}) == 1
     if one_shard or (_declares_split(ranks) and not dataset_difference([opening.probes for opening in ranks])):
         return "indices"

@@ -87,7 +87,7 @@ def _leaf_digest(value: Any) -> bytes | None:
         if value.dtype.kind in "fc" and np.isnan(value).any():  # NaNs differ in their sign and payload
             value = np.where(np.isnan(value), np.nan, value)
         contents = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
-        return _digest(f"{contents.dtype}{value.shape}".encode(), contents.reshape(-1).view(np.uint8).data)
+        return _digest(f"{contents.dtype}{value.shape}".encode(), contents.tobytes())
     if isinstance(value, Set):
         return _digest(*sorted(map(fingerprint, value)))
     if isinstance(value, _SCALARS) or is_flat(value):
@@ -111,11 +111,11 @@ def _tensor_digest(tensor: torch.Tensor) -> bytes | None:
     if tensor.layout is not torch.strided:
         entries = tensor.to_sparse_coo().coalesce()
         return _digest(header, fingerprint([entries.indices(), entries.values()]))
-    tensor = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
     if tensor.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
         tensor = tensor.float()  # NumPy has no bfloat16 or float8
-    known = tensor.is_floating_point() or tensor.dtype in (torch.complex64, torch.complex128)
-    return _digest(header, fingerprint((tensor if known else tensor.view(torch.uint8)).numpy()))
+    elif tensor.dtype is torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    return _digest(header, fingerprint(tensor.numpy(force=True)))
 
 
 def _digest(*parts: bytes | memoryview) -> bytes:

@@ -18,6 +18,8 @@ class Sampling:
     name: str
     indexed: bool = False
     """Whether the dataset is map-style, and the indices that reach it can be watched."""
+    has_ids: bool = False
+    """Whether a stream names its samples through its batch sampler."""
     size: int | None = None
     length: int | None = None
     steady: bool = False
@@ -33,6 +35,7 @@ class Sampling:
     """How many samples a pass should cover."""
     padding: int | None = None
     drops_tail: bool = False
+    fixed_order: bool = False
     wrapped: bool = False
     """Whether Lightning deals out the user's sampler."""
     split_twice: bool = False
@@ -52,13 +55,18 @@ class Probes:
     """The global generators that a read reseeds."""
     selection: bytes | None = None
     """The digest of a Subset's indices."""
+    varies_by_index: bool = False
     failure: str | None = None
 
     @property
     def signature(self) -> Hashable | None:
         """A value that is equal for equal datasets, or None where the probes cannot tell datasets apart."""
-        digests = tuple(tuple(sample.items()) for sample in self.samples.values())
-        return None if self.unstable or len(set(digests)) < 2 else (self.size, self.selection, digests)
+        digests = tuple(
+            tuple(item for item in sample.items() if item[0] not in self.unstable) for sample in self.samples.values()
+        )
+        # What is left beside unstable fields may be a few labels, which different datasets can have in common.
+        telling = self.varies_by_index and (not self.unstable or len(set(digests)) == len(digests))
+        return (self.size, self.selection, digests) if telling else None
 
 
 @dataclass(frozen=True)
@@ -110,6 +118,8 @@ class Crossing:
     examples: list[Hashable]
     holders: list[int]
     """The shards that have the first example."""
+    span: int | None = None
+    """From the least id to the greatest, if they are ints."""
     copies: int = 1
     """How often each shard saw each of its ids, if that is the same for all of them."""
     scale: int = 1

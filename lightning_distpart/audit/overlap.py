@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Opening, Sampling
 from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked
+from lightning_distpart.audit.tally import cross
 
 _FEWEST_TELLING = 8
 _TOO_UNLIKELY = 12.0  # a chance of exp(-12), about 1 in 160,000
 _USE_THE_DATAMODULE = "or give the dataset to a PartitionedDataModule."
-_STREAM_REMEDY = "Make it keep its own share, by the rank and by torch.utils.data.get_worker_info()."
+_STREAM_REMEDY = "Give it to a PartitionedDataModule, or make it keep its own share by rank and by get_worker_info()."
 
 
 class Shard(NamedTuple):
@@ -29,17 +30,22 @@ def check_overlap(
     if lost := next((shard.consumed.lost for shard in shards if shard.consumed.lost), None):
         return not_checked(lost)
     if identification == "own indices":
-        return not_checked("each rank has a dataset of its own, and there is no sample_id")
+        return not_checked("the ranks' datasets are not known to be the same, and there is no sample_id")
     if verdict := _identical_runs(loader, shards, identification):
         return verdict
     complete = all(shard.consumed.complete for shard in shards)
     workers = 0 if sampling.indexed else sampling.workers
-    if crossing and complete and crossing.copies == workers > 1 and crossing.union >= _FEWEST_TELLING:
-        return failed(
-            f"Each sample of the {loader} loader came {workers} times on each rank, once from each worker.",
-            "The stream does not split itself among the workers.",
-            _STREAM_REMEDY,
-        )
+    if crossing and workers > 1 and crossing.within:
+        once_from_each = complete and crossing.copies == workers and crossing.union >= _FEWEST_TELLING
+        heads = shards[0].consumed.head
+        early = cross([Counter(chain(*heads[worker::workers])) for worker in range(workers)])
+        if once_from_each or (early.excess and _too_one_sided(early)):
+            examples = f" (e.g. {', '.join(map(repr, early.examples))})" if early.examples else ""
+            return failed(
+                f"Several of a rank's {workers} workers gave the same samples of the {loader} loader{examples}.",
+                "The stream does not split itself among the workers.",
+                _STREAM_REMEDY,
+            )
     if len(shards) == 1 and (workers < 2 or crossing is not None):
         return PASSED if workers > 1 and crossing and not crossing.within else not_checked("one data-parallel rank")
     if crossing is None:
@@ -47,8 +53,9 @@ def check_overlap(
     if sampling.repeats:
         return Verdict("passed", "the sampler repeats samples by design, and the ranks' draws differ")
     if crossing.excess * crossing.scale <= padding_allowance(shards, crossing):
-        return PASSED
-    if not _rules_out_replacement(shards, crossing, complete=complete):
+        unexplained = workers > 1 and crossing.within
+        return not_checked("samples repeat inside ranks, which may be the workers' doing") if unexplained else PASSED
+    if not _rules_out_replacement(sampling, crossing):
         return not_checked("samples repeat across ranks as they would in draws with replacement")
     ranks = listed(shards[shard].opening.rank for shard in crossing.holders)
     return failed(
@@ -102,18 +109,21 @@ def _identical_runs(loader: str, shards: Sequence[Shard], identification: Identi
     return None
 
 
-def _rules_out_replacement(shards: Sequence[Shard], crossing: Crossing, *, complete: bool) -> bool:
-    """Whether the repeats are too one-sided for draws with replacement, which repeat inside a rank too."""
-    sampling = shards[0].opening.sampling
-    if not crossing.within and (sampling.repeats is False or (complete and not sampling.indexed)):
+def _rules_out_replacement(sampling: Sampling, crossing: Crossing) -> bool:
+    """Draws with replacement repeat samples across ranks, but then they do so inside ranks too."""
+    if not crossing.within and sampling.repeats is False:
         return True
-    if not crossing.within and sampling.size and crossing.scale == 1:
-        each = (crossing.union + crossing.excess) / len(shards)
-        if len(shards) * each * (each - 1) / (2 * sampling.size) >= _TOO_UNLIKELY:  # the repeats that chance would give
+    if not crossing.within and (population := sampling.size or crossing.span) and crossing.scale == 1:
+        draws = crossing.union + crossing.excess
+        if draws * (draws / len(crossing.shared) - 1) / (2 * population) >= _TOO_UNLIKELY:  # the repeats due by chance
             return True
-    # Chernoff's bound on so few repeats falling inside a rank, where chance puts one in len(shards).
+    return _too_one_sided(crossing)
+
+
+def _too_one_sided(crossing: Crossing) -> bool:
+    """Chernoff's bound on so few repeats falling inside a shard, where chance gives each shard an equal part."""
     repeats = crossing.within + crossing.excess
-    inside, expected = crossing.within / repeats, 1 / len(shards)
+    inside, expected = crossing.within / repeats, 1 / len(crossing.shared)
     pairs = ((inside, expected), (1 - inside, 1 - expected))
     return inside < expected and repeats * sum(p * math.log(p / q) for p, q in pairs if p) >= _TOO_UNLIKELY
 

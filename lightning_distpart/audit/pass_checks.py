@@ -25,7 +25,7 @@ def check_lengths(loader: str, lengths: Sequence[float]) -> Verdict:
     return failed(
         f"The ranks would take different numbers of steps from the {loader} loader: {' and '.join(extremes)}.",
         "The longer would wait for ever. Their shards differ in size, or are cut into batches differently.",
-        STEPS_REMEDY,
+        STEPS_REMEDY if loader == "train" else "Give every rank a batch, or give the data to a PartitionedDataModule.",
     )
 
 
@@ -77,7 +77,12 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
     tail = len(shards) * max(shard.consumed.largest_batch for shard in shards) - 1
     if dropped <= (tail if sampling.drops_tail and training else 0):
         return PASSED
-    if sampling.split_twice:
+    halved = sampling.wrapped and abs((sampling.size or 0) * (1 - 1 / len(shards)) - dropped) <= tail + 1
+    if sampling.indexed and sampling.repeats is None and not (sampling.split_twice or halved):
+        return not_checked(f"{sampling.name} may mean to leave samples out")
+    if not sampling.indexed:
+        cause = "There may be more: the ranks' shares of the stream are uneven. Set on_exhausted='repeat', or sizes=."
+    elif sampling.split_twice:
         cause = (
             f"The data is sharded twice: {sampling.name} splits it by rank, and Lightning splits each share again. "
             "Set Trainer(use_distributed_sampler=False)."
@@ -118,7 +123,7 @@ def check_reshuffle(loader: str, shards: Sequence[Shard], before: Sequence[Shard
         runs.append([new for new, _ in pairs])
     if not shards[0].opening.sampling.indexed:
         return not_checked("the stream repeats its order, as it does if it is not shuffled")
-    if all(map(_in_order, runs)):
+    if shards[0].opening.sampling.fixed_order or all(map(_in_order, runs)):
         return not_checked("the data is not shuffled")
     if not tells_apart(list(chain(*runs))):
         return not_checked("too few samples to tell")

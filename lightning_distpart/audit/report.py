@@ -89,9 +89,13 @@ class AuditReport:
 
     @property
     def findings(self) -> list[Verdict]:
-        """The failures and warnings, each once."""
-        verdicts = (verdict for entry in self.passes for verdict in entry.checks.values())
-        return list(dict.fromkeys(verdict for verdict in verdicts if verdict.status in ("failed", "warning")))
+        """The first failure or warning of each check on each loader."""
+        found: dict[tuple[str, str], Verdict] = {}
+        for entry in self.passes:
+            for check, verdict in entry.checks.items():
+                if verdict.status in ("failed", "warning"):
+                    found.setdefault((entry.loader, check), verdict)
+        return list(found.values())
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -89,7 +89,9 @@ class Tally:
                 self._id_error = self._id_error or f"{type(error).__name__}: {error}"
                 return None
         if indices is None:
-            self._lost = "the loader's batches could not be matched with its sampler's indices"
+            self._lost = (
+                "the loader's batches could not be matched with its indices; were persistent workers started earlier?"
+            )
             return None
         return as_ids(self._to_root(indices)) if self._identification == "root indices" else indices
 
@@ -116,6 +118,7 @@ def cross(shards: Sequence["Counter[Hashable]"], scale: int = 1) -> Crossing:
     """Return how the shards' counts of ids meet."""
     holders = Counter(key for counts in shards for key in counts)
     examples = [key for key, count in holders.items() if count > 1][:3]
+    numbers = [key for key in holders if isinstance(key, int)]
     multiplicities = {count for counts in shards for count in counts.values()}
     return Crossing(
         union=len(holders),
@@ -124,6 +127,7 @@ def cross(shards: Sequence["Counter[Hashable]"], scale: int = 1) -> Crossing:
         within=sum(counts.total() - len(counts) for counts in shards),
         examples=examples,
         holders=[shard for shard, counts in enumerate(shards) if examples and examples[0] in counts],
+        span=max(numbers) - min(numbers) + 1 if numbers and len(numbers) == len(holders) else None,
         copies=multiplicities.pop() if len(multiplicities) == 1 else 1,
         scale=scale,
     )

@@ -34,6 +34,33 @@ class Team:
     def __init__(self, size: int) -> None:
         self._alone = size == 1
 
+    @property
+    def is_alone(self) -> bool:
+        return self._alone or not in_process_group() or dist.get_world_size() == 1
+
+    def exchange(self, work: Callable[[], tuple[Value, Any]], *, room: int = 96) -> tuple[Value, list[Any]]:
+        """Run ``work``, which returns a result and a note. Return that result and every rank's note, or raise on all.
+
+        It takes one small collective, unless a note needs more than ``room`` bytes.
+        """
+        if (group := self._group()) is None:
+            result, note = work()
+            return result, [note]
+        failure = None
+        try:
+            result, note = work()
+        except Exception as error:
+            failure, note = error, None
+        message = b"" if failure else pickle.dumps(note)
+        with torch.inference_mode(False):
+            mine = bytearray(message.ljust(room, b"\0") if len(message) <= room else room)
+            slots = torch.empty((dist.get_world_size(), room), dtype=torch.uint8, device="cpu")
+            dist.all_gather(list(slots), torch.frombuffer(mine, dtype=torch.uint8), group=group)
+        if slots.numpy()[:, 0].all():
+            return result, [pickle.loads(slot) for slot in slots.numpy()]
+        self.raise_first(failure)
+        return result, self.gather(note)
+
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, on every rank."""
         group = self._group()
@@ -98,7 +125,7 @@ class Team:
                 raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
 
     def _group(self) -> Any:
-        if self._alone or not in_process_group() or dist.get_world_size() == 1:
+        if self.is_alone:
             return None
         world = dist.group.WORLD
         if world not in _side_groups or _side_groups[world]() is None:

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
 
-from lightning_distpart.loading.schedule import Schedule
+from lightning_distpart.loading.schedule import IndexSchedule
 from lightning_distpart.loading.seeding import (
     generators_preserved,
     position_seeds,
     reading,
     seed_generators,
     seeds_from_key,
+    set_key_alone,
 )
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.sources.wrappers import announce_epoch, beneath_subsets, indices_beneath_subsets
@@ -37,12 +38,12 @@ class Request(NamedTuple):
 class Requests:
     """The schedule's batches, each with its seeds. Indices come through the batch sampler, which Lightning watches."""
 
-    def __init__(self, schedule: Schedule, batches: Iterable[list[int]], *, seeded: bool) -> None:
+    def __init__(self, schedule: IndexSchedule, batches: Iterable[list[int]], *, seeded: bool) -> None:
         self._schedule, self._batches, self._seeded = schedule, batches, seeded
 
     def __iter__(self) -> Iterator[Request]:
         schedule = self._schedule
-        epoch, position = schedule.start
+        epoch, position = schedule.start[:2]
         batches = iter(self._batches)
         if not self._seeded:
             yield from (Request(indices, epoch) for indices in batches)
@@ -93,7 +94,7 @@ class Fetcher(Dataset[Any]):
             reading.key = outer_key
 
     def _read(self, indices: list[Any], seeds: list[list[int]]) -> list[Any]:
-        prepare = seed_generators if self._seeds_reads else _set_key_alone
+        prepare = seed_generators if self._seeds_reads else set_key_alone
         if self._batched:
             prepare(seeds[0])
             return self._leaf.__getitems__(indices)
@@ -105,24 +106,31 @@ class Fetcher(Dataset[Any]):
 
     def _collated(self, samples: list[Any], key: int) -> Any:
         if self._collate is not default_collate:
-            (seed_generators if self._seeds_collate else _set_key_alone)(seeds_from_key(key))
+            (seed_generators if self._seeds_collate else set_key_alone)(seeds_from_key(key))
         return self._collate(samples)
 
 
-def start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
-    """Show the user's code its own dataset in ``get_worker_info()``, then run its ``worker_init_fn``."""
+def start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int, *, as_only_one: bool = False) -> None:
+    """Show the user's code its own dataset in ``get_worker_info()``, then run its ``worker_init_fn``.
+
+    That of a stream sees one worker alone, because it may cut the stream down to a worker's share.
+    """
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if worker_init_fn is not None:
+        true_place = info.id, info.num_workers
+        _set_place(info, *((0, 1) if as_only_one else true_place))
         worker_init_fn(worker_id)
+        _set_place(info, *true_place)
+
+
+def _set_place(info: Any, worker_id: int, workers: int) -> None:
+    object.__setattr__(info, "id", worker_id)
+    object.__setattr__(info, "num_workers", workers)
 
 
 def unchanged(batch: Any) -> Any:
     return batch
-
-
-def _set_key_alone(seeds: list[int]) -> None:
-    reading.key = seeds[-1]
 
 
 def _plain_tensors(dataset: Any) -> tuple[torch.Tensor, ...] | None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sized
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -17,10 +19,11 @@ from torch.utils.data import (
 
 from lightning_distpart.audit.batches import as_ids
 from lightning_distpart.audit.observations import Sampling
+from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import _StridedSampler
-from lightning_distpart.loading.schedule import Schedule
-from lightning_distpart.sources.base import IndexedSource
+from lightning_distpart.loading.schedule import IndexSchedule
+from lightning_distpart.sources.base import IndexedSource, Source
 from lightning_distpart.sources.uniform import Uniform
 
 Unwrap = Callable[[Any], Any]
@@ -35,7 +38,7 @@ def length_of(value: Any) -> int | None:
 
 
 def is_map_style(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset | Source)
 
 
 def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
@@ -43,6 +46,11 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     if not isinstance(loader, DataLoader):
         return Sampling(type(loader).__name__, length=length_of(loader), batch_size=2**31), None
     basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
+    if isinstance(schedule := loader.sampler, FeedSchedule):
+        # Its workers' turns are not the stream's own, and its ranks end together by themselves.
+        name, length = type(schedule.source).__name__, basics["length"]
+        facts: dict[str, Any] = {"has_ids": schedule.has_true_ids(), "repeats": schedule.repeats()}
+        return Sampling(name, length=length, steady=True, batch_size=loader.batch_size, drops_tail=True, **facts), None
     if not is_map_style(loader):
         return Sampling(type(loader.dataset).__name__, batch_size=loader.batch_size, **basics), None
     size, batches = length_of(loader.dataset), loader.batch_sampler
@@ -72,7 +80,7 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
 
 def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     name, place = type(sampler).__name__, _place(sampler)
-    if isinstance(sampler, Schedule):
+    if isinstance(sampler, IndexSchedule):
         steps = sampler.steps_from(0)
         sampling, chosen = _describe_source(sampler.source)
         place = (steps.layout.rank, steps.layout.world_size)
@@ -94,8 +102,9 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
 
 def _describe_undivided(sampler: Any, size: int | None) -> tuple[Sampling, Sized | None]:
     chosen: Any
-    if _runs_as(sampler, SubsetRandomSampler):
-        chosen = as_ids(sampler.indices)
+    listed = isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor)
+    if listed or _runs_as(sampler, SubsetRandomSampler):
+        chosen = as_ids(sampler if listed else sampler.indices)
         repeats = len(set(chosen)) < len(chosen)
     elif _runs_as(sampler, WeightedRandomSampler):
         chosen, repeats = None, sampler.replacement
@@ -104,7 +113,8 @@ def _describe_undivided(sampler: Any, size: int | None) -> tuple[Sampling, Sized
         repeats = getattr(sampler, "replacement", False) or len(sampler) > len(chosen)
     else:
         return _describe_unknown(sampler, size), None
-    return Sampling(type(sampler).__name__, steady=True, repeats=repeats, draws=len(sampler)), chosen
+    fixed = listed or isinstance(sampler, SequentialSampler)
+    return Sampling(type(sampler).__name__, steady=True, repeats=repeats, draws=len(sampler), fixed_order=fixed), chosen
 
 
 def _describe_unknown(sampler: Any, size: int | None) -> Sampling:

@@ -1,7 +1,7 @@
 """One rank's DataLoader."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -9,6 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.loading.feeds.pool import Pool, Server
+from lightning_distpart.loading.feeds.schedule import FeedSchedule
+from lightning_distpart.loading.feeds.streams import StreamSchedule
 from lightning_distpart.loading.fetch import (
     SEEDING_CHOICES,
     Collate,
@@ -19,21 +22,23 @@ from lightning_distpart.loading.fetch import (
     unchanged,
 )
 from lightning_distpart.loading.ranks import Placement
-from lightning_distpart.loading.schedule import Schedule, ScheduledBatches
+from lightning_distpart.loading.schedule import IndexSchedule, Schedule, ScheduledBatches
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
 from lightning_distpart.order.keys import derive_key
-from lightning_distpart.order.steps import Steps
-from lightning_distpart.sources.uniform import as_source
+from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.base import IndexedSource
+from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.wrappers import announce_epoch
 
-log = logging.getLogger("lightning_distpart")
+_PASSED_ON = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
+_SCHEDULES: dict[type, Any] = {IndexedSource: IndexSchedule, Stream: StreamSchedule}
 
 
 class PartitionedLoader(DataLoader[Any]):
     """One rank's slice of each global batch. The global batches do not depend on the number of ranks or workers.
 
     Args:
-        source: A source, or a bare dataset, which means `Uniform`.
+        source: A source, or a bare dataset, which means `Uniform`, or `Stream` for an ``IterableDataset``.
         mode: ``"eval"`` gives each sample once, in dataset order, and ignores ``drop_last``.
         batch_size: Samples in a step on each rank. Give this or ``global_batch_size``.
         global_batch_size: Samples in a step over all ranks.
@@ -95,19 +100,20 @@ class PartitionedLoader(DataLoader[Any]):
         if rebuilt and isinstance(batch_sampler.sampler, Schedule):  # for predict
             schedule = batch_sampler.sampler
         else:
-            schedule = Schedule(
+            schedule = next(kind for base, kind in _SCHEDULES.items() if isinstance(self.source, base))(
                 self.source,
                 Placement(rank, world_size, batch_size, global_batch_size),
                 seed=whole_number("seed", seed),
                 training=mode == "train",
                 drop_last=flag("drop_last", drop_last),
                 frozen=rebuilt,  # for overfit_batches
+                workers=whole_number("num_workers", num_workers, minimum=0),
             )
             batch_sampler = ScheduledBatches(schedule, batch_size, drop_last)
         super().__init__(
-            self.source.dataset,
+            self.source.dataset if isinstance(self.source, IndexedSource) else self.source,  # type: ignore[arg-type]
             batch_sampler=batch_sampler,
-            num_workers=whole_number("num_workers", num_workers, minimum=0),
+            num_workers=num_workers,
             collate_fn=collate_fn,
             persistent_workers=persistent_workers,
             pin_memory=pin_memory,
@@ -119,9 +125,8 @@ class PartitionedLoader(DataLoader[Any]):
         # Lightning rebuilds a loader from its __dict__, so that holds the arguments as given; properties resolve them.
         vars(self).update(sampler=schedule, seed=seed, drop_last=drop_last and mode == "train")
         vars(self).update(rank=rank, world_size=world_size, batch_size=batch_size, global_batch_size=global_batch_size)
-        self._persistent_loader: DataLoader[Any] | None = None
-        self._logged: set[str] = set()
-        self._means_are_exact = False
+        self._kept: Any = None
+        """The inner loader or pool, if it outlives a pass."""
 
     @property
     def rank(self) -> int:
@@ -158,79 +163,88 @@ class PartitionedLoader(DataLoader[Any]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of ranks and workers."""
-        saved = Bookmark.from_dict(state_dict)
-        self.sampler.restore(saved.cursor_for(self.sampler.seed, self.source._identity(), self.on_data_change))
+        self.sampler.restore(self.sampler.cursor_from(Bookmark.from_dict(state_dict), self.on_data_change))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return Pass(self._batches())
+        # Generators, so nothing is read before the first next(): Lightning calls iter() before it restores the epoch.
+        schedule: Any = self.sampler
+        if isinstance(schedule, IndexSchedule):
+            return Pass(self._indexed_batches(schedule))
+        if schedule.is_peek is not None and schedule.is_peek():
+            return Pass(schedule.peek(self._new_pool(schedule, lambda _: None)))
+        return Pass(iter(()) if schedule.parked else self._fed_batches(schedule))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_persistent_loader": None}
+        return {**vars(self), "_iterator": None, "_kept": None}
 
-    def _batches(self) -> Iterator[Any]:
-        # A generator, so nothing is read before the first next(): Lightning calls iter() before it restores the epoch.
-        schedule = self.sampler
+    def _indexed_batches(self, schedule: IndexSchedule) -> Iterator[Any]:
         start = schedule.reached = schedule.start
         steps = schedule.steps_from(start.position)
         if schedule.training or schedule.epoch_was_set:  # or it would reset a dataset that training shares
             announce_epoch(self.dataset, start.epoch)
-        self.source._require_unchanged_size()
-        self._log_losses(steps)
+        schedule.source._require_unchanged_size()
+        schedule.report_tail(start)
         if not steps:
-            schedule.record(start, steps.size)
-        for count, batch in enumerate(self._fetch(start) if steps else (), 1):
-            schedule.record(start, steps.position_after(count))
+            schedule.record(start, schedule.at_end(start))
+        for count, batch in enumerate(self._fetch(schedule) if steps else (), 1):
+            schedule.record(start, Cursor(start.epoch, steps.position_after(count)))
             yield batch
         schedule.reached = schedule.start
 
-    def _fetch(self, start: Cursor) -> Iterator[Any]:
+    def _fetch(self, schedule: IndexSchedule) -> Iterator[Any]:
         # Lightning stops persistent workers through `_iterator`, and clears it.
-        if self._iterator is not None and self._persistent_loader is not None:
-            return iter(self._persistent_loader)
+        if self._iterator is not None and self._kept is not None:
+            return iter(self._kept)
         assert self.batch_sampler is not None
-        fetcher = Fetcher(self.dataset, self.collate_fn, self.seed_samples, start.epoch)
-        loader = DataLoader(
-            fetcher,
-            sampler=Requests(self.sampler, self.batch_sampler, seeded=fetcher.needs_seeds),
-            batch_size=None,
-            collate_fn=unchanged,
-            # Without a generator of its own, a DataLoader draws its workers' seed from the model's.
-            generator=torch.Generator().manual_seed(derive_key(self.sampler.seed, "workers", *start, self.rank)),
-            num_workers=self.num_workers,
-            persistent_workers=self.persistent_workers,
-            pin_memory=self.pin_memory,
-            prefetch_factor=self.prefetch_factor,
-            timeout=self.timeout,
-            worker_init_fn=partial(start_worker, self.worker_init_fn),
-            multiprocessing_context=self.multiprocessing_context,
-        )
+        fetcher = Fetcher(self.dataset, self.collate_fn, self.seed_samples, schedule.start.epoch)
+        requests = Requests(schedule, self.batch_sampler, seeded=fetcher.needs_seeds)
+        loader = DataLoader(fetcher, sampler=requests, persistent_workers=self.persistent_workers, **self._options())
         iterator = iter(loader)
         if self.persistent_workers:
-            self._persistent_loader, self._iterator = loader, iterator
+            self._kept, self._iterator = loader, iterator
         return iterator
 
-    def _log_losses(self, steps: Steps) -> None:
-        if steps.dropped:
-            line = (
-                f"drop_last=True leaves out the last {steps.dropped} of an epoch's {steps.size} samples, which do not "
-                f"fill a global batch of {steps.layout.global_batch_size}. drop_last=False keeps them."
-            )
-        elif steps.repeated:
-            line = (
-                f"An epoch's last step repeats {steps.repeated} of its {steps.size} samples, so that each of the "
-                f"{steps.layout.world_size} ranks has one. drop_last=True leaves that step out."
-            )
-        elif self.mode == "eval" and steps.size % steps.layout.world_size and not self._means_are_exact:
-            line = (
-                f"The {steps.layout.world_size} ranks evaluate unequal shares of {steps.size} samples, so weight each "
-                "rank's mean by its count. self.log(..., sync_dist=True) does that exactly only if the Trainer is "
-                "given a PartitionedDataModule itself, not its loaders."
-            )
-        else:
-            return
-        if steps.layout.rank == 0 and line not in self._logged:
-            self._logged.add(line)
-            log.warning(line)
+    def _fed_batches(self, schedule: FeedSchedule) -> Iterator[Any]:
+        # Readers that an epoch leaves mid-stream are kept, or the next epoch would have to read its way back.
+        keeps = self.persistent_workers or schedule.runs_on
+        pool, self._kept = self._kept, None
+        if pool is None or (self.num_workers and self._iterator is None):
+            pool = self._new_pool(schedule, partial(_keep_workers, weakref.ref(self)) if keeps else lambda _: None)
+        watched = iter(self.batch_sampler)  # type: ignore[arg-type]
+        for batch in schedule.run(pool, depth=self.num_workers * ((self.prefetch_factor or 0) + 1)):
+            next(watched)
+            self._kept = pool if keeps else None
+            yield batch
+            self._kept = None  # an error must not leave a broken pool behind
+        self._kept = pool if keeps else None
+
+    def _new_pool(self, schedule: FeedSchedule, on_launch: Callable[[Any], None]) -> Pool:
+        server = Server(self.source.dataset, schedule.jobs(self.collate_fn, self.seed_samples))
+        return Pool(server, self.num_workers, partial(_launch, self._options(as_only_worker=True), on_launch))
+
+    def _options(self, *, as_only_worker: bool = False) -> dict[str, Any]:
+        """Return the arguments of the DataLoader that does the work."""
+        return {
+            "batch_size": None,
+            "collate_fn": unchanged,
+            # Without a generator of its own, a DataLoader draws its workers' seed from the model's.
+            "generator": torch.Generator().manual_seed(
+                derive_key(self.sampler.seed, "workers", *self.sampler.start[:2], self.rank)
+            ),
+            "worker_init_fn": partial(start_worker, self.worker_init_fn, as_only_one=as_only_worker),
+            **{name: getattr(self, name) for name in _PASSED_ON},
+        }
+
+
+def _launch(options: dict[str, Any], on_launch: Callable[[Any], None], server: Server, calls: Iterable[Any]) -> Any:
+    workers = iter(DataLoader(server, sampler=calls, **options))
+    on_launch(workers)
+    return workers
+
+
+def _keep_workers(owner: "weakref.ref[PartitionedLoader]", workers: Any) -> None:
+    if (loader := owner()) is not None:
+        loader._iterator = workers
 
 
 class Pass(Iterator[Any]):

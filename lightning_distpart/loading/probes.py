@@ -1,8 +1,10 @@
 """Reading a few samples of a dataset several times, without changing the data or any random state."""
 
+import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_distpart.audit.fingerprint import differing_fields, field_fingerprints, fingerprint
+from lightning_distpart.audit.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
 from lightning_distpart.audit.observations import Probes
 from lightning_distpart.loading.fetch import start_worker, unchanged
-from lightning_distpart.loading.reseeding import read_from_seed, reseeded_generators
+from lightning_distpart.loading.reseeding import Read, read_from_seed, reseeded_generators
 from lightning_distpart.order.keys import random_bits
 from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 
@@ -57,24 +59,28 @@ def spread_indices(size: int) -> list[int]:
 
 
 def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = None) -> Probes:
+    def read(index: Any, seed: int, vary: str = "", *, key: int | None = None) -> Read[Fields]:
+        key = (seed if key is None else key) if keyed else None
+        return read_from_seed(lambda: field_fingerprints(dataset[index]), seed, key=key, vary=vary)
+
     selection = subset_indices(dataset)
     probes = Probes(size=len(dataset), selection=None if selection is None else fingerprint(selection))
-    for index in spread_indices(len(dataset)) if indices is None else indices:
-        first, again, other = (
-            read_from_seed(lambda index=index: field_fingerprints(dataset[index]), seed, keyed=keyed)  # type: ignore[misc]
-            for seed in (1, 1, 2)
-        )
+    # Each index has a seed of its own, or a dataset that caches its augmentation would keep equal draws.
+    for seed, index in enumerate(spread_indices(len(dataset)) if indices is None else indices):
+        first, again, other = read(index, seed), read(index, seed), read(index, -1 - seed, key=seed)
         probes.samples[index] = first.value
         for found, names in (
             (probes.unstable, differing_fields(first.value, again.value)),
             (probes.augmented, differing_fields(first.value, other.value)),
-            (probes.reseeded, reseeded_generators(first, again, other)),
+            (probes.reseeded, reseeded_generators(first, again, partial(read, index, seed))),
         ):
             for name in names:
                 found.setdefault(name, index)
     if not any(probes.samples.values()):
         return Probes(size=probes.size, selection=probes.selection, failure="the samples hold nothing to compare")
-    return probes
+    (_, sample), *later = probes.samples.items()
+    varies = any(set(differing_fields(sample, read(index, 0).value)) - probes.unstable.keys() for index, _ in later)
+    return replace(probes, varies_by_index=varies)
 
 
 class _Job(Dataset[tuple[Probes, Probes]]):
@@ -108,13 +114,27 @@ def _private_generators_preserved(dataset: Any) -> Iterator[None]:
             if restore := _snapshot(owner):
                 stack.callback(restore)
                 continue
-            holder = owner if isinstance(owner, dict | list | tuple) else getattr(owner, "__dict__", ())
-            parts = holder.values() if isinstance(holder, dict) else holder
+            parts = _held_by(owner)
             for part in parts if len(parts) <= 100 and len(queue) < _MOST_OBJECTS else ():
                 if id(part) not in met and not isinstance(part, str | int | float | type):
                     met.add(id(part))
                     queue.append(part)
         yield
+
+
+def _held_by(owner: Any) -> Collection[Any]:
+    if isinstance(owner, dict | list | tuple):
+        return owner.values() if isinstance(owner, dict) else owner
+    if isinstance(owner, partial):
+        return owner.func, owner.args, owner.keywords
+    if inspect.ismethod(owner):
+        return owner.__self__, owner.__func__
+    if inspect.isfunction(owner):
+        with suppress(ValueError):  # a variable of the closure is not set
+            found = inspect.getclosurevars(owner)
+            return owner.__defaults__, found.nonlocals, found.globals
+    methods = [getattr(type(owner), name, None) for name in ("__getitem__", "__call__")]
+    return () if inspect.ismodule(owner) else [getattr(owner, "__dict__", None), *filter(inspect.isfunction, methods)]
 
 
 def _snapshot(value: Any) -> Callable[[], Any] | None:

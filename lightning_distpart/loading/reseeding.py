@@ -16,6 +16,7 @@ Value = TypeVar("Value")
 Twister = tuple[int, ...]
 """A Mersenne Twister's 624 words, and its place among them."""
 
+_SEED_ORDER = ("torch", "NumPy", "random", "private")
 _MOST_WORDS_DRAWN = 2**24
 
 
@@ -28,13 +29,14 @@ class Read(Generic[Value]):
     """Of torch's generators, which remember their seed."""
 
 
-def read_from_seed(read: Callable[[], Value], seed: int, *, keyed: bool = False) -> Read[Value]:
-    """Call ``read`` with the global generators seeded, and put them back."""
-    seeds, outer_key, reseeded = seeds_from_key(seed), reading.key, list[str]()
+def read_from_seed(read: Callable[[], Value], seed: int, *, key: int | None = None, vary: str = "") -> Read[Value]:
+    """Call ``read`` with the global generators seeded, and put them back. ``vary`` names one to seed otherwise."""
+    seeds = [number ^ (name == vary) for name, number in zip(_SEED_ORDER, seeds_from_key(seed), strict=True)]
+    outer_key, reseeded = reading.key, list[str]()
     try:
         with generators_preserved(), _cuda_watched(seeds[0], reseeded):
             seed_generators(seeds)
-            reading.key = 1 if keyed else None
+            reading.key = key
             before, value = _twisters(), read()
             if torch.initial_seed() != seeds[0]:
                 reseeded.append("torch")
@@ -43,13 +45,14 @@ def read_from_seed(read: Callable[[], Value], seed: int, *, keyed: bool = False)
         reading.key = outer_key
 
 
-def reseeded_generators(first: Read[Any], again: Read[Any], other: Read[Any]) -> list[str]:
-    """Judge two reads from one seed, and one from another."""
+def reseeded_generators(first: Read[Any], again: Read[Any], read_varying: Callable[[str], Read[Any]]) -> list[str]:
+    """Judge two reads from the same seeds, and where needed a third with one generator's seed changed."""
     names = list(first.reseeded)
     for name, state in first.after.items():
-        forgets_the_seed = state == other.after.get(name)
+        if state == first.before[name]:
+            continue
         jumps = state != again.after.get(name) and not _leads_to(first.before[name], state)
-        if forgets_the_seed or jumps:
+        if jumps or state == read_varying(name).after.get(name):
             names.append(name)
     return names
 

@@ -4,12 +4,13 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.order.keys import Ints, derive_key, random_bits
 from lightning_distpart.order.permutation import Permutation
 
 # From one seed, torch and NumPy would draw the same numbers. The last is for `sample_seed`.
@@ -48,6 +49,16 @@ def position_seeds(seed: int, purpose: str, epoch: int, positions: Ints) -> NDAr
     return seeds
 
 
+def stream_seeds(key: int, ids: Ints) -> NDArray[np.uint32]:
+    """Return seeds of shape (len(ids), 4), quickly even for one batch. Ids that share their high half never collide."""
+    keys = random_bits(key, (ids[:, None] >> 32) * len(_GENERATORS) + np.arange(len(_GENERATORS)))
+    seeds = ids[:, None].astype(np.uint32)
+    for half in (keys, keys >> np.uint64(32)):  # each line is a bijection of 32 bits
+        seeds = (seeds ^ half.astype(np.uint32)) * np.uint32(0x7FEB352D)
+        seeds ^= seeds >> np.uint32(15)
+    return seeds
+
+
 def seeds_from_key(key: int) -> list[int]:
     return [derive_key(key, name) % 2**32 for name in _GENERATORS]
 
@@ -60,17 +71,28 @@ def seed_generators(seeds: Sequence[int]) -> None:
     reading.key = seeds[3]
 
 
+def set_key_alone(seeds: Sequence[int]) -> None:
+    reading.key = seeds[3]
+
+
+def generator_states() -> Any:
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list several times faster than an array
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    return torch.default_generator.get_state(), numpy_state, random.getstate()
+
+
+def set_generator_states(states: Any) -> None:
+    torch.default_generator.set_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+
+
 @contextmanager
 def generators_preserved() -> Iterator[None]:
     """Put the CPU's three global generators back as they were."""
-    torch_state = torch.default_generator.get_state()
-    numpy_state = np.random.get_state(legacy=False)
-    python_state = random.getstate()
+    states = generator_states()
     try:
         yield
     finally:
-        torch.default_generator.set_state(torch_state)
-        if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list several times faster than an array
-            numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()  # type: ignore[typeddict-item]
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        set_generator_states(states)

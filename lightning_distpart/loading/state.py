@@ -1,5 +1,6 @@
 """The saved position: its format, and whether it still fits the data."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,13 +12,20 @@ from lightning_distpart.sources.base import Identity
 FORMAT_VERSION = 1
 OnDataChange = Literal["raise", "warn", "restart"]
 DATA_CHANGE_POLICIES = get_args(OnDataChange)
+# When one of these changes, a feed's location means nothing any more.
+_SHAPES = {"source", "presplit", "shards", "sizes", "on_exhausted"}
 
 
 class Cursor(NamedTuple):
-    """A place in the global order. ``position`` counts samples over all ranks, so it holds on any layout."""
+    """A place in the global order. ``position`` counts samples over all ranks, so it holds on any layout.
+
+    For a source that is read through a feed it counts steps, and the last two fields give the place in the data.
+    """
 
     epoch: int
     position: int
+    location: Mapping[str, Any] | None = None
+    ended: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,14 @@ class Bookmark:
 
     @property
     def epoch_finished(self) -> bool:
-        return self.cursor.position >= int(self.data["num_samples"])
+        return self.cursor.ended or self.cursor.position >= float(self.data.get("num_samples", "inf"))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **self.cursor._asdict(), "seed": self.seed, "data": dict(self.data)}
+        epoch, position, location, ended = self.cursor
+        state: dict[str, Any] = {"version": FORMAT_VERSION, "epoch": epoch, "position": position, "seed": self.seed}
+        if "num_samples" not in self.data:
+            state |= {"location": None if location is None else copy.deepcopy(dict(location)), "ended": ended}
+        return {**state, "data": dict(self.data)}
 
     @classmethod
     def from_dict(cls, state: Any) -> "Bookmark":
@@ -46,36 +58,46 @@ class Bookmark:
         cursor = Cursor(read_count(state, "epoch"), read_count(state, "position"))
         data = read_field(state, "data", Mapping)
         read_field(data, "source", str)
-        if cursor.position > read_count(data, "num_samples"):
+        if "num_samples" not in data:
+            location = state.get("location", ()) and read_field(state, "location", Mapping)
+            if location == () or not isinstance(state.get("ended"), bool):
+                raise damaged("'num_samples', 'location' or 'ended' is missing")
+            cursor = cursor._replace(location=location, ended=state["ended"])
+        elif cursor.position > read_count(data, "num_samples"):
             raise damaged(f"position {cursor.position} lies beyond its epoch of {data['num_samples']} samples")
         return cls(cursor, read_field(state, "seed", int), dict(data))
 
-    def cursor_for(self, seed: int, data: Identity, on_data_change: OnDataChange) -> Cursor:
-        """Return where to go on with the present seed and data, which may differ from the saved ones."""
+    def cursor_for(self, seed: int, data: Identity, on_data_change: OnDataChange, *, runs_on: bool = False) -> Cursor:
+        """Return where to go on with the present seed and data, which may differ from the saved ones.
+
+        ``runs_on`` says that the place in the data outlasts an epoch.
+        """
         saved, current = {"seed": self.seed, **self.data}, {"seed": seed, **data}
-        changes = "; ".join(
-            f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
-            for name in {**saved, **current}
-            if saved.get(name) != current.get(name)
-        )
-        if not changes:
+        changed = [name for name in {**saved, **current} if saved.get(name) != current.get(name)]
+        if not changed:
             return self.cursor
-        epoch, position = self.cursor
-        size = int(data["num_samples"])
-        if position == 0 or self.epoch_finished:
-            position, outcome = size if position else 0, "No epoch was under way, so the next one uses the new data."
-        elif on_data_change == "restart":
-            position, outcome = 0, f"Epoch {epoch} starts again."
-        elif on_data_change == "warn":
-            position, outcome = min(position, size), f"The rest of epoch {epoch} may repeat or miss samples."
-        else:
+        changes = "; ".join(f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}" for name in changed)
+        epoch, position, location, _ = self.cursor
+        size = data.get("num_samples")
+        cursor = Cursor(epoch, 0)
+        if self.epoch_finished:
+            cursor = Cursor(epoch, position, ended=True) if size is None else Cursor(epoch, int(size))
+        if (position == 0 or self.epoch_finished) and not (runs_on and location is not None):
+            outcome = "No epoch was under way, so the next one uses the new data."
+        elif on_data_change == "raise":
             raise ResumeError(
-                f"Cannot resume at sample {position} of epoch {epoch}, because the data has changed: {changes}. "
+                f"Cannot resume at {'sample' if location is None else 'step'} {position} of epoch {epoch}, because "
+                f"the data has changed: {changes}. "
                 "Restore what changed, or pass on_data_change='restart' to start that epoch again, "
                 "or on_data_change='warn' to go on from the same position in the new order."
             )
+        elif on_data_change == "restart" or (None in (size, saved.get("num_samples")) and _SHAPES & set(changed)):
+            outcome = f"Epoch {epoch + self.epoch_finished} starts {'afresh' if self.epoch_finished else 'again'}."
+        else:
+            cursor = self.cursor if size is None else Cursor(epoch, min(position, int(size)))
+            outcome = f"The rest of epoch {epoch} may repeat or miss samples."
         warnings.warn(f"The data has changed since it was saved: {changes}. {outcome}", PartitionWarning, stacklevel=3)
-        return Cursor(epoch, position)
+        return cursor
 
 
 def damaged(fault: str) -> ResumeError:

@@ -23,6 +23,37 @@ class Layout:
     def global_batch_size(self) -> int:
         return self.world_size * self.batch_size
 
+    def too_few_for_a_batch(self, size: int) -> ValueError:
+        return ValueError(
+            f"An epoch of {size} samples is smaller than one global batch of {self.global_batch_size} "
+            f"({self.world_size} x {self.batch_size}), so drop_last=True would drop all of it. "
+            "Use a smaller batch size, or drop_last=False."
+        )
+
+    def too_few_to_evaluate(self, size: int) -> ValueError:
+        return ValueError(
+            f"Cannot evaluate {size} samples on {self.world_size} devices without leaving one idle. "
+            f"Use at most {size} devices, or more samples."
+        )
+
+    def dropped_line(self, dropped: int, size: int) -> str:
+        return (
+            f"drop_last=True leaves out the last {dropped} of an epoch's {size} samples, which do not "
+            f"fill a global batch of {self.global_batch_size}. drop_last=False keeps them."
+        )
+
+    def repeated_line(self, repeated: int, size: int) -> str:
+        return (
+            f"An epoch's last step repeats {repeated} of its {size} samples, so that each of the "
+            f"{self.world_size} ranks has one. drop_last=True leaves that step out."
+        )
+
+    def why_uneven(self, samples: str) -> str:
+        return (
+            f"{samples} in batches of 1 may not give {self.world_size} ranks equal step counts. "
+            "Set eval_batch_size to 2 or more, or sync"
+        )
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -72,7 +103,7 @@ def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool
     full, tail = divmod(max(size - start, 0), layout.global_batch_size)
     if drop_last or not tail:
         return Steps(layout, size, start, full, dropped=tail)
-    last = _share(layout, size - tail, tail)
+    last = share(layout, size - tail, tail)
     if not last:
         borrowed = (layout.rank - tail) % size
         last = range(borrowed, borrowed + 1)
@@ -85,15 +116,16 @@ def evaluation_steps(layout: Layout, size: int, *, start: int = 0) -> Steps:
     if not tail:
         return Steps(layout, size, start, full)
     if tail >= layout.world_size or layout.batch_size == 1 or not full:
-        last = _share(layout, size - tail, tail)
+        last = share(layout, size - tail, tail)
         return Steps(layout, size, start, full, (last,) if last else (), uneven=tail < layout.world_size)
     # The tail cannot feed every rank, so it takes what it lacks from the step before.
     before_start, last_start = size - tail - layout.global_batch_size, size - layout.world_size
-    before = _share(layout, before_start, last_start - before_start)
-    return Steps(layout, size, start, full - 1, (before, _share(layout, last_start, layout.world_size)))
+    before = share(layout, before_start, last_start - before_start)
+    return Steps(layout, size, start, full - 1, (before, share(layout, last_start, layout.world_size)))
 
 
-def _share(layout: Layout, start: int, count: int) -> range:
+def share(layout: Layout, start: int, count: int) -> range:
+    """Return this rank's part of ``count`` positions."""
     each, extra = divmod(count, layout.world_size)
     first = start + layout.rank * each + min(layout.rank, extra)
     return range(first, first + each + (layout.rank < extra))

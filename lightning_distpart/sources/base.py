@@ -23,9 +23,15 @@ class Source(ABC):
     The interface is not public yet, so its methods stay out of the exported classes' public names.
     """
 
+    dataset: Any
+
     @abstractmethod
     def _identity(self) -> Identity:
         """Return the plain values that fix the order. Ranks compare them, and checkpoints store them."""
+
+    def _agreement(self) -> Identity:
+        """Return all that the ranks must have in common."""
+        return self._identity()
 
     @abstractmethod
     def _why_not_for_evaluation(self) -> str | None:
@@ -88,13 +94,13 @@ def indexable_length(dataset: Any) -> int:
             f"A pandas {kind} is indexed by label, not position. Pass .to_numpy(), or wrap it in a Dataset."
         )
     if isinstance(dataset, IterableDataset):
-        raise TypeError(f"{kind} is an IterableDataset, which cannot be indexed. Pass a map-style Dataset.")
+        raise TypeError(f"{kind} is an IterableDataset, which cannot be indexed. Use Stream(dataset).")
     # A dict with the keys 0 to n-1 is a dataset to PyTorch too.
     unsuitable = isinstance(dataset, str | bytes) or (isinstance(dataset, Mapping) and 0 not in dataset)
     if unsuitable or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise TypeError(
             f"Expected a dataset with a length and the indices 0, 1, 2, ..., but got {kind}. "
-            "Pass a map-style Dataset, a list, a range, an array or a tensor."
+            "Pass a map-style Dataset, a list, a range, an array or a tensor; for an iterable, use Stream(...)."
         )
     if not len(dataset):
         raise ValueError(f"The dataset ({kind}) is empty. It needs at least one sample.")

@@ -31,6 +31,14 @@ def as_weights(name: str, values: Any, length: int | None = None, *, each: str =
     return weights if 1e-100 < highest < 1e100 else weights / highest
 
 
+def as_counts(name: str, values: Any, length: int, *, each: str) -> Ints:
+    """Return a new array of whole numbers, none negative and not all zero."""
+    counts = as_weights(name, values, length, each=each)
+    if (fractional := np.flatnonzero(counts % 1)).size:
+        raise ValueError(f"{name} must be whole numbers, but {name}[{fractional[0]}] is {counts[fractional[0]]}.")
+    return counts.astype(np.int64)
+
+
 def as_classes(labels: Any, length: int) -> tuple[list[Any], Ints]:
     """Return the sorted classes, and each sample's place among them."""
     column = _as_column("labels", labels, length, "sample")

@@ -45,8 +45,3 @@ class Uniform(IndexedSource):
             return indices
 
         return order
-
-
-def as_source(data: Any) -> IndexedSource:
-    """Return a source as it is, and a bare dataset as `Uniform`."""
-    return data if isinstance(data, IndexedSource) else Uniform(data)

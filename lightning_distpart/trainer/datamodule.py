@@ -9,11 +9,12 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_distpart.arguments import flag, function, one_of, whole_number
 from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.ranks import check_batch_sizes
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
-from lightning_distpart.sources.uniform import as_source
+from lightning_distpart.sources.bare import as_source
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten, for_each_source, single_source
 from lightning_distpart.trainer.resume import ProgressTracker
@@ -30,7 +31,7 @@ class PartitionedDataModule(LightningDataModule):
     need not call ``super()`` in any hook.
 
     Args:
-        train: A source, or a bare dataset, which means `Uniform`.
+        train: A source, or a bare dataset, which means `Uniform`, or `Stream` for an ``IterableDataset``.
         val, test, predict: A dataset, or a list or dict of them for several loaders.
         batch_size: Samples in a training step on each device. Give this or ``global_batch_size``.
         global_batch_size: Samples in one ``training_step`` over all data-parallel ranks.
@@ -129,7 +130,6 @@ class PartitionedDataModule(LightningDataModule):
         if self.train is None:
             raise ValueError("There is no train data. Pass train= to the DataModule, or assign self.train in setup().")
         loader = self.__loader(self.train, "train", self.batch_size, self.global_batch_size, self.collate_fn)
-        loader._logged = self.__logged  # a reloaded loader does not say the same again
         if self.trainer is None:
             if self.__loaded is not None:
                 loader.load_state_dict(self.__loaded.to_dict())
@@ -224,7 +224,7 @@ class PartitionedDataModule(LightningDataModule):
     ) -> PartitionedLoader:
         rank, world_size = (None, None) if self.trainer is None else internals.data_parallel_rank(self.trainer)
         default_seed = _lightning_seed() if self.__shared_seed is None else self.__shared_seed
-        return PartitionedLoader(
+        loader = PartitionedLoader(
             single_source(source) if mode == "train" else source,
             mode=mode,
             batch_size=batch_size,
@@ -244,6 +244,10 @@ class PartitionedDataModule(LightningDataModule):
             worker_init_fn=self.worker_init_fn,
             multiprocessing_context=self.multiprocessing_context,
         )
+        loader.sampler.ledger.logged = self.__logged  # a reloaded loader does not say the same again
+        if self.trainer is not None and isinstance(loader.sampler, FeedSchedule):
+            loader.sampler.is_peek = functools.partial(internals.in_users_hook, self.trainer)
+        return loader
 
 
 def _lightning_seed() -> int:

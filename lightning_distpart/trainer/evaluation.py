@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from lightning_distpart.order.steps import Steps
+from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.schedule import Schedule
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
 
@@ -26,32 +27,34 @@ def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: An
 
 
 class UnevenStepsGuard:
-    """With one sample in a batch, some ranks may take a step more. Refuses what would then hang."""
+    """With one sample in a batch, or a presplit stream, some ranks may take more steps. Refuses what would hang."""
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
-        self._running: Steps | None = None
+        self._why_uneven: str | None = None
 
-    def check_limit(self, steps: Steps, limit: int | float) -> None:
-        if steps.uneven and isinstance(limit, float) and limit > 0 and int(steps.full * limit) == 0:
+    def check_limit(self, schedule: Schedule, limit: int | float) -> None:
+        if not (schedule.why_uneven() and isinstance(limit, float) and 0 < limit < 1 and schedule.length()):
+            return
+        fewest = min(Team(self._trainer.world_size).gather(schedule.length() or 0))
+        if int(fewest * limit) == 0:
             raise ValueError(
-                f"A limit of {limit} of {steps.full} evaluation batches leaves some ranks with none. "
+                f"A limit of {limit} of {fewest} evaluation batches leaves some ranks with none. "
                 "Raise the limit, or give it as a number of batches."
             )
 
-    def watch(self, steps: Steps | None) -> None:
-        self._running = steps if steps is not None and steps.uneven else None
-        for module in self._trainer.lightning_module.modules() if self._running else ():
+    def watch(self, schedule: Schedule | None) -> None:
+        self._why_uneven = None if schedule is None else schedule.why_uneven()
+        for module in self._trainer.lightning_module.modules() if self._why_uneven else ():
             if isinstance(module, Metric) and module.dist_sync_on_step and "sync" not in vars(module):
                 self._patches.wrap(module, "sync", self.collective)
 
     def collective(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Raise at the first collective in a step. Every rank takes that step, so every rank raises."""
-        if self._running is not None and (hook := internals.current_hook(self._trainer)).endswith(_STEP_HOOKS):
+        if self._why_uneven and (hook := internals.current_hook(self._trainer)).endswith(_STEP_HOOKS):
             raise RuntimeError(
-                f"{hook} syncs across ranks, but {self._running.size} samples in batches of 1 cannot give "
-                f"{self._running.layout.world_size} ranks equal step counts, so the last step would hang. "
-                "Set eval_batch_size to 2 or more, or sync at the epoch's end alone (on_step=False)."
+                f"{hook} syncs across ranks, which could hang at the last step: {self._why_uneven} at the epoch's "
+                "end alone (on_step=False)."
             )
         return call(*args, **kwargs)
 

@@ -65,6 +65,14 @@ def current_hook(trainer: Trainer) -> str:
     return trainer.lightning_module._current_fx_name or ""
 
 
+def in_users_hook(trainer: Trainer) -> bool:
+    return is_running(trainer) and current_hook(trainer).startswith(("on_", "setup"))
+
+
+def forget_interrupted_hook(trainer: Trainer) -> None:
+    trainer.lightning_module._current_fx_name = None
+
+
 def data_parallel_rank(trainer: Trainer) -> tuple[int, int]:
     """Return this process's rank among the data-parallel ranks, and their number."""
     place = trainer.distributed_sampler_kwargs
@@ -116,11 +124,30 @@ def counters(trainer: Trainer) -> Counters:
     return Counters(epochs.started, epochs.processed, batches.current.processed, batches.total.processed)
 
 
-def batches_fetched(trainer: Trainer) -> int:
-    """Return the batches taken from the training loader in this epoch, those before a resume included."""
+def batches_used(trainer: Trainer) -> int:
+    """Return the batches that this epoch's steps have been given, those before a resume included."""
     fetcher = trainer.fit_loop._data_fetcher
     assert fetcher is not None
-    return fetcher.fetched
+    return fetcher.fetched - len(getattr(fetcher, "batches", ()))
+
+
+def used_last_batch(trainer: Trainer) -> bool:
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    return fetcher.done or fetcher.fetched >= trainer.num_training_batches
+
+
+def wrap_fetch_start(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap what follows the reset at an epoch's start, where Lightning may begin a pass over the loader."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "on_run_start", wrapper)
+
+
+def begin_pass_again(trainer: Trainer) -> None:
+    """Iterate the training loader anew, which prefetches a batch if it has no length."""
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    iter(fetcher)
+    fetcher.fetched += trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
 def training_length(trainer: Trainer) -> int | None:
@@ -152,7 +179,7 @@ def skipped_epoch_start(trainer: Trainer) -> bool:
     return trainer.fit_loop.restarted_mid_epoch
 
 
-def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int) -> None:
+def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int, *, ended: bool = False) -> None:
     """Start an epoch as an unbroken run does, then move on to ``batch_index``.
 
     Lightning's own restart guesses from its counters where the checkpoint was taken, and some guesses lose an epoch.
@@ -163,7 +190,7 @@ def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int
     loop.val_loop.reset_restart_stage()
     reset()
     _fill(loop.batch_progress.current, batch_index)
-    loop.batch_progress.is_last_batch = batch_index >= trainer.num_training_batches
+    loop.batch_progress.is_last_batch = ended or batch_index >= trainer.num_training_batches
 
 
 def run_due_validation(trainer: Trainer) -> None:

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressB
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.schedule import Schedule
 from lightning_distpart.loading.state import Cursor
-from lightning_distpart.order.steps import Steps
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.saved import Progress, find_progress
 
@@ -28,7 +28,8 @@ class ProgressTracker:
         self._progress: Progress | None = None
         self._global_step = trainer.global_step
         self._from_foreign_checkpoint = False
-        self._steps: Steps | None = None  # those of the running epoch, from where it was entered
+        self._running: Schedule | None = None
+        self._entered_at = Cursor(0, 0)
         self._first_batch = self._committed_batches = self._loaded_in_epoch = 0
 
     def follows(self, trainer: Trainer) -> bool:
@@ -43,7 +44,7 @@ class ProgressTracker:
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         with Team(self.trainer.world_size).failing_together():
-            self._progress, self._steps = find_progress(checkpoint), None
+            self._progress, self._running = find_progress(checkpoint), None
         self._from_foreign_checkpoint = self._progress is None
 
     def before_fit(self) -> None:
@@ -60,17 +61,10 @@ class ProgressTracker:
             self._enter_epoch(saved.loaded_in_epoch if reloads else saved.bookmark.cursor.epoch, counted)
         internals.load_training_data(trainer, restored_elsewhere=PartitionedLoader)
         if (loader := self._loader()) is None or (saved is None and not trainer.global_step):
-            if (
-                loader is None
-                and trainer.global_step
-                and trainer.train_dataloader is not None
-                and trainer.is_global_zero
-            ):
-                warnings.warn(
+            if loader is None and trainer.global_step and trainer.train_dataloader is not None:
+                self._warn(
                     "The resume is Lightning's own, and may repeat or miss samples: an exact one needs "
-                    "train_dataloader() to return one PartitionedLoader, not several or another kind.",
-                    PartitionWarning,
-                    stacklevel=2,
+                    "train_dataloader() to return one PartitionedLoader, not several or another kind."
                 )
             self._progress = None
             return
@@ -94,50 +88,50 @@ class ProgressTracker:
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches, validation)
-        self._steps, self._global_step = loader.sampler.steps_from(cursor.position), trainer.global_step
-        self._first_batch = self._committed_batches = self._batches_before(cursor.position, loader)
+        self._running, self._entered_at, self._global_step = loader.sampler, cursor, trainer.global_step
+        self._first_batch = self._committed_batches = self._batches_before(cursor, loader.sampler)
         if internals.skipped_epoch_start(trainer):
             for callback in internals.callbacks_of(trainer):
                 if isinstance(callback, GradientAccumulationScheduler | ProgressBar):  # these are safe to repeat
                     callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        internals.start_epoch_at(trainer, reset, self._first_batch)
+        internals.start_epoch_at(trainer, reset, self._first_batch, ended=cursor.ended)
         if validation == "running":
             internals.run_due_validation(trainer)
 
     def commit(self) -> None:
         """Move past the batches fetched so far, if an optimiser has stepped since the last move."""
-        if self._steps is None or self._progress is None or self.trainer.global_step == self._global_step:
+        if self._running is None or self._progress is None or self.trainer.global_step == self._global_step:
             return
-        fetched, bookmark = internals.batches_fetched(self.trainer), self._progress.bookmark
-        if fetched >= self.trainer.num_training_batches:  # limit_train_batches may end the epoch early
-            position = self._steps.size
-        else:
-            position = self._steps.position_after(fetched - self._first_batch)
+        used = internals.batches_used(self.trainer)
+        cursor = self._running.cursor_after(self._entered_at, used - self._first_batch)
+        if internals.used_last_batch(self.trainer):  # limit_train_batches may end the epoch early
+            cursor = self._running.at_end(cursor)
         self._progress = Progress(
-            replace(bookmark, cursor=Cursor(bookmark.cursor.epoch, position)),
-            self._progress.total_batches + fetched - self._committed_batches,
+            replace(self._progress.bookmark, cursor=cursor),
+            self._progress.total_batches + used - self._committed_batches,
         )
-        self._global_step, self._committed_batches = self.trainer.global_step, fetched
+        self._global_step, self._committed_batches = self.trainer.global_step, used
 
     def note_validation(self, state: str) -> None:
-        if self._steps is None or self._progress is None:
+        if self._running is None or self._progress is None:
             return
         # A validation inside an accumulation window comes round again when the window is replayed.
-        if internals.batches_fetched(self.trainer) <= self._committed_batches:
+        if internals.batches_used(self.trainer) <= self._committed_batches:
             self._progress = replace(self._progress, validation=state)
 
     def end_epoch(self) -> None:
-        trainer, progress = self.trainer, self.stop()
-        if progress is None:
+        trainer, progress, loader = self.trainer, self.stop(), self._loader()
+        if progress is None or loader is None:
             return
         internals.allow_plateau_step(trainer)
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not stopped:
-            self._progress = _next_epoch(replace(progress, total_batches=internals.counters(trainer).total_batches))
+            progress = replace(progress, total_batches=internals.counters(trainer).total_batches)
+            self._progress = _next_epoch(progress, loader.sampler)
 
     def stop(self) -> Progress | None:
         """Fix the position, before Lightning clears the counters that it is read from."""
-        progress, self._steps = self.progress(), None
+        progress, self._running = self.progress(), None
         return progress
 
     def _loader(self) -> PartitionedLoader | None:
@@ -150,47 +144,47 @@ class ProgressTracker:
     def _adapted(self, saved: Progress, loader: PartitionedLoader) -> Progress:
         """Return where to go on with the present data and batch size."""
         schedule = loader.sampler
-        cursor = saved.bookmark.cursor_for(schedule.seed, schedule.source._identity(), loader.on_data_change)
+        cursor = schedule.cursor_from(saved.bookmark, loader.on_data_change)
         progress = replace(saved, bookmark=schedule.bookmark(cursor))
-        if self._batches_before(cursor.position, loader) < self.trainer.num_training_batches:
+        if not cursor.ended and self._batches_before(cursor, schedule) < self.trainer.num_training_batches:
             return progress
         if not saved.bookmark.epoch_finished:  # what was left is less than the new batch, so no last batch will come
-            loader._log_losses(schedule.steps_from(cursor.position))
+            schedule.report_tail(cursor)
             internals.step_epoch_schedulers(self.trainer)
-            return _next_epoch(progress)
+            return _next_epoch(progress, schedule)
         # As in Lightning, a checkpoint from the last batch goes on with the next epoch.
-        return _next_epoch(progress) if saved.validation == "not started" else progress
+        return _next_epoch(progress, schedule) if saved.validation == "not started" else progress
 
     def _progress_from(self, counted: internals.Counters, loader: PartitionedLoader) -> Progress:
         """Return the nearest position to Lightning's counters, when nothing else is known."""
-        cursor, replayed = Cursor(counted.epochs_ended, 0), 0
+        schedule, cursor, replayed, under_way = loader.sampler, Cursor(counted.epochs_ended, 0), 0, False
         if counted.epochs_started > counted.epochs_ended:
             if counted.epoch_batches >= self.trainer.num_training_batches:
-                position = loader.source.num_samples
+                cursor = schedule.at_end(cursor)
             else:
                 replayed = counted.epoch_batches % self.trainer.accumulate_grad_batches
-                position = (counted.epoch_batches - replayed) * loader.global_batch_size
-            cursor = Cursor(cursor.epoch, position)
-        progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches - replayed)
-        if self._from_foreign_checkpoint and self.trainer.is_global_zero:
-            under_way = cursor.position and not progress.bookmark.epoch_finished
-            warnings.warn(
+                cursor = schedule.near(cursor.epoch, counted.epoch_batches - replayed)
+                under_way = counted.epoch_batches > replayed
+        if self._from_foreign_checkpoint:
+            self._warn(
                 "This checkpoint holds no data position from lightning_distpart. Training goes on from its epoch and "
                 f"step{', in a new order, so the rest of this epoch may repeat or miss samples' if under_way else ''}. "
-                "Checkpoints saved from now on resume exactly.",
-                PartitionWarning,
-                stacklevel=2,
+                "Checkpoints saved from now on resume exactly."
             )
-        return progress
+        return Progress(schedule.bookmark(cursor), counted.total_batches - replayed)
 
-    def _batches_before(self, position: int, loader: PartitionedLoader) -> int:
+    def _batches_before(self, cursor: Cursor, schedule: Schedule) -> int:
         """Return the batch index that leaves Lightning just the steps that remain, whatever the earlier batch size."""
-        batches = int(self.trainer.num_training_batches)
-        if batches < len(loader):
-            return min(-(-position // loader.global_batch_size), batches)
-        return batches - len(loader.sampler.steps_from(position))
+        batches, length = self.trainer.num_training_batches, schedule.length()
+        if length is None or batches < length:
+            return int(min(schedule.steps_taken(cursor), batches))
+        return max(length - (schedule.steps_left(cursor) or 0), 0)
+
+    def _warn(self, message: str) -> None:
+        if self.trainer.is_global_zero:
+            warnings.warn(message, PartitionWarning, stacklevel=3)
 
 
-def _next_epoch(progress: Progress) -> Progress:
-    bookmark = progress.bookmark
-    return Progress(replace(bookmark, cursor=Cursor(bookmark.cursor.epoch + 1, 0)), progress.total_batches)
+def _next_epoch(progress: Progress, schedule: Schedule) -> Progress:
+    cursor = schedule.start_of(progress.bookmark.cursor.epoch + 1, progress.bookmark.cursor)
+    return Progress(replace(progress.bookmark, cursor=cursor), progress.total_batches)

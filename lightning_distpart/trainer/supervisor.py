@@ -1,11 +1,13 @@
 """The callback that a `PartitionedDataModule` adds to a Trainer for the length of one run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
@@ -35,9 +37,11 @@ class Supervisor(Callback):
         for collective in ("reduce", "all_gather", "broadcast", "barrier"):
             self.patches.wrap(strategy, collective, self._guard.collective)
         internals.rebind_logged_values(trainer, reduce)
+        internals.forget_interrupted_hook(trainer)
         if tracker is not None:
             internals.wrap_fit(self.patches, trainer, self._fit)
             internals.wrap_epoch_reset(self.patches, trainer, self._start_epoch)
+            internals.wrap_fetch_start(self.patches, trainer, self._start_fetching)
 
     def detach(self) -> None:
         trainer, reduce = self._trainer, self._trainer.strategy.reduce
@@ -78,7 +82,7 @@ class Supervisor(Callback):
     ) -> None:
         if batch_idx == 0:
             loader = flatten(getattr(trainer, f"{internals.loader_prefix(trainer)}_dataloaders"))[dataloader_idx]
-            self._guard.watch(loader.sampler.steps_from(0) if isinstance(loader, PartitionedLoader) else None)
+            self._guard.watch(loader.sampler if isinstance(loader, PartitionedLoader) else None)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -90,9 +94,24 @@ class Supervisor(Callback):
             f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY
         )
         if ours and name != "train":
-            loader._means_are_exact = True
-            self._guard.check_limit(loader.sampler.steps_from(0), getattr(self._trainer, f"limit_{name}_batches"))
+            loader.sampler.means_are_exact = True
+            self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
+        elif ours and isinstance(loader.sampler, FeedSchedule):
+            loader.sampler.parked = True
+            self.patches.on_undo(partial(setattr, loader.sampler, "parked", False))
         return process(loader)
+
+    def _start_fetching(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        """Begin the pass over a fed source here, once and after the position has been set."""
+        samplers = [getattr(loader, "sampler", None) for loader in flatten(self._trainer.train_dataloader)]
+        fed = [sampler for sampler in samplers if isinstance(sampler, FeedSchedule)]
+        for schedule in fed:
+            schedule.parked = True
+        start(fetcher)
+        for schedule in fed:
+            schedule.parked = False
+        if fed:
+            internals.begin_pass_again(self._trainer)
 
     def _active_tracker(self) -> ProgressTracker | None:
         # The Tuner runs the training loop for its trials with the callbacks taken out.

@@ -126,6 +126,36 @@ FAULTS = {
     "reseeds NumPy": (lambda r: audited(reseeding(np.random.seed)), Distributed, "generator of NumPy,", 0),
     "reseeds NumPy from entropy": (lambda r: audited(reseeding(lambda _: np.random.seed())), Distributed, "NumPy", 0),
     "reseeds random": (lambda r: audited(reseeding(imported_seed)), Distributed, "generator of random,", 0),
+    "reseeds NumPy from torch": (
+        lambda r: audited(reseeding(lambda _: np.random.seed(torch.initial_seed()))),
+        Distributed,
+        "of NumPy,",
+        0,
+    ),
+    "shuffled stream in each worker, cut short": (
+        lambda r: audited(load(Flow(range(r, 400, 2), False, True), num_workers=2), audit=IDS, limit_train_batches=70),
+        ShardOverlapError,
+        "Several of a rank's 2 workers",
+        64,
+    ),
+    "streams that overlap a little": (
+        lambda r: audited(load(Flow(range(37 * r, 37 * r + 40))), audit=IDS),
+        ShardOverlapError,
+        "3 repeats",
+        10,
+    ),
+    "no splitting, with determinism skipped": (
+        lambda r: audited(load(private_noise()), audit={"skip": "determinism"}, **NO_INJECTION),
+        ShardOverlapError,
+        "Nothing splits",
+        4,
+    ),
+    "lists as samplers": (
+        lambda r: audited(*(load(Rows(), sampler=list(ids)) for ids in (range(40), range(30, 64)))),
+        DataLeakError,
+        "10 samples",
+        0,
+    ),
     "a seed for each rank": (
         lambda r: audited(load(Rows(), sampler=DistributedSampler(Rows(), seed=r))),
         ShardOverlapError,
@@ -200,7 +230,7 @@ FAULTS = {
     "shuffled stream in each worker, with ids": (
         lambda r: audited(load(Flow(range(r, 100, 2), False, True), num_workers=2), audit=IDS),
         ShardOverlapError,
-        "2 times on each rank",
+        "Several of a rank's 2 workers",
         26,
     ),
     "uneven lengths": (

@@ -32,6 +32,8 @@ MAKERS = [
     lambda n: torch.tensor([[n, 0.0]]).to_sparse_csr(),
     lambda n: torch.tensor([[n, 1], [2, 3]]).T,
     lambda n: torch.zeros(n, 0),
+    lambda n: torch.full((1, 3), n)[:, 2],
+    lambda n: torch.from_numpy(np.zeros((0, n), np.int64)),
     lambda n: torch.nested.nested_tensor([torch.ones(n), torch.ones(3)]),
     lambda n: np.array(["a" * n]),
     lambda n: np.array([n, "a", None], dtype=object),

@@ -148,12 +148,27 @@ HEALTHY = {
         lambda r: audited(load(Flow(random.Random(r).choices(range(300), k=200))), audit=IDS),
         {"overlap": NO},
     ),
+    "chance repeats across ranks alone": (
+        lambda r: audited(load(Flow([5, 6, *range(1000 + r, 20_000, 200)][:100])), audit=IDS),
+        {"overlap": NO},
+    ),
+    "padding to whole batches": (
+        lambda r: audited(
+            load(Rows(801), batch_size=128, sampler=Listed([i % 801 for i in range(r, 1024, 2)])), **NO_INJECTION
+        ),
+        {"overlap": YES},
+    ),
+    "a sampler that leaves samples out": (lambda r: audited(load(Rows(), sampler=Listed(range(50)))), {"coverage": NO}),
+    "own shuffled Subsets, read in order": (
+        lambda r: audited(load(Subset(Rows(), shuffled(64, 0)[r::2])), max_epochs=2, **NO_INJECTION),
+        {"reshuffle": NO},
+    ),
     "uneven, but limited": (
         lambda r: audited(load(Rows(40 + 8 * r, first=100 * r)), limit_train_batches=10, **NO_INJECTION),
         {"steps": YES},
     ),
     "uneven, but stopped in time": (
-        lambda r: audited(load(Rows(40 + 8 * r, first=100 * r)), max_steps=6, **NO_INJECTION),
+        lambda r: audited(load(Rows(40 + 8 * r, first=100 * r)), max_steps=10, **NO_INJECTION),
         {"steps": YES},
     ),
     "uneven evaluation": (lambda r: audited(load(Rows()), load(Flow(range(100 * r, 109 * r + 5)))), {}),
@@ -289,7 +304,6 @@ def test_data_and_random_state_are_as_without_the_audit(workers):
         L.seed_everything(0)
         private, model = np.random.default_rng(0), AnyBatch()
         rows = Rows(value=lambda index: augmented(index) + private.random())
-        rows.transform = {"generator": private}
         loaders = CombinedLoader(load(rows, shuffle=True, num_workers=workers), "max_size_cycle")
         trainer = make_trainer(callbacks=callbacks, max_epochs=2, num_sanity_val_steps=1)
         trainer.fit(model, loaders, load(Rows(8, augmented, first=99)))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted, testing
+from lightning_distpart import Balanced, PartitionedLoader, Rebalance, Stream, Uniform, Weighted, testing
+from tests.streams.parts import Shuffling, noisy
 from tests.toys import Noisy, flat, ids_of, joined
 
 SIZE = 53
@@ -19,7 +20,8 @@ SOURCES = {
     "weighted once": lambda data: Weighted(data, range(1, len(data) + 1), replacement=False),
     "balanced": lambda data: Balanced(data, [min(index % 7, 2) for index in range(len(data))]),
 }
-PINNED = json.loads((Path(__file__).parent.parent / "fixtures" / "orders.json").read_text())
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+PINNED = json.loads((FIXTURES / "orders.json").read_text())
 
 
 @pytest.fixture(params=SOURCES)
@@ -99,3 +101,38 @@ def test_the_order_is_pinned(name, size):
 
 def test_the_suite_that_users_run(name):
     testing.assert_source_conforms(lambda: SOURCES[name](Noisy(SIZE)))
+
+
+STREAMS = {
+    "stream": lambda size: Stream(Shuffling(size), transform=noisy, shuffle_buffer=8),
+    "stream with steps": lambda size: Stream(Shuffling(size), transform=noisy, steps_per_epoch=3),
+    "rebalanced": lambda size: Stream(range(size), rebalance=Rebalance(is_rare, method="over"), shuffle_buffer=8),
+}
+
+
+def is_rare(number):
+    return number % 5 == 0
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_streams_conform(name):
+    testing.assert_source_conforms(lambda: STREAMS[name](SIZE))
+
+
+def saved_streams():
+    shards = {"shuffle_buffer": 8, "transform": noisy}
+    return {
+        "stream": Stream(range(60), rebalance=Rebalance(is_rare, method="hybrid"), **shards),
+        "shards": Stream.from_shards([9, 14, 3, 11, 7, 16], range, **shards),
+        "sized shards": Stream.from_shards([9, 14, 3, 11, 7, 16], range, sizes=[9, 14, 3, 11, 7, 16], **shards),
+    }
+
+
+@pytest.mark.parametrize("name", saved_streams())
+def test_a_streams_version_1_state_goes_on_with_the_same_samples(name):
+    saved = json.loads((FIXTURES / "streams_v1.json").read_text())[name]
+    loader = PartitionedLoader(saved_streams()[name], batch_size=10, num_workers=2)
+    loader.load_state_dict(saved["state"])
+    batches = list(loader)
+    assert [ids_of(batch) for batch in batches] == saved["continuation"]
+    assert batches[0][0, 3] == saved["first draw"]

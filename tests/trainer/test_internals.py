@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
 from tests.ranks import run_ranks
+from tests.streams.parts import Counting
 from tests.toys import Recorder, fit, make_trainer
 
 
@@ -139,7 +140,7 @@ def test_epoch_progress_and_batch_progress_count_as_expected():
 
 
 def test_data_fetcher_fetched_does_not_run_ahead_of_a_sized_loader():
-    assert observed("on_train_batch_end", internals.batches_fetched, max_epochs=2) == [1, 2, 3] * 2
+    assert observed("on_train_batch_end", internals.batches_used, max_epochs=2) == [1, 2, 3] * 2
 
 
 @pytest.mark.parametrize("started", [False, True])
@@ -239,3 +240,15 @@ def test_combined_loader_is_ready_before_its_first_iter_and_iterates_flattened()
     trainer.fit(model, Stock())
     assert (model.trained, model.evaluated, lengths) == ([[7], [7]], [[7]], {2})
     assert isinstance(trainer.train_dataloader, DataLoader)
+
+
+def test_data_fetcher_prefetches_one_batch_without_a_length_and_on_run_start_may_be_followed_by_iter():
+    trainer, model, patches, seen = make_trainer(max_epochs=2), Recorder(), Patches(), []
+    trainer.callbacks.append(
+        calling(on_train_batch_end=lambda t: seen.append((internals.batches_used(t), internals.used_last_batch(t))))
+    )
+    internals.wrap_fetch_start(
+        patches, trainer, lambda start, fetcher: (start(fetcher), internals.begin_pass_again(trainer))
+    )
+    trainer.fit(model, DataLoader(Counting(6), batch_size=2))
+    assert seen == [(1, False), (2, False), (3, True)] * 2 and model.trained == [[0, 1], [2, 3], [4, 5]] * 2

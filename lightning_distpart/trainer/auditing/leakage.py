@@ -29,10 +29,10 @@ class LeakFinder:
 
     def add_training(self, watch: Watch) -> None:
         if (key := _root_key(watch)) is not None:
-            self._trained[key] = _select(watch, self._trained.get(key))
+            self._trained[key] = _select(watch, self._trained.get(key), training=True)
 
     def held_out(self, watch: Watch) -> Selection | None:
-        return None if _root_key(watch) is None else _select(watch, None)
+        return None if _root_key(watch) is None else _select(watch, None, training=False)
 
     def check(self, watch: Watch, held_out: Selection | None) -> Verdict:
         key = _root_key(watch)
@@ -52,7 +52,7 @@ class LeakFinder:
             count, examples = count + count_bits(leaked), (examples + first_bits(start, leaked))[:3]
         found = watch.team.gather((count, examples))
         if not (ranks := [rank for rank, (count, _) in enumerate(found) if count]):
-            return PASSED
+            return PASSED if one_dataset or len(found) == 1 else not_checked("only within each rank, which found none")
         count, examples = found[ranks[0]]
         return failed(
             f"{count} samples of the {watch.name} loader are also training samples, counting "
@@ -85,7 +85,7 @@ class _Same:
         return hash(type(self))
 
 
-def _select(watch: Watch, earlier: Selection | None) -> Selection:
+def _select(watch: Watch, earlier: Selection | None, *, training: bool) -> Selection:
     """Add the indices that the loader's sampler names. Of any other sampler, those that are consumed will be added."""
     dataset, chosen = watch.loader.dataset, watch.chosen
     members = Bitmap(watch.opening.root_probes.size) if earlier is None else earlier.members
@@ -96,4 +96,5 @@ def _select(watch: Watch, earlier: Selection | None) -> Selection:
         members.fill()
     else:
         members.add(subset if takes_all else indices_beneath_subsets(dataset, list(chosen)))  # type: ignore[call-overload]
-    return Selection(members, (subset is None and (chosen is None or takes_all)) or bool(earlier and earlier.whole))
+    whole = subset is None and (takes_all or (training and chosen is None))
+    return Selection(members, whole or bool(earlier and earlier.whole))

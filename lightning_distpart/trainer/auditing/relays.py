@@ -62,7 +62,8 @@ class TrainingRelay:
         batch = self._fetch_in_step(fetch) if asks else fetch()
         self._fetched += 1
         in_step = asks or self._known_equal or self._trainer.world_size == 1
-        if in_step and self._fetched == self._next_review + self._is_prefetched():
+        is_last = self._fetched == internals.training_length(self._trainer)  # its padding is judged with the whole
+        if in_step and not is_last and self._fetched == self._next_review + self._is_prefetched():
             self._next_review *= 4
             for watch in self.watches:
                 if entry := watch.review(final=False):
@@ -77,7 +78,8 @@ class TrainingRelay:
         length = internals.training_length(trainer)
         lengths = self._team.gather(math.inf if length is None else length)
         steps_left = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
-        if steps_left * trainer.accumulate_grad_batches >= min(lengths):  # or the run stops before any rank runs out
+        # A rank that takes its last batch validates, so then even that step would hang.
+        if steps_left * trainer.accumulate_grad_batches + trainer.enable_validation > min(lengths):
             self._fail(pass_checks.check_lengths("train", lengths))
 
     def _fetch_in_step(self, fetch: Callable[[], Any]) -> Any:

@@ -19,6 +19,7 @@ from lightning_distpart.audit.overlap import Shard, check_overlap
 from lightning_distpart.audit.report import LoaderReport, RankCounts, Verdict
 from lightning_distpart.audit.tally import Tally, cross
 from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.inspection import describe, is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader, Pass
 from lightning_distpart.loading.probes import probe_loader
@@ -64,7 +65,7 @@ class Watch:
         """Where consumed indices go for the leakage check, if the sampler does not name them beforehand."""
         self.shards: list[Shard] = []
         """As of the last review."""
-        self._tapped = TappedLoader(loader, indexed=self.sampling.indexed)
+        self._tapped = TappedLoader(loader, indexed=self.sampling.indexed or self.sampling.has_ids)
         self._tally: Tally | None = None
 
     def stand_in(self, *, prefetched: Callable[[], bool]) -> "StandIn":
@@ -98,6 +99,8 @@ class Watch:
         shards = self.shards = [Shard(self.openings[rank], consumed[rank]) for rank in self._leaders]
         crossing = self._cross(tally, shards, final=final)
         dropped = pass_checks.count_dropped(shards, self.identification, crossing)
+        if isinstance(schedule := getattr(self.loader, "sampler", None), FeedSchedule) and consumed[0].complete:
+            dropped = schedule.ledger.dropped
         checks = {
             **self.checks,
             "overlap": check_overlap(name, shards, self.identification, crossing),

@@ -1,0 +1,22 @@
+"""Nothing is dropped or repeated silently."""
+
+import logging
+from dataclasses import dataclass, field
+
+log = logging.getLogger("lightning_distpart")
+
+
+@dataclass
+class Ledger:
+    """What an epoch has left out or repeated, and the log lines that say so."""
+
+    dropped: int = 0
+    repeated: int = 0
+    logged: set[str] = field(default_factory=set)
+
+    def say(self, line: str, *, rank: int, dropped: int = 0, repeated: int = 0) -> None:
+        self.dropped += dropped
+        self.repeated += repeated
+        if rank == 0 and line not in self.logged:
+            self.logged.add(line)
+            log.warning(line)

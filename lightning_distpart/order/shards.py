@@ -1,0 +1,123 @@
+"""Dealing shards to readers. What is left of a pass is a list of pieces, so it can be dealt again on any layout."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_distpart.order.keys import Ints
+
+
+class Piece(NamedTuple):
+    """Several whole shards in a row, or some samples of one. ``first`` is a place in the pass's order of shards."""
+
+    first: int
+    shards: int = 1
+    start: int = 0
+    stop: int | None = None
+    period: int = 1
+    phase: int = 0
+    width: int = 1
+    """Of each ``period`` samples it holds ``width``, beginning at ``phase``."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.stop is None and self.width == self.period
+
+    def holds(self, position: int) -> bool:
+        return (position - self.phase) % self.period < self.width
+
+    def next_held(self) -> int:
+        return self.start if self.holds(self.start) else self.start + (self.phase - self.start) % self.period
+
+    def split(self, ways: int) -> list["Piece"]:
+        phases = range(self.phase, self.phase + ways * self.period, self.period)
+        return [self._replace(period=ways * self.period, phase=phase) for phase in phases]
+
+
+Queue = list[Piece]
+"""What one reader has to read."""
+
+
+def count_shards(queue: Queue) -> int:
+    return sum(piece.shards for piece in queue)
+
+
+def one_by_one(queue: Queue) -> Iterator[Piece]:
+    return (piece._replace(first=piece.first + place, shards=1) for piece in queue for place in range(piece.shards))
+
+
+def cut_shards(queue: Queue, start: int, stop: int | None = None) -> Queue:
+    """Return ``list(one_by_one(queue))[start:stop]``, with runs of shards kept as runs."""
+    cut = []
+    for before, piece in zip(accumulate((piece.shards for piece in queue), initial=0), queue, strict=False):
+        low, high = max(start - before, 0), piece.shards if stop is None else min(stop - before, piece.shards)
+        if low < high:
+            cut.append(piece._replace(first=piece.first + low, shards=high - low))
+    return cut
+
+
+def deal(queue: Queue, world_size: int, lanes: int) -> list[list[Queue]]:
+    """Deal shards of unknown sizes to each rank's readers. Too few to go round are shared by sample."""
+    readers, count = world_size * lanes, count_shards(queue)
+    if 0 < count < readers and all(piece.is_whole for piece in queue):
+        queues = _equal_fractions(list(one_by_one(queue)), readers)
+    else:
+        if 0 < count < readers:
+            queue = [part for piece in one_by_one(queue) for part in piece.split(-(-readers // count))]
+            count = len(queue)
+        queues = [cut_shards(queue, count * r // readers, count * (r + 1) // readers) for r in range(readers)]
+    return [queues[rank * lanes : (rank + 1) * lanes] for rank in range(world_size)]
+
+
+def _equal_fractions(shards: Queue, readers: int) -> list[Queue]:
+    """Give each reader the same fraction of a shard, taken from one shard or from two neighbours."""
+    common = math.gcd(len(shards), readers)
+    period, width = readers // common, len(shards) // common
+    queues = []
+    for start in range(0, readers * width, width):
+        place, phase = divmod(start, period)
+        spans = [(place, phase, min(width, period - phase)), (place + 1, 0, phase + width - period)]
+        queues.append([shards[at]._replace(period=period, phase=p, width=w) for at, p, w in spans if w > 0])
+    return queues
+
+
+class Ruler:
+    """Measures and cuts pieces when the shards' sizes are known."""
+
+    def __init__(self, sizes: Ints) -> None:
+        self._bounds = np.concatenate([[0], np.cumsum(sizes)])
+
+    def count(self, queue: Queue) -> int:
+        return sum(stop - start for start, stop in map(self._span, queue))
+
+    def deal(self, queue: Queue, quotas: Sequence[int]) -> list[Queue]:
+        """Cut the queue into runs of so many samples. The last run takes what is over."""
+        spans = [self._span(piece) for piece in queue]
+        ends = np.cumsum([0, *(stop - start for start, stop in spans)])
+        queues: list[Queue] = []
+        for low, high in pairwise([*accumulate(quotas[:-1], initial=0), int(ends[-1])]):
+            queues.append([])
+            for place in range(int(np.searchsorted(ends, low, "right")) - 1, int(np.searchsorted(ends, high))):
+                (start, stop), shift = spans[place], spans[place][0] - int(ends[place])
+                queues[-1] += self._pieces(max(start, low + shift), min(stop, high + shift))
+        return queues
+
+    def _span(self, piece: Piece) -> tuple[int, int]:
+        begin, end = int(self._bounds[piece.first]), int(self._bounds[piece.first + piece.shards])
+        return begin + piece.start, end if piece.stop is None else begin + piece.stop
+
+    def _pieces(self, start: int, stop: int) -> Queue:
+        pieces = []
+        while start < stop:
+            place = int(np.searchsorted(self._bounds, start, "right")) - 1
+            whole_until = int(np.searchsorted(self._bounds, stop, "right")) - 1
+            begin, end = self._bounds[place : place + 2].tolist()
+            if start == begin and whole_until > place:
+                pieces.append(Piece(place, whole_until - place))
+            else:
+                pieces.append(Piece(place, start=start - begin, stop=stop - begin if stop < end else None))
+            start = self._span(pieces[-1])[1]
+        return pieces

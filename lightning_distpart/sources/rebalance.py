@@ -1,0 +1,103 @@
+"""Class shares for a stream."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import islice
+from numbers import Real
+from operator import itemgetter
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from lightning_distpart.arguments import one_of
+from lightning_distpart.order.keys import random_fractions
+from lightning_distpart.sources.columns import as_weights
+
+_BLOCK = 256
+
+
+class Rebalance:
+    """Brings a `Stream`'s classes to the wanted shares in one pass, without knowing their frequencies beforehand.
+
+    Args:
+        label: A function from a raw sample to its class, or the key or index of the field that holds it.
+        proportions: A dict from class to share. The default is equal shares of the classes met so far.
+        method: ``"under"`` only leaves samples out, ``"over"`` only repeats them, and ``"hybrid"`` does both.
+        rate: For ``"hybrid"``, the samples that come out for each that goes in. The default is 1.
+    """
+
+    def __init__(
+        self,
+        label: Callable[[Any], Hashable] | str | int,
+        proportions: Mapping[Any, float] | None = None,
+        *,
+        method: Literal["under", "over", "hybrid"] = "under",
+        rate: float | None = None,
+    ) -> None:
+        if not (callable(label) or isinstance(label, str | int)):
+            raise TypeError(f"label must be a function of a sample, or the key of its class, not {label!r}.")
+        self._label = label if callable(label) else itemgetter(label)
+        self._method = one_of("method", method, ("under", "over", "hybrid"))
+        if rate is not None and method != "hybrid":
+            raise ValueError(f"rate={rate!r} needs method='hybrid'; with {method!r} the shares alone set the length.")
+        if rate is not None and not (isinstance(rate, Real) and 0 < rate < math.inf):
+            raise ValueError(f"rate must be a positive number, not {rate!r}.")
+        self._rate = 1.0 if rate is None else float(rate)
+        self._shares: dict[Hashable, float] | None = None
+        if proportions is not None:
+            if not hasattr(proportions, "items"):
+                raise TypeError(f"proportions must be a dict from class to share, not a {type(proportions).__name__}.")
+            given = {_plain(name): share for name, share in proportions.items()}
+            shares = as_weights("proportions", list(given.values()), each="class")
+            self._shares = dict(zip(given, shares.tolist(), strict=True))
+
+    def _description(self) -> str:
+        shares = "equal shares" if self._shares is None else ", ".join(sorted(map(repr, self._shares.items())))
+        return f"{self._method}, rate {self._rate}, {shares}"
+
+    def _apply(self, samples: Iterator[Any], key: int) -> Iterator[Any]:
+        """Work in blocks. Each class is topped up to its share of all that is out so far, so errors do not add up."""
+        seen, given, done = Counter[Hashable](), Counter[Hashable](), 0
+        while block := list(islice(samples, _BLOCK)):
+            labels = [_plain(self._label(sample)) for sample in block]
+            present = Counter(labels)
+            seen.update(present)
+            targets = self._targets(seen)
+            rates = {name: self._bounded((targets[name] - given[name]) / n) for name, n in present.items()}
+            # Each class adds its rate to a running sum that starts at random, and a sample goes out at each whole step.
+            sums = dict(zip(present, random_fractions(key, done + np.arange(len(present))).tolist(), strict=True))
+            for sample, name in zip(block, labels, strict=True):
+                whole, sums[name] = divmod(sums[name] + (rates[name] if targets[name] else 0), 1)
+                given[name] += int(whole)
+                # The original goes last, since a transform may change it in place.
+                yield from (copy.copy(sample) for _ in range(int(whole) - 1))
+                if whole:
+                    yield sample
+            done += len(block)
+
+    def _targets(self, seen: "Counter[Hashable]") -> dict[Hashable, float]:
+        if self._shares is not None and (unknown := [name for name in seen if name not in self._shares]):
+            raise ValueError(
+                f"The stream has the class {unknown[0]!r}, but proportions name only {list(self._shares)[:5]}. "
+                "Give each class a share; 0 leaves it out."
+            )
+        shares = {name: 1.0 if self._shares is None else self._shares[name] for name in seen}
+        scales = [seen[name] / share for name, share in shares.items() if share] or [0.0]
+        if self._method == "hybrid":
+            scales = [self._rate * seen.total() / (math.fsum(shares.values()) or 1.0)]
+        scale = max(scales) if self._method == "over" else min(scales)
+        return {name: share * scale for name, share in shares.items()}
+
+    def _bounded(self, rate: float) -> float:
+        return max(rate, 1.0) if self._method == "over" else max(min(rate, 1.0) if self._method == "under" else rate, 0)
+
+
+def _plain(label: Any) -> Hashable:
+    # A tensor is hashed by its address, so each would be a class of its own.
+    label = label.item() if isinstance(label, torch.Tensor | np.ndarray | np.generic) else label
+    if label is None or label != label:
+        raise ValueError(f"A label is missing ({label}). Filter such samples out, or give them a class.")
+    return label  # type: ignore[no-any-return]

@@ -1,0 +1,81 @@
+"""Streams whose samples are their own ids."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from lightning_distpart import PartitionedLoader, Stream
+from tests.toys import ids_of, joined
+
+
+class Counting(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return iter(range(self.size))
+
+
+class SplitsByWorker(Counting):
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(range(info.id, self.size, info.num_workers) if info else range(self.size))
+
+
+class Shuffling(Counting):
+    """Shuffles as it goes, with all three global generators and the epoch that it is told."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        left = list(range(self.size))
+        while left:
+            place = random.randrange(99) + np.random.randint(99) + int(torch.randint(99, ()))
+            yield left.pop(place % len(left)) + 1000 * self.epoch
+
+
+def noisy(number):
+    return torch.tensor([number, torch.rand(()).item(), np.random.rand(), random.random()], dtype=torch.float64)
+
+
+def write_shards(sizes):
+    """Real JSON Lines files, which hold the ids 0, 1, 2, ... between them."""
+    paths, ids = [Path(f"shard-{number:02}.jsonl").absolute() for number in range(len(sizes))], itertools.count()
+    for path, size in zip(paths, sizes, strict=True):
+        path.write_text("".join(json.dumps({"id": next(ids)}) + "\n" for _ in range(size)))
+    return paths
+
+
+def read_shard(path):
+    with open(path.with_name("opened.log"), "a") as log:
+        print(path.name, file=log)
+    with open(path) as lines:
+        yield from (json.loads(line)["id"] for line in lines)
+
+
+def opened():
+    """The shards opened since the last call."""
+    log = Path("opened.log")
+    names = log.read_text().split() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return sorted(names)
+
+
+def sharded(paths, **options):
+    return Stream.from_shards(paths, read_shard, **options)
+
+
+def ranks_of(make_source, world_size, **options):
+    return [PartitionedLoader(make_source(), rank=rank, world_size=world_size, **options) for rank in range(world_size)]
+
+
+def epoch_of(ranks, steps=None):
+    return joined([[ids_of(batch) for batch in itertools.islice(loader, steps)] for loader in ranks])

@@ -10,7 +10,7 @@ from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import ResumeError, StreamError
 from lightning_distpart.loading.feeds.base import Setting
 from lightning_distpart.loading.feeds.pool import Job
-from lightning_distpart.loading.feeds.raw import Finisher, sample_id, samples_of, skip
+from lightning_distpart.loading.feeds.raw import Finisher, isolated, sample_id, samples_of, skip
 from lightning_distpart.order.shards import Piece, Queue, one_by_one
 from lightning_distpart.sources.stream import Stream
 
@@ -94,7 +94,7 @@ class LaneReader:
 
     def _open(self, piece: Piece) -> _Open:
         origin = piece.first if self._stream._shards is None else int(self._order[piece.first])
-        return _Open(piece, origin, self._numbered(piece, origin))
+        return _Open(piece, origin, isolated(self._numbered(piece, origin)))
 
     def _numbered(self, piece: Piece, origin: int) -> Iterator[tuple[int, Any]]:
         stream = self._stream

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import default_collate, get_worker_info
@@ -26,41 +26,51 @@ from lightning_distpart.loading.seeding import (
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.sources.stream import Stream
 
+Item = TypeVar("Item")
 _BURST_SECONDS = 0.005
-_LARGEST_BURST = 4096
+_FIRST_BURST, _LARGEST_BURST = 16, 4096
 _PLACE_BITS = 40
 
 
 def samples_of(stream: Stream, setting: Setting, pass_number: int, shard: int | None) -> Iterator[Any]:
-    """Return one pass over the stream or a shard, rebalanced and shuffled: a function of the seed and these numbers."""
+    """Yield one pass over the stream or a shard, rebalanced and shuffled: a function of the seed and these numbers.
+
+    It seeds the global generators, so it must be read through `isolated`.
+    """
     key = derive_key(setting.seed, "stream", pass_number, -1 if shard is None else shard)
-    return chain.from_iterable(_bursts(stream, pass_number, shard, key, setting.training))
+    seed_generators(seeds_from_key(key))
+    reading.key = None
+    try:
+        yield from stream._arranged(stream._raw(pass_number, shard), key, training=setting.training)
+    except Exception as error:
+        raise StreamError(f"Reading {stream._name(shard)} failed with {_named(error)}") from error
 
 
-def _bursts(stream: Stream, pass_number: int, shard: int | None, key: int, training: bool) -> Iterator[list[Any]]:
-    """Read a few milliseconds' worth at a time, because it is slow to swap the generators for each sample."""
-    samples, states, size = None, None, 16
+def isolated(items: Iterator[Item], *, samples_in_each: int = 1) -> Iterator[Item]:
+    """Give an iterator global generators of its own, and hide from it which worker it is in."""
+    return chain.from_iterable(_bursts(items, samples_in_each))
+
+
+def _bursts(items: Iterator[Item], samples_in_each: int) -> Iterator[list[Item]]:
+    """Read a few milliseconds' worth at a time, because it is slow to swap the generators for each item."""
+    states, size = None, max(_FIRST_BURST // samples_in_each, 1)
     while True:
-        burst, failure, began = list[Any](), None, time.perf_counter()
+        burst, failure, began = list[Item](), None, time.perf_counter()
         with generators_preserved(), _outside_any_worker():
+            if states is not None:
+                set_generator_states(states)
             try:
-                if samples is None:
-                    seed_generators(seeds_from_key(key))
-                    reading.key = None
-                    samples = stream._arranged(stream._raw(pass_number, shard), key, training=training)
-                else:
-                    set_generator_states(states)
-                burst.extend(islice(samples, size))
+                burst.extend(islice(items, size))
             except Exception as error:
                 failure = error
             states = generator_states() if len(burst) == size else None
         took = time.perf_counter() - began
         yield burst
         if failure is not None:  # only now, so that it does not depend on how far this reader looked ahead
-            raise StreamError(f"Reading {stream._name(shard)} failed with {_named(failure)}") from failure
+            raise failure
         if states is None:
             return
-        size = max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST))
+        size = max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST // samples_in_each))
 
 
 @contextmanager

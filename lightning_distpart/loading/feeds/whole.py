@@ -11,7 +11,7 @@ from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import RankMismatchError, ResumeError
 from lightning_distpart.loading.feeds.base import Services, Setting, Step
 from lightning_distpart.loading.feeds.pool import Call, Job, Ticket
-from lightning_distpart.loading.feeds.raw import Finisher, samples_of, skip
+from lightning_distpart.loading.feeds.raw import Finisher, isolated, samples_of, skip
 from lightning_distpart.loading.state import read_count
 from lightning_distpart.order.steps import Layout, evaluation_steps, share
 from lightning_distpart.sources.foreign import is_hugging_face_stream
@@ -62,23 +62,24 @@ class WholeReader:
         self._setting, self._place, self._lane, self._compared = setting, start, lane, compared
         self._finisher, self._dropped = Finisher(job, setting), 0
         self._key = self._finisher.key(0 if setting.endless else start.pass_number)
-        self._answers = self._own_steps()
+        self._answers = isolated(self._own_steps(), samples_in_each=setting.layout.batch_size)
 
     def __call__(self, _: None) -> tuple[Any, Cut]:
-        return next(self._answers, None) or (None, Cut(self._place, dropped=self._dropped))
+        samples, cut = next(self._answers, None) or ([], Cut(self._place, dropped=self._dropped))
+        if not samples:
+            return None, cut
+        samples = self._finisher.transformed(samples, cut.positions, self._key)
+        return self._finisher.collated(samples, cut.positions, self._key), cut
 
-    def _own_steps(self) -> Iterator[tuple[Any, Cut]]:
+    def _own_steps(self) -> Iterator[tuple[list[Any], Cut]]:
         setting, mark_before = self._setting, None
         for step, samples in enumerate(self._steps()):
             turn = (step - self._lane) % setting.lanes
             mark = fingerprint((samples[0], samples[-1])) if self._compared and turn in (0, setting.lanes - 1) else None
             if turn == 0:
                 first, mine = self._place.position - len(samples), _my_share(setting, len(samples))
-                positions, batch = range(first + mine.start, first + mine.stop), None
-                if mine:
-                    kept = self._finisher.transformed(samples[mine.start : mine.stop], positions, self._key)
-                    batch = self._finisher.collated(kept, positions, self._key)
-                yield batch, Cut(self._place, positions, mark, mark_before, len(samples))
+                positions = range(first + mine.start, first + mine.stop)
+                yield samples[mine.start : mine.stop], Cut(self._place, positions, mark, mark_before, len(samples))
             mark_before = mark
 
     def _steps(self) -> Iterator[list[Any]]:

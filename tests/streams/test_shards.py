@@ -131,7 +131,7 @@ def test_a_presplit_stream_keeps_its_order_and_ends_with_the_shortest(workers):
 
 SOURCES = {
     "shards": lambda paths: sharded(paths, shuffle_buffer=8, transform=noisy),
-    "few shards": lambda paths: sharded([paths[0], paths[2], paths[7]], shuffle_buffer=4, transform=noisy),
+    "few shards": lambda paths: sharded([paths[4], paths[2], paths[7]], shuffle_buffer=4, transform=noisy),
     "sizes": lambda paths: sharded(paths, sizes=UNEVEN, shuffle_buffer=8, transform=noisy),
     "repeat": lambda paths: sharded(paths, on_exhausted="repeat", shuffle_buffer=4, transform=noisy),
     "steps": lambda paths: sharded(paths, steps_per_epoch=5, transform=noisy),

@@ -17,7 +17,10 @@ from lightning_distpart.errors import (
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
 from lightning_distpart.loading.seeding import sample_seed
+from lightning_distpart.loading.tokens import token_weight
 from lightning_distpart.sources.balanced import Balanced
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.multitask import MultiTask, Task
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
@@ -28,10 +31,12 @@ from lightning_distpart.trainer.datamodule import PartitionedDataModule
 __all__ = [
     "AuditError",
     "Balanced",
+    "Bucketed",
     "DataLeakError",
     "DatasetDistributedNondeterministic",
     "DatasetLocallyNondeterministic",
     "DistributedWeightedSampler",
+    "MultiTask",
     "PartitionAudit",
     "PartitionWarning",
     "PartitionedDataModule",
@@ -44,9 +49,11 @@ __all__ = [
     "ShardOverlapError",
     "Stream",
     "StreamError",
+    "Task",
     "UnevenStepsError",
     "Uniform",
     "Weighted",
     "sample_seed",
     "testing",
+    "token_weight",
 ]

@@ -1,7 +1,9 @@
 """Checks of plain arguments, shared by every floor."""
 
+import math
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,3 +37,22 @@ def one_of(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def check_batch_sizes(batch_size: int | None, global_batch_size: int | None) -> None:
+    if batch_size is not None and global_batch_size is not None:
+        raise ValueError(
+            f"Got both batch_size={batch_size} and global_batch_size={global_batch_size}. "
+            "Give batch_size for each device, or global_batch_size for all together."
+        )
+    for name, value in (("batch_size", batch_size), ("global_batch_size", global_batch_size)):
+        if value is not None:
+            whole_number(name, value, minimum=1)
+
+
+def positive_number(name: str, value: Any, *, or_infinite: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not float(value) > 0 or (math.isinf(value) and not or_infinite):
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)

@@ -34,6 +34,11 @@ from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.probes import probe
 from lightning_distpart.loading.reseeding import read_from_seed, reseeded_generators
 from lightning_distpart.loading.seeding import generators_preserved
+from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.base import Source
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.sources.stream import Stream
 
 __all__ = [
     "DatasetDistributedNondeterministic",
@@ -173,36 +178,61 @@ def assert_source_conforms(
     It restores at every step, so give it a few batches' worth of data. ``make_source`` returns a new one at each call.
     """
 
+    logged: set[str] = set()
+
     def loaders(world_size: int, workers: int = 0) -> list[PartitionedLoader]:
         options: dict[str, Any] = {"global_batch_size": global_batch_size, "world_size": world_size, "seed": seed}
         made = [
-            PartitionedLoader(make_source(), rank=rank, num_workers=workers, collate_fn=_digests, **options)
+            PartitionedLoader(_digesting(make_source()), rank=rank, num_workers=workers, collate_fn=_digests, **options)
             for rank in range(world_size)
         ]
         for loader in made:
             loader.sampler.ledger.logged = logged
         return made
 
-    logged: set[str] = set()
-    alone = loaders(1)
-    expected = [_global_batches(alone) for _ in range(3)]
-    for world_size, workers in [(1, 0), (1, 2), *((world_size, 0) for world_size in world_sizes)]:
-        ranks = loaders(world_size, workers)
-        for epoch in range(2):
-            _require(_global_batches(ranks), expected[epoch], f"Epoch {epoch} on {world_size} ranks, {workers} workers")
-    for step, world_size in zip(range(len(expected[1]) + 1), itertools.cycle(world_sizes)):
-        stopped, resumed = loaders(world_sizes[0]), loaders(world_size)
+    same_on_any_layout = _keeps_global_batches(as_source(make_source()))
+    for world_size in world_sizes:
+        reference = loaders(1 if same_on_any_layout else world_size)
+        expected = [_global_batches(reference) for _ in range(3)]
+        for workers in (0, 2) if world_size == world_sizes[0] else (0,):
+            ranks = loaders(world_size, workers)
+            for epoch in range(2):
+                _require(
+                    _global_batches(ranks), expected[epoch], f"Epoch {epoch} on {world_size} ranks, {workers} workers"
+                )
+        ranks = loaders(world_size)
+        _global_batches(ranks)
+        _require(_global_batches(pickle.loads(pickle.dumps(ranks))), expected[1], "A pickled loader's next epoch")
+        stopped = loaders(world_sizes[0] if same_on_any_layout else world_size)
         _global_batches(stopped)
-        _global_batches(stopped, step)
-        if any(loader.state_dict() != stopped[0].state_dict() for loader in stopped):
-            raise AuditError(f"After step {step} the ranks' states differ.")
-        for loader in resumed:
-            loader.load_state_dict(json.loads(json.dumps(stopped[0].state_dict())))
-        _require(_global_batches(resumed, whole=False), expected[1][step:], f"An epoch resumed after step {step}")
-        _require(_global_batches(resumed), expected[2], f"The epoch after one resumed after step {step}")
-    ranks = loaders(world_sizes[0])
-    _global_batches(ranks)
-    _require(_global_batches(pickle.loads(pickle.dumps(ranks))), expected[1], "A pickled loader's next epoch")
+        passes = [iter(loader) for loader in stopped]
+        for step in range(len(expected[1]) + 1):
+            if any(loader.state_dict() != stopped[0].state_dict() for loader in stopped):
+                raise AuditError(f"After step {step} the ranks' states differ.")
+            for loader in (resumed := loaders(world_size)):
+                loader.load_state_dict(json.loads(json.dumps(stopped[0].state_dict())))
+            _require(_global_batches(resumed, whole=False), expected[1][step:], f"An epoch resumed after step {step}")
+            _require(_global_batches(resumed), expected[2], f"The epoch after one resumed after step {step}")
+            for batches in passes:
+                next(batches, None)
+
+
+def _keeps_global_batches(source: Source) -> bool:
+    if isinstance(source, MultiTask):
+        return all(task.batch_size is None and _keeps_global_batches(task.source) for task in source.tasks.values())
+    if isinstance(source, Stream) and (source._presplit or source._shards is not None):
+        raise TypeError("Shards and presplit streams need real ranks. Run them in a Trainer with PartitionAudit.")
+    return not isinstance(source, Bucketed)
+
+
+def _digesting(source: Any) -> Any:
+    """Have tasks leave the collating to the loader."""
+    if isinstance(source, MultiTask):
+        source = copy.copy(source)
+        source.tasks = {name: copy.copy(task) for name, task in source.tasks.items()}
+        for task in source.tasks.values():
+            task.collate_fn = None
+    return source
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
@@ -228,12 +258,19 @@ def _digests(samples: list[Any]) -> list[bytes]:
     return [fingerprint(sample) for sample in samples]
 
 
-def _global_batches(ranks: list[PartitionedLoader], steps: int | None = None, *, whole: bool = True) -> list[Any]:
-    shards = [list(itertools.islice(loader, steps)) for loader in ranks]
+def _samples_in(batch: Any) -> list[Any]:
+    if not isinstance(batch, Mapping):
+        return batch  # type: ignore[no-any-return]
+    tasks = batch["task"] if isinstance(batch["task"], list) else itertools.repeat(batch["task"])
+    return list(zip(tasks, batch["batch"], strict=False))
+
+
+def _global_batches(ranks: list[PartitionedLoader], *, whole: bool = True) -> list[Any]:
+    shards = [[_samples_in(batch) for batch in loader] for loader in ranks]
     counts = {len(shard) for shard in shards}
     if len(counts) > 1:
         raise UnevenStepsError(f"The ranks take from {min(counts)} to {max(counts)} steps.")
-    if whole and steps is None and ranks[0].sampler.length() not in (None, *counts):
+    if whole and ranks[0].sampler.length() not in (None, *counts):
         raise AuditError(f"The loader's length is {len(ranks[0])}, but it delivers {len(shards[0])} batches.")
     return [list(itertools.chain(*step)) for step in zip(*shards, strict=True)]
 
@@ -242,6 +279,6 @@ def _require(actual: list[Any], expected: list[Any], subject: str) -> None:
     for step, (ours, theirs) in enumerate(itertools.zip_longest(actual, expected)):
         if ours != theirs:
             raise AuditError(
-                f"{subject} differs from an unbroken run on one device, at its step {step}. Each sample must depend "
+                f"{subject} differs from an unbroken run without workers, at its step {step}. Each sample must depend "
                 "on nothing but its index, the epoch, the global generators and sample_seed()."
             )

@@ -1,5 +1,6 @@
 """What one rank observes of one loader. Ranks exchange these, and every check is a function of them."""
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -39,6 +40,7 @@ class Sampling:
     wrapped: bool = False
     """Whether Lightning deals out the user's sampler."""
     split_twice: bool = False
+    mixes_samples: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,18 @@ class Opening:
     """Of the dataset beneath any Subsets."""
 
 
+@dataclass
+class TasksSeen:
+    """From the ``"task"`` field of the batches."""
+
+    turns: "Counter[Hashable]" = field(default_factory=Counter)
+    """Steps, or samples where tasks share a batch."""
+    samples: "Counter[Hashable]" = field(default_factory=Counter)
+    head: list[Hashable] = field(default_factory=list)
+    order: int = 0
+    mixed: bool = False
+
+
 @dataclass(frozen=True)
 class Consumed:
     """What a rank has taken from a loader in one epoch."""
@@ -102,6 +116,7 @@ class Consumed:
     lost: str | None
     """Why the ids could not be followed."""
     id_error: str | None
+    tasks: "TasksSeen"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ CHECKS = (
     "reshuffle",
     "padding",
     "replicas",
+    "tasks",
 )
 Status = Literal["passed", "failed", "warning", "not checked"]
 _COLUMNS = ("epoch", "loader", "rank", "steps", "seen", "unique", "repeated", "dropped", "overlap")
@@ -69,6 +70,18 @@ class RankCounts:
 
 
 @dataclass(frozen=True)
+class TaskCounts:
+    """One task over all ranks. Shares count steps, or samples where tasks share a batch."""
+
+    task: Any
+    wanted: float | None
+    actual: float
+    samples: int
+    passes: float | None
+    """The samples, as a multiple of the task's size."""
+
+
+@dataclass(frozen=True)
 class LoaderReport:
     """One pass over one loader."""
 
@@ -79,6 +92,7 @@ class LoaderReport:
     ranks: list[RankCounts] = field(default_factory=list)
     estimated: bool = False
     """Whether unique, repeated and overlap come from a sample of the ids."""
+    tasks: list[TaskCounts] = field(default_factory=list)
 
 
 @dataclass(repr=False)
@@ -101,18 +115,31 @@ class AuditReport:
         return asdict(self)
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2)
+        return json.dumps(self.to_dict(), indent=2, default=str)
 
     def __repr__(self) -> str:
         if not self.passes:
             return "Nothing has been audited yet."
-        return "\n\n".join([_text_table(self._counts()), _text_table(self._verdicts()), *self._messages()])
+        return "\n\n".join([*map(_text_table, self._tables()), *self._messages()])
 
     def _repr_html_(self) -> str:
         if not self.passes:
             return f"<p>{self!r}</p>"
         notes = "".join(f"<p>{html.escape(message)}</p>" for message in self._messages())
-        return _html_table(self._counts()) + _html_table(self._verdicts()) + notes
+        return "".join(map(_html_table, self._tables())) + notes
+
+    def _tables(self) -> list[list[Sequence[str]]]:
+        return [rows for rows in (self._counts(), self._tasks(), self._verdicts()) if len(rows) > 1]
+
+    def _tasks(self) -> list[Sequence[str]]:
+        rows: list[Sequence[str]] = [("epoch", "loader", "task", "wanted", "actual", "samples", "passes")]
+        for entry in self.passes:
+            for task in entry.tasks:
+                wanted = "-" if task.wanted is None else f"{task.wanted:.1%}"
+                passes = "-" if task.passes is None else f"{task.passes:.2f}"
+                cells = (entry.epoch, entry.loader, task.task, wanted, f"{task.actual:.1%}", task.samples, passes)
+                rows.append(list(map(str, cells)))
+        return rows
 
     def _messages(self) -> list[str]:
         return [f"{verdict.status.capitalize()}: {verdict.detail}" for verdict in self.findings]

@@ -2,17 +2,18 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from lightning_distpart.audit.batches import SampleId, as_ids, count_samples, ids_from, sample_fingerprints
 from lightning_distpart.audit.fingerprint import Fields, field_fingerprints
 from lightning_distpart.audit.idsets import Bitmap, Sketch
-from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Sampling
+from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Sampling, TasksSeen
 
 _HEAD_SAMPLES = 256
 _HEAD_OF_BATCH = 64
 _BACKLOG = 8192
+_MOST_TASKS = 10_000
 
 
 class Tally:
@@ -40,6 +41,7 @@ class Tally:
         self._contents: dict[int, Fields] = {}
         self._backlog: list[Hashable] = []
         self._index_backlog: list[Any] = []
+        self._tasks = TasksSeen()
         self._lost: str | None = None
         self._id_error: str | None = None
 
@@ -48,6 +50,8 @@ class Tally:
         count = count_samples(batch, self._sampling.batch_size) if ids is None else len(ids)
         self._seen += count
         self._largest_batch = max(self._largest_batch, count)
+        if isinstance(batch, Mapping) and "task" in batch:
+            self._note_tasks(as_ids(batch["task"]), count)
         if self._has_peers:
             self._order = zlib.crc32(ascii(ids).encode(), self._order)
             if self.steps.bit_count() <= 1:  # ever further apart, since a large batch is slow to digest
@@ -77,6 +81,7 @@ class Tally:
             complete=final and (self.passes > 0 if length is None else self.steps >= length),
             lost=self._lost,
             id_error=self._id_error,
+            tasks=self._tasks,
         )
 
     def _identify(self, batch: Any, indices: list[Any] | None) -> list[Hashable] | None:
@@ -94,6 +99,18 @@ class Tally:
             )
             return None
         return as_ids(self._to_root(indices)) if self._identification == "root indices" else indices
+
+    def _note_tasks(self, names: list[Hashable], count: int) -> None:
+        tasks = self._tasks
+        if self._sampling.mixes_samples or len(set(names)) != 1:
+            tasks.mixed = True
+            tasks.turns.update(names if len(tasks.turns) < _MOST_TASKS else ())
+            tasks.samples = tasks.turns
+        elif names[0] in tasks.turns or len(tasks.turns) < _MOST_TASKS:
+            tasks.turns[names[0]] += 1
+            tasks.samples[names[0]] += count * (tasks.samples is not tasks.turns)
+            tasks.order = zlib.crc32(ascii(names[0]).encode(), tasks.order)
+            tasks.head += names[:1] * (self.steps < _HEAD_SAMPLES)
 
     def _extend_head(self, batch: Any, ids: list[Hashable] | None) -> None:
         if self._head_samples >= _HEAD_SAMPLES and self.steps >= max(4, 2 * self._sampling.workers):

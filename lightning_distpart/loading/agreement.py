@@ -34,6 +34,10 @@ class Team:
     def __init__(self, size: int) -> None:
         self._alone = size == 1
 
+    @classmethod
+    def everyone(cls) -> "Team":
+        return cls(dist.get_world_size() if in_process_group() else 1)
+
     @property
     def is_alone(self) -> bool:
         return self._alone or not in_process_group() or dist.get_world_size() == 1

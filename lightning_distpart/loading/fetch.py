@@ -72,10 +72,7 @@ class Fetcher(Dataset[Any]):
         self.needs_seeds = runs_user_code or collate_fn is not default_collate
 
     def __getitem__(self, request: Request) -> Any:
-        if request.epoch != self._epoch:  # a persistent worker has its own copy of the dataset
-            self._epoch = request.epoch
-            announce_epoch(self.dataset, request.epoch)
-        indices = indices_beneath_subsets(self.dataset, request.indices)
+        indices = self._beneath(request.indices, request.epoch)
         if self._tensors is not None and self._collate is default_collate:
             numbers = np.array(indices)
             rows = torch.from_numpy(numbers + len(self._leaf) * (numbers < 0))  # a Subset may count from the end
@@ -92,6 +89,17 @@ class Fetcher(Dataset[Any]):
             raise RuntimeError("The dataset or collate_fn raised StopIteration, which would cut the epoch.") from error
         finally:
             reading.key = outer_key
+
+    def samples(self, indices: list[int], epoch: int, seeds: list[list[int]] | None) -> list[Any]:
+        """Read without collating. The caller looks after the model's generators."""
+        indices = self._beneath(indices, epoch)
+        return self._read(indices, seeds) if seeds else [self._leaf[index] for index in indices]
+
+    def _beneath(self, indices: list[int], epoch: int) -> list[Any]:
+        if epoch != self._epoch:  # a persistent worker has its own copy of the dataset
+            self._epoch = epoch
+            announce_epoch(self.dataset, epoch)
+        return indices_beneath_subsets(self.dataset, indices)
 
     def _read(self, indices: list[Any], seeds: list[list[int]]) -> list[Any]:
         prepare = seed_generators if self._seeds_reads else set_key_alone

@@ -19,11 +19,14 @@ from torch.utils.data import (
 
 from lightning_distpart.audit.batches import as_ids
 from lightning_distpart.audit.observations import Sampling
+from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import _StridedSampler
 from lightning_distpart.loading.schedule import IndexSchedule
 from lightning_distpart.sources.base import IndexedSource, Source
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.stock import runs_as
 from lightning_distpart.sources.uniform import Uniform
 
 Unwrap = Callable[[Any], Any]
@@ -46,16 +49,13 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     if not isinstance(loader, DataLoader):
         return Sampling(type(loader).__name__, length=length_of(loader), batch_size=2**31), None
     basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
-    if isinstance(schedule := loader.sampler, FeedSchedule):
-        # Its workers' turns are not the stream's own, and its ranks end together by themselves.
-        name, length = type(schedule.source).__name__, basics["length"]
-        facts: dict[str, Any] = {"has_ids": schedule.has_true_ids(), "repeats": schedule.repeats()}
-        return Sampling(name, length=length, steady=True, batch_size=loader.batch_size, drops_tail=True, **facts), None
+    if isinstance(loader.sampler, FeedSchedule):
+        return _describe_fed(loader.sampler, basics["length"])
     if not is_map_style(loader):
         return Sampling(type(loader.dataset).__name__, batch_size=loader.batch_size, **basics), None
     size, batches = length_of(loader.dataset), loader.batch_sampler
     ours = isinstance(loader, PartitionedLoader)
-    plain_batches = ours or batches is None or _runs_as(batches, BatchSampler)
+    plain_batches = ours or batches is None or runs_as(batches, BatchSampler)
     sampler = loader.sampler if ours or batches is None else getattr(batches, "sampler", None)
     if plain_batches:
         sampling, chosen = _describe_sampler(sampler, size, unwrap)
@@ -64,7 +64,7 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
         sampling, chosen = _describe_unknown(batches, size), None
         sampling, drops_tail = replace(sampling, place=sampling.place or _place(sampler)), True
     # Another iterator may skip, reorder or checkpoint the sampler's indices.
-    own_iterator = not _runs_as(loader, PartitionedLoader if ours else DataLoader) or (
+    own_iterator = not runs_as(loader, PartitionedLoader if ours else DataLoader) or (
         type(loader)._get_iterator is not DataLoader._get_iterator
     )
     return replace(
@@ -76,6 +76,25 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
         batch_size=None if batches is None else loader.batch_size or 2**31,
         **basics,
     ), chosen
+
+
+def _describe_fed(schedule: FeedSchedule, length: int | None) -> tuple[Sampling, Sized | None]:
+    """Its workers' turns are not the stream's own, and its ranks end together by themselves."""
+    source, layout = schedule.source, schedule.placement.layout()
+    sampling = Sampling(
+        type(source).__name__,
+        has_ids=schedule.has_true_ids(),
+        length=length,
+        steady=True,
+        batch_size=2**31 if schedule.sizes_its_own_batches else layout.batch_size,
+        place=(layout.rank, layout.world_size),
+        repeats=schedule.repeats(),
+        drops_tail=True,
+        mixes_samples=isinstance(schedule, MultiTaskSchedule) and schedule.source._mix == "sample",
+    )
+    if isinstance(source, Bucketed):
+        return replace(sampling, indexed=True, size=len(source.dataset)), range(len(source.dataset))
+    return sampling, None
 
 
 def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
@@ -91,7 +110,7 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
     elif isinstance(sampler, _StridedSampler):
         sampling, chosen = _describe_source(sampler._source)
         sampling, inner = replace(sampling, name=name, seed=sampler.seed), range(sampler._source.num_samples)
-    elif _runs_as(sampler, DistributedSampler):
+    elif runs_as(sampler, DistributedSampler):
         inner = chosen = range(len(sampler.dataset))
         sampling = Sampling(name, steady=True, repeats=False, draws=len(inner), seed=sampler.seed)
     else:
@@ -103,12 +122,12 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
 def _describe_undivided(sampler: Any, size: int | None) -> tuple[Sampling, Sized | None]:
     chosen: Any
     listed = isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor)
-    if listed or _runs_as(sampler, SubsetRandomSampler):
+    if listed or runs_as(sampler, SubsetRandomSampler):
         chosen = as_ids(sampler if listed else sampler.indices)
         repeats = len(set(chosen)) < len(chosen)
-    elif _runs_as(sampler, WeightedRandomSampler):
+    elif runs_as(sampler, WeightedRandomSampler):
         chosen, repeats = None, sampler.replacement
-    elif _runs_as(sampler, RandomSampler) or _runs_as(sampler, SequentialSampler):
+    elif runs_as(sampler, RandomSampler) or runs_as(sampler, SequentialSampler):
         chosen = range(len(sampler.data_source))
         repeats = getattr(sampler, "replacement", False) or len(sampler) > len(chosen)
     else:
@@ -138,8 +157,3 @@ def _place(sampler: Any) -> tuple[int, int] | None:
     rank = getattr(sampler, "rank", None)
     size = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
     return (rank, size) if isinstance(rank, int) and isinstance(size, int) else None
-
-
-def _runs_as(value: Any, kind: Any) -> bool:
-    """Whether the value is of this class, and has not replaced its iteration."""
-    return isinstance(value, kind) and type(value).__iter__ is kind.__iter__

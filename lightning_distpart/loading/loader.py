@@ -9,6 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.loading.feeds.bucketed import BucketedSchedule
+from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
 from lightning_distpart.loading.feeds.pool import Pool, Server
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.feeds.streams import StreamSchedule
@@ -26,12 +28,19 @@ from lightning_distpart.loading.schedule import IndexSchedule, Schedule, Schedul
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import IndexedSource
+from lightning_distpart.sources.base import IndexedSource, MapSource
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.wrappers import announce_epoch
 
 _PASSED_ON = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
-_SCHEDULES: dict[type, Any] = {IndexedSource: IndexSchedule, Stream: StreamSchedule}
+_SCHEDULES: dict[type, Any] = {
+    IndexedSource: IndexSchedule,
+    Stream: StreamSchedule,
+    Bucketed: BucketedSchedule,
+    MultiTask: MultiTaskSchedule,
+}
 
 
 class PartitionedLoader(DataLoader[Any]):
@@ -111,7 +120,7 @@ class PartitionedLoader(DataLoader[Any]):
             )
             batch_sampler = ScheduledBatches(schedule, batch_size, drop_last)
         super().__init__(
-            self.source.dataset if isinstance(self.source, IndexedSource) else self.source,  # type: ignore[arg-type]
+            self.source.dataset if isinstance(self.source, MapSource) else self.source,  # type: ignore[arg-type]
             batch_sampler=batch_sampler,
             num_workers=num_workers,
             collate_fn=collate_fn,
@@ -137,12 +146,12 @@ class PartitionedLoader(DataLoader[Any]):
         return self.sampler.placement.layout().world_size
 
     @property
-    def global_batch_size(self) -> int:
-        return self.sampler.placement.layout().global_batch_size
+    def global_batch_size(self) -> int | None:
+        return None if self.sampler.sizes_its_own_batches else self.sampler.placement.layout().global_batch_size
 
     @property
-    def batch_size(self) -> int:
-        return self.sampler.placement.layout().batch_size
+    def batch_size(self) -> int | None:
+        return None if self.sampler.sizes_its_own_batches else self.sampler.placement.layout().batch_size
 
     @batch_size.setter
     def batch_size(self, _: int | None) -> None:
@@ -220,7 +229,11 @@ class PartitionedLoader(DataLoader[Any]):
 
     def _new_pool(self, schedule: FeedSchedule, on_launch: Callable[[Any], None]) -> Pool:
         server = Server(self.source.dataset, schedule.jobs(self.collate_fn, self.seed_samples))
-        return Pool(server, self.num_workers, partial(_launch, self._options(as_only_worker=True), on_launch))
+        return Pool(
+            server,
+            self.num_workers,
+            partial(_launch, self._options(as_only_worker=isinstance(self.source, Stream)), on_launch),
+        )
 
     def _options(self, *, as_only_worker: bool = False) -> dict[str, Any]:
         """Return the arguments of the DataLoader that does the work."""

@@ -23,15 +23,15 @@ _PROBES = 16
 _MOST_OBJECTS = 2000
 
 
-def probe_loader(loader: DataLoader[Any], *, keyed: bool) -> tuple[Probes, Probes]:
+def probe_loader(loader: DataLoader[Any], *, keyed: bool, tasks: dict[Any, Any] | None = None) -> tuple[Probes, Probes]:
     """Probe the loader's dataset, and the one beneath its Subsets. ``keyed`` says that `sample_seed` has a key.
 
     A loader with workers is probed in one: its dataset may open files at the first read, which must follow the fork.
     """
-    job = _Job(loader.dataset, keyed)
+    job = _Job(loader.dataset if tasks is None else _ByTask(tasks), keyed)
     try:
         if not loader.num_workers:
-            with _private_generators_preserved(loader.dataset):
+            with _private_generators_preserved(job.dataset):
                 return job[0]
         in_worker: Any = DataLoader(
             job,
@@ -46,7 +46,7 @@ def probe_loader(loader: DataLoader[Any], *, keyed: bool) -> tuple[Probes, Probe
         (probes,) = in_worker
         return probes  # type: ignore[no-any-return]
     except Exception as error:
-        failure = Probes(size=len(loader.dataset), failure=_could_not_read(error))  # type: ignore[arg-type]
+        failure = Probes(size=len(job.dataset), failure=_could_not_read(error))  # type: ignore[arg-type]
         return failure, failure
 
 
@@ -83,6 +83,22 @@ def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = 
     return replace(probes, varies_by_index=varies)
 
 
+class _ByTask:
+    """The datasets of a mixture as one, with keys of a task's name and an index."""
+
+    def __init__(self, datasets: dict[Any, Any]) -> None:
+        self._datasets = datasets
+
+    def __len__(self) -> int:
+        return sum(map(len, self._datasets.values()))
+
+    def __getitem__(self, key: tuple[Any, int]) -> Any:
+        return self._datasets[key[0]][key[1]]
+
+    def keys(self) -> list[tuple[Any, int]]:
+        return [(name, i) for name, dataset in self._datasets.items() for i in spread_indices(len(dataset))[::5]]
+
+
 class _Job(Dataset[tuple[Probes, Probes]]):
     def __init__(self, dataset: Any, keyed: bool) -> None:
         self.dataset, self._keyed = dataset, keyed
@@ -91,7 +107,8 @@ class _Job(Dataset[tuple[Probes, Probes]]):
         return 1
 
     def __getitem__(self, _: int) -> tuple[Probes, Probes]:
-        probes, root = probe(self.dataset, keyed=self._keyed), beneath_subsets(self.dataset)
+        keys = self.dataset.keys() if isinstance(self.dataset, _ByTask) else None
+        probes, root = probe(self.dataset, keyed=self._keyed, indices=keys), beneath_subsets(self.dataset)
         if root is self.dataset:
             return probes, probes
         try:

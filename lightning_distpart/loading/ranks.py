@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from lightning_distpart.arguments import whole_number
+from lightning_distpart.arguments import check_batch_sizes, whole_number
 from lightning_distpart.order.steps import Layout
 
 
@@ -33,17 +33,6 @@ def resolve_rank(rank: int | None, world_size: int | None, *, size_name: str = "
     return rank, world_size
 
 
-def check_batch_sizes(batch_size: int | None, global_batch_size: int | None) -> None:
-    if batch_size is not None and global_batch_size is not None:
-        raise ValueError(
-            f"Got both batch_size={batch_size} and global_batch_size={global_batch_size}. "
-            "Give batch_size for each device, or global_batch_size for all together."
-        )
-    for name, value in (("batch_size", batch_size), ("global_batch_size", global_batch_size)):
-        if value is not None:
-            whole_number(name, value, minimum=1)
-
-
 @dataclass(frozen=True)
 class Placement:
     """The rank and batch size as the user gave them, which may leave some to be found after the launch."""
@@ -59,7 +48,10 @@ class Placement:
         if self.batch_size is not None:
             return Layout(rank, world_size, int(self.batch_size))
         if self.global_batch_size is None:
-            raise ValueError("No batch size. Give batch_size for each device, or global_batch_size for all together.")
+            raise ValueError(
+                "No batch size. Give batch_size for each device, global_batch_size for all together, "
+                "or a DataModule's eval_batch_size if only evaluation lacks one."
+            )
         each, left_over = divmod(int(self.global_batch_size), world_size)
         if left_over:
             nearest = " or ".join(str(count * world_size) for count in (each, each + 1) if count)

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,8 @@ from lightning_distpart.sources.base import IndexedSource, Source
 class Schedule(DistributedSampler[int], ABC):
     """The sampler of a `PartitionedLoader`. Being a `DistributedSampler` keeps Lightning from sharding it again."""
 
+    sizes_its_own_batches = False
+
     def __init__(
         self,
         source: Source,
@@ -30,10 +33,16 @@ class Schedule(DistributedSampler[int], ABC):
         drop_last: bool,
         frozen: bool,
         workers: int,
+        task: str | int | None = None,
     ) -> None:
         if not training:
             source._require_exact_evaluation()
-        self.source, self.placement, self.workers = source, placement, workers
+        self.source, self.given_placement, self.workers = source, placement, workers
+        self.placement = (
+            replace(placement, batch_size=1, global_batch_size=None) if self.sizes_its_own_batches else placement
+        )
+        self.task = task
+        """Its name, if this is part of a mixture."""
         self.seed, self.training, self.drop_last = seed, training, drop_last
         self.frozen = frozen
         """Whether every epoch has the first one's order, as ``overfit_batches`` asks."""
@@ -48,7 +57,7 @@ class Schedule(DistributedSampler[int], ABC):
     @property
     def runs_on(self) -> bool:
         """Whether an epoch goes on in the data where the last one stopped."""
-        return False
+        return self.training and self.task is not None
 
     @abstractmethod
     def length(self) -> int | None:
@@ -187,8 +196,7 @@ class IndexSchedule(Schedule):
         return Cursor(epoch, steps * self.placement.layout().global_batch_size)
 
     def why_uneven(self) -> str | None:
-        steps = self.steps_from(0)
-        return steps.layout.why_uneven(f"{steps.size} samples") if steps.uneven else None
+        return self.steps_from(0).why_uneven()
 
     def report_tail(self, cursor: Cursor) -> None:
         steps = self.steps_from(cursor.position)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_distpart.order.keys import Ints, derive_key, random_bits
+from lightning_distpart.order.keys import Bits, Ints, derive_key, random_bits
 from lightning_distpart.order.permutation import Permutation
 
 # From one seed, torch and NumPy would draw the same numbers. The last is for `sample_seed`.
@@ -49,7 +49,7 @@ def position_seeds(seed: int, purpose: str, epoch: int, positions: Ints) -> NDAr
     return seeds
 
 
-def stream_seeds(key: int, ids: Ints) -> NDArray[np.uint32]:
+def stream_seeds(key: int | Bits, ids: Ints) -> NDArray[np.uint32]:
     """Return seeds of shape (len(ids), 4), quickly even for one batch. Ids that share their high half never collide."""
     keys = random_bits(key, (ids[:, None] >> 32) * len(_GENERATORS) + np.arange(len(_GENERATORS)))
     seeds = ids[:, None].astype(np.uint32)

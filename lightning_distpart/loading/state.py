@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 OnDataChange = Literal["raise", "warn", "restart"]
 DATA_CHANGE_POLICIES = get_args(OnDataChange)
 # When one of these changes, a feed's location means nothing any more.
-_SHAPES = {"source", "presplit", "shards", "sizes", "on_exhausted"}
+_SHAPES = {"source", "presplit", "shards", "sizes", "on_exhausted", "mix", "lengths", "max_tokens"}
 
 
 class Cursor(NamedTuple):
@@ -82,22 +82,30 @@ class Bookmark:
         cursor = Cursor(epoch, 0)
         if self.epoch_finished:
             cursor = Cursor(epoch, position, ended=True) if size is None else Cursor(epoch, int(size))
-        if (position == 0 or self.epoch_finished) and not (runs_on and location is not None):
+        between_epochs = position == 0 or self.epoch_finished
+        reshaped = None in (size, saved.get("num_samples")) and _is_reshaped(saved, current, changed)
+        if between_epochs and not (runs_on and location is not None):
             outcome = "No epoch was under way, so the next one uses the new data."
-        elif on_data_change == "raise":
+        elif on_data_change == "raise" and not between_epochs:
             raise ResumeError(
                 f"Cannot resume at {'sample' if location is None else 'step'} {position} of epoch {epoch}, because "
                 f"the data has changed: {changes}. "
                 "Restore what changed, or pass on_data_change='restart' to start that epoch again, "
                 "or on_data_change='warn' to go on from the same position in the new order."
             )
-        elif on_data_change == "restart" or (None in (size, saved.get("num_samples")) and _SHAPES & set(changed)):
+        elif on_data_change == "restart" or reshaped:
             outcome = f"Epoch {epoch + self.epoch_finished} starts {'afresh' if self.epoch_finished else 'again'}."
         else:
             cursor = self.cursor if size is None else Cursor(epoch, min(position, int(size)))
-            outcome = f"The rest of epoch {epoch} may repeat or miss samples."
+            outcome = f"The rest of {'this pass' if runs_on else f'epoch {epoch}'} may repeat or miss samples."
         warnings.warn(f"The data has changed since it was saved: {changes}. {outcome}", PartitionWarning, stacklevel=3)
         return cursor
+
+
+def _is_reshaped(saved: Identity, current: Identity, changed: list[str]) -> bool:
+    """A task's facts are named "task: fact". One that was added or removed does not disturb the others."""
+    kept_tasks = {name.rpartition(": ")[0] for name in saved.keys() & current.keys()}
+    return any(task in kept_tasks and fact in _SHAPES for task, _, fact in (name.rpartition(": ") for name in changed))
 
 
 def damaged(fault: str) -> ResumeError:

@@ -45,7 +45,7 @@ class Blend:
 
     def __init__(self, counts: Ints, key: int) -> None:
         self._keys = random_bits(key, np.arange(64))
-        groups = np.flatnonzero(counts)
+        groups, self._size = np.flatnonzero(counts), len(counts)
         self._groups = groups[np.argsort(random_bits(self._keys[:1], groups))]
         self._bounds = np.concatenate([[0], np.cumsum(counts[self._groups])])
 
@@ -53,20 +53,42 @@ class Blend:
         """Return each position's group, and the number of earlier positions of that group."""
         ordinals = positions
         low, high = np.zeros_like(positions), np.full_like(positions, len(self._groups))
-        for depth in range(1, (len(self._groups) - 1).bit_length() + 1):
-            middle = (low + high + 1) // 2
-            total = self._bounds[high] - self._bounds[low]
-            left = self._bounds[middle] - self._bounds[low]
-            left_is_smaller = 2 * left <= total
-            # A single group has no right half; a divisor of 1 keeps the arithmetic defined, and it is left as it is.
+        for depth in self._depths():
+            middle, total, smaller, left_is_smaller, keys = self._halves(low, high, depth)
+            in_smaller, within_half = _split(ordinals, smaller, total, keys)
             splits = middle < high
-            smaller = np.maximum(np.minimum(left, total - left), 1)
-
-            in_smaller, within_half = _split(ordinals, smaller, total, random_bits(self._keys[depth : depth + 1], low))
             goes_left = (in_smaller == left_is_smaller) | ~splits
             ordinals = np.where(splits, within_half, ordinals)
             low, high = np.where(goes_left, low, middle), np.where(goes_left, middle, high)
         return self._groups[low], ordinals
+
+    def counts_before(self, position: int) -> Ints:
+        """Return how many of the positions before this one each group has."""
+        places = np.arange(len(self._groups))
+        low, high, before = np.zeros_like(places), np.full_like(places, len(places)), np.full_like(places, position)
+        for depth in self._depths():
+            middle, total, smaller, left_is_smaller, keys = self._halves(low, high, depth)
+            in_smaller, within_half = _split(np.minimum(before, total - 1), smaller, total, keys)
+            of_smaller = np.where(before == total, smaller, np.where(in_smaller, within_half, before - within_half))
+            goes_left = places < middle
+            before = np.where(
+                middle < high, np.where(goes_left == left_is_smaller, of_smaller, before - of_smaller), before
+            )
+            low, high = np.where(goes_left, low, middle), np.where(goes_left, middle, high)
+        counts = np.zeros(self._size, dtype=np.int64)
+        counts[self._groups] = before
+        return counts
+
+    def _depths(self) -> range:
+        return range(1, (len(self._groups) - 1).bit_length() + 1)
+
+    def _halves(self, low: Ints, high: Ints, depth: int) -> tuple[Ints, Ints, Ints, NDArray[np.bool_], Bits]:
+        middle = (low + high + 1) // 2
+        total = self._bounds[high] - self._bounds[low]
+        left = self._bounds[middle] - self._bounds[low]
+        # A single group has no right half; a divisor of 1 keeps the arithmetic defined, and it is left as it is.
+        smaller = np.maximum(np.minimum(left, total - left), 1)
+        return middle, total, smaller, 2 * left <= total, random_bits(self._keys[depth : depth + 1], low)
 
 
 def _split(positions: Ints, count: Ints, total: Ints, keys: Bits) -> tuple[NDArray[np.bool_], Ints]:

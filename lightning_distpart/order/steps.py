@@ -76,6 +76,9 @@ class Steps:
     def num_samples(self) -> int:
         return self.full * self.layout.batch_size + sum(map(len, self.short))
 
+    def why_uneven(self) -> str | None:
+        return self.layout.why_uneven(f"{self.size} samples") if self.uneven else None
+
     def position_after(self, count: int) -> int:
         """Return where the epoch goes on after ``count`` steps. The last step takes the dropped tail with it."""
         if count >= len(self):

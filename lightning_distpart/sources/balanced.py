@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from lightning_distpart.order.blend import Blend, Quotas
-from lightning_distpart.order.keys import Floats, Ints, Order, derive_key, random_bits
+from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
 from lightning_distpart.order.permutation import permute_each
 from lightning_distpart.sources.base import Identity, IndexedSource, digest
-from lightning_distpart.sources.columns import as_classes, as_weights
+from lightning_distpart.sources.columns import as_classes, as_shares
 
 
 class Balanced(IndexedSource):
@@ -22,7 +22,11 @@ class Balanced(IndexedSource):
     def __init__(self, dataset: Any, labels: Any, *, proportions: Any = None, num_samples: int | None = None) -> None:
         super().__init__(dataset, num_samples)
         classes, codes = as_classes(labels, self._size)
-        shares = _class_shares(proportions, classes)
+        shares = (
+            np.ones(len(classes))
+            if proportions is None
+            else as_shares("proportions", proportions, classes, each="class")
+        )
         self._quotas = Quotas(shares, self._num_samples)
         self._members = np.argsort(codes, kind="stable")
         self._class_sizes = np.bincount(codes)
@@ -52,17 +56,3 @@ class Balanced(IndexedSource):
             return self._members[self._class_starts[classes] + members]
 
         return order
-
-
-def _class_shares(proportions: Any, classes: list[Any]) -> Floats:
-    if proportions is None:
-        return np.ones(len(classes))
-    if hasattr(proportions, "items"):  # a dict or a Series
-        by_label = dict(proportions.items())
-        known = set(classes)
-        if unknown := [label for label in by_label if label not in known]:
-            raise ValueError(f"proportions name {unknown[:5]}, which no sample has. The labels include {classes[:5]}.")
-        if absent := [label for label in classes if label not in by_label]:
-            raise ValueError(f"proportions are missing the labels {absent[:5]}. Give each a share; 0 leaves it out.")
-        proportions = [by_label[label] for label in classes]
-    return as_weights("proportions", proportions, len(classes), each="class")

@@ -34,6 +34,10 @@ class Source(ABC):
         return self._identity()
 
     @abstractmethod
+    def _known_size(self) -> int | None:
+        """Return the samples in one pass, if that is known beforehand."""
+
+    @abstractmethod
     def _why_not_for_evaluation(self) -> str | None:
         """Return why this source cannot give each sample once, or None if it can."""
 
@@ -42,12 +46,33 @@ class Source(ABC):
             raise ValueError(f"{reason}, so it cannot give exact evaluation. Pass the dataset itself, or a Subset.")
 
 
-class IndexedSource(Source):
+class MapSource(Source):
+    """A source that reads a dataset by index."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._size = indexable_length(dataset)
+
+    @cached_property
+    def _selection(self) -> Identity:
+        """A split that differs between ranks, or after a restart, has the same size but other indices."""
+        indices = subset_indices(self.dataset)
+        known = indices is not None and indices.dtype.kind in "iu"
+        return {"subset": digest(np.asarray(indices, dtype=np.int64))} if known else {}
+
+    def _require_unchanged_size(self) -> None:
+        if len(self.dataset) != self._size:
+            raise ValueError(
+                f"The dataset had {self._size} samples when its source was made, and has {len(self.dataset)} now. "
+                "Make a new source and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
+            )
+
+
+class IndexedSource(MapSource):
     """A source whose epoch is ``num_samples`` indices into a dataset."""
 
     def __init__(self, dataset: Any, num_samples: int | None) -> None:
-        self.dataset = dataset
-        self._size = indexable_length(dataset)
+        super().__init__(dataset)
         self._num_samples = self._size if num_samples is None else whole_number("num_samples", num_samples, minimum=1)
 
     @property
@@ -64,22 +89,11 @@ class IndexedSource(Source):
         """Whether an epoch may hold a sample several times."""
         return self._num_samples > self._size
 
+    def _known_size(self) -> int:
+        return self._num_samples
+
     def _sizes(self) -> Identity:
         return {"size": self._size, "num_samples": self._num_samples, **self._selection}
-
-    @cached_property
-    def _selection(self) -> Identity:
-        """A split that differs between ranks, or after a restart, has the same size but other indices."""
-        indices = subset_indices(self.dataset)
-        known = indices is not None and indices.dtype.kind in "iu"
-        return {"subset": digest(np.asarray(indices, dtype=np.int64))} if known else {}
-
-    def _require_unchanged_size(self) -> None:
-        if len(self.dataset) != self._size:
-            raise ValueError(
-                f"The dataset had {self._size} samples when its source was made, and has {len(self.dataset)} now. "
-                "Make a new source and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
-            )
 
 
 def indexable_length(dataset: Any) -> int:

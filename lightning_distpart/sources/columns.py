@@ -31,6 +31,18 @@ def as_weights(name: str, values: Any, length: int | None = None, *, each: str =
     return weights if 1e-100 < highest < 1e100 else weights / highest
 
 
+def as_shares(name: str, values: Any, keys: list[Any], *, each: str) -> Floats:
+    """Return a share for each key, from a dict or Series by key, or from a list in order."""
+    if hasattr(values, "items"):
+        by_key, known = dict(values.items()), set(keys)
+        if unknown := [key for key in by_key if key not in known]:
+            raise ValueError(f"{name} name {unknown[:5]}, but there is no such {each}. There are {keys[:5]}.")
+        if absent := [key for key in keys if key not in by_key]:
+            raise ValueError(f"{name} are missing {absent[:5]}. Give each {each} a share; 0 leaves it out.")
+        values = [by_key[key] for key in keys]
+    return as_weights(name, values, len(keys), each=each)
+
+
 def as_counts(name: str, values: Any, length: int, *, each: str) -> Ints:
     """Return a new array of whole numbers, none negative and not all zero."""
     counts = as_weights(name, values, length, each=each)

@@ -5,14 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import islice
-from numbers import Real
 from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from lightning_distpart.arguments import one_of
+from lightning_distpart.arguments import one_of, positive_number
 from lightning_distpart.order.keys import random_fractions
 from lightning_distpart.sources.columns import as_weights
 
@@ -43,9 +42,7 @@ class Rebalance:
         self._method = one_of("method", method, ("under", "over", "hybrid"))
         if rate is not None and method != "hybrid":
             raise ValueError(f"rate={rate!r} needs method='hybrid'; with {method!r} the shares alone set the length.")
-        if rate is not None and not (isinstance(rate, Real) and 0 < rate < math.inf):
-            raise ValueError(f"rate must be a positive number, not {rate!r}.")
-        self._rate = 1.0 if rate is None else float(rate)
+        self._rate = 1.0 if rate is None else positive_number("rate", rate)
         self._shares: dict[Hashable, float] | None = None
         if proportions is not None:
             if not hasattr(proportions, "items"):

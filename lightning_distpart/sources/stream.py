@@ -143,6 +143,9 @@ class Stream(Source):
             facts["shard list"] = fingerprint([_without_folders(shard) for shard in self._shards]).hex()
         return facts
 
+    def _known_size(self) -> int | None:
+        return None if self._sizes is None else int(self._sizes.sum())
+
     def _why_not_for_evaluation(self) -> str | None:
         if self._rebalance is not None:
             return "A rebalanced Stream draws at random"

@@ -7,16 +7,17 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_distpart.arguments import flag, function, one_of, whole_number
+from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, whole_number
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.ranks import check_batch_sizes
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
 from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten, for_each_source, single_source
+from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, Progress
 from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor
@@ -99,6 +100,7 @@ class PartitionedDataModule(LightningDataModule):
         self.__tracker: ProgressTracker | None = None
         self.__loaded: Progress | None = None
         self.__loader_without_trainer: PartitionedLoader | None = None
+        self.__patches: Patches | None = None
         self.__shared_seed: int | None = None
         self.__logged: set[str] = set()
         self.__check_given_data()
@@ -164,6 +166,7 @@ class PartitionedDataModule(LightningDataModule):
             self.__tracker = ProgressTracker(trainer)
         self.__shared_seed = None
         supervisor = Supervisor(trainer, self.__tracker if fitting else None)
+        self.__patches = supervisor.patches
         supervisor.patches.wrap(self, "setup", self._set_up_together)
         if fitting and self.__lacks("val") and not internals.has_validation_step(trainer):
             internals.hide_val_dataloader(trainer)  # before Lightning warns that it is unused
@@ -179,6 +182,8 @@ class PartitionedDataModule(LightningDataModule):
         self.__shared_seed = team.gather(_lightning_seed())[0]
         if trainer.training and self.__lacks("val"):
             internals.hide_val_dataloader(trainer)
+        if trainer.training and isinstance(self.train, MultiTask) and self.__patches is not None:
+            internals.find_unused_parameters(self.__patches, trainer)  # a task leaves the others' heads unused
         for split in _SPLITS_USED[internals.entry_point(trainer)]:
             unused = split == "val" and trainer.training and not trainer.enable_validation
             with team.failing_together():

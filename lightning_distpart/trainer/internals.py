@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -36,6 +37,18 @@ def callbacks_of(trainer: Trainer) -> list[Any]:
 def set_callbacks(trainer: Trainer, callbacks: list[Any]) -> None:
     # A new list, because Lightning may be looping over the old one.
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def replicates_with_ddp(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, DDPStrategy) and not isinstance(trainer.strategy, DeepSpeedStrategy)
+
+
+def find_unused_parameters(patches: Patches, trainer: Trainer) -> None:
+    """Have DDP look for parameters that a step leaves unused, unless the user has made a choice."""
+    options = getattr(trainer.strategy, "_ddp_kwargs", {})
+    if replicates_with_ddp(trainer) and "find_unused_parameters" not in options and not options.get("static_graph"):
+        options["find_unused_parameters"] = True
+        patches.on_undo(partial(options.pop, "find_unused_parameters"))
 
 
 def overfits(trainer: Trainer) -> bool:

@@ -27,7 +27,9 @@ def _datasets_among(data: Any) -> list[bool]:
 def single_source(data: Any) -> Any:
     is_dict_of_datasets = isinstance(data, Mapping) and 0 not in data
     if is_dict_of_datasets or any(_datasets_among(data)):
-        raise TypeError(f"train takes one dataset, not a {type(data).__name__} of them. Join them with ConcatDataset.")
+        raise TypeError(
+            f"train takes one dataset, not a {type(data).__name__} of them. Use MultiTask or ConcatDataset."
+        )
     return data
 
 

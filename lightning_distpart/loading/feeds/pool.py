@@ -63,6 +63,7 @@ class Pool:
         self.jobs, self.lanes = server.jobs, max(workers, 1)
         self._server, self._launch = server, launch if workers else None
         self._slots = _Slots(self.lanes)
+        self.next_lane = cycle(range(self.lanes)).__next__
         self._answers: Iterator[Any] | None = None
 
     def submit(self, lane: int, call: Call) -> Ticket:

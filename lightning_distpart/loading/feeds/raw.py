@@ -108,9 +108,9 @@ class Finisher:
 
     def transformed(self, samples: list[Any], ids: Sequence[int], key: int, *, sharded: bool = False) -> list[Any]:
         transform, results = self._stream._transform, list[Any]()
-        if transform is None:
+        if transform is None or not samples:
             return samples
-        with self._isolated():
+        with self.apart_from_the_model():
             try:
                 for sample, seeds in zip(samples, stream_seeds(key, np.array(ids, np.int64)).tolist(), strict=True):
                     self._prepare(seeds)
@@ -124,15 +124,15 @@ class Finisher:
     def collated(self, samples: list[Any], ids: Sequence[int], key: int) -> Any:
         if self._collate is default_collate:
             return default_collate(samples)
-        with self._isolated():
+        with self.apart_from_the_model():
             self._prepare(seeds_from_key(derive_key(key, "collate", ids[0], self._setting.layout.rank)))
             return self._collate(samples)
 
     @contextmanager
-    def _isolated(self) -> Iterator[None]:
+    def apart_from_the_model(self, *, needed: bool = True) -> Iterator[None]:
         outer_key = reading.key
         try:
-            with generators_preserved() if self._seeds and get_worker_info() is None else nullcontext():
+            with generators_preserved() if needed and self._seeds and get_worker_info() is None else nullcontext():
                 yield
         finally:
             reading.key = outer_key

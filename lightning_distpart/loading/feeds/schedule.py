@@ -23,7 +23,7 @@ class FeedSchedule(Schedule):
     """Tells a callback's look at the data, which other ranks may not take, from the Trainer's own pass."""
     _idle: tuple[Feed, Pool, Any] | None = None
     _recent: tuple[tuple[int, Cursor], ...] = ()
-    _ids: Any = ()
+    _ids: Any = None
 
     @abstractmethod
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]: ...
@@ -35,6 +35,13 @@ class FeedSchedule(Schedule):
     def repeats(self) -> bool:
         """Whether an epoch may hold one id several times."""
 
+    def next_feed(self, cursor: Cursor, services: Services, last: Any) -> Feed:
+        """Return the feed of an epoch that begins just where the last one's feed has stopped."""
+        return last  # type: ignore[no-any-return]
+
+    def steps_for_a_pass(self) -> float:
+        return (self.source._known_size() or 0) / self.placement.layout().global_batch_size
+
     def has_true_ids(self) -> bool:
         """Whether different ids mean different samples, on any ranks."""
         return True
@@ -44,7 +51,9 @@ class FeedSchedule(Schedule):
 
     def setting(self) -> Setting:
         lanes = max(self.workers, 1)
-        return Setting(self.placement.layout(), self.seed, self.training, self.drop_last, lanes, self.runs_on)
+        return Setting(
+            self.placement.layout(), self.seed, self.training, self.drop_last, lanes, self.runs_on, self.task
+        )
 
     def first_pass(self, cursor: Cursor) -> int:
         return cursor.epoch if self.training and not self.frozen else 0
@@ -70,8 +79,10 @@ class FeedSchedule(Schedule):
 
     def batches(self) -> Iterator[list[Any]]:
         """Yield the ids of the step that was just taken, for whoever watches the batch sampler."""
-        while True:
-            yield list(self._ids)
+        while self._ids is not None:
+            ids, self._ids = self._ids, None
+            yield list(ids)
+        raise TypeError(f"The batches of a {type(self.source).__name__} cannot be listed. Iterate its loader.")
 
     def run(self, pool: Pool, depth: int) -> Iterator[Any]:
         """Yield one epoch, with ``depth`` steps asked for ahead."""
@@ -102,11 +113,12 @@ class FeedSchedule(Schedule):
 
     def _feed_from(self, start: Cursor, pool: Pool, depth: int) -> Feed:
         idle, self._idle = self._idle, None
-        if idle is not None and idle[1] is pool and idle[2] is start.location:
-            return idle[0]
-        pool.forget_waiting_calls()
-        feed = self.open_feed(start, Services(pool, self.team(), self.ledger))
-        for _ in range(depth):
+        last = idle[0] if idle is not None and idle[1] is pool and idle[2] is start.location else None
+        services = Services(pool, self.team(), self.ledger)
+        if last is None:
+            pool.forget_waiting_calls()
+        feed = self.open_feed(start, services) if last is None else self.next_feed(start, services, last)
+        for _ in range(0 if feed is last else depth):
             feed.prefetch()
         return feed
 

@@ -42,10 +42,10 @@ class StreamSchedule(FeedSchedule):
 
     @property
     def runs_on(self) -> bool:
-        return self.source._steps_per_epoch is not None
+        return super().runs_on or self.source._steps_per_epoch is not None
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
-        return {None: Job(self.source, collate, seed_samples)}
+        return {self.task: Job(self.source, collate, seed_samples)}
 
     def open_feed(self, cursor: Cursor, services: Services) -> Feed:
         return open_stream(self.source, self.setting(), services, cursor.location, self.first_pass(cursor))

@@ -114,12 +114,7 @@ class WholeReader:
         self._dropped = len(held)
 
     def _open(self) -> Iterator[Any]:
-        stream, pass_number = self._stream, self._place.pass_number
-        if stream._shards is None:
-            return samples_of(stream, self._setting, pass_number, None)
-        return chain.from_iterable(
-            samples_of(stream, self._setting, pass_number, s) for s in range(len(stream._shards))
-        )
+        return whole_pass(self._stream, self._setting, self._place.pass_number)
 
     def _advance(self, size: int, *, in_this_pass: int) -> None:
         pass_number, offset, position = self._place
@@ -127,7 +122,7 @@ class WholeReader:
 
     def _require_samples(self, held: int) -> None:
         if not held and not self._place.offset:
-            raise ValueError(f"The stream is empty in pass {self._place.pass_number}. {EMPTY_REMEDY}")
+            raise empty_stream(self._place.pass_number)
 
     def _tail_sizes(self, left: int) -> list[int]:
         setting, layout, whole = self._setting, self._setting.layout, self._place.offset == 0
@@ -139,6 +134,17 @@ class WholeReader:
             raise layout.too_few_to_evaluate(left)
         steps = evaluation_steps(replace(layout, rank=0), left)
         return [steps.position_after(step + 1) - steps.position_after(step) for step in range(len(steps))]
+
+
+def whole_pass(stream: Stream, setting: Setting, pass_number: int) -> Iterator[Any]:
+    if stream._shards is None:
+        return samples_of(stream, setting, pass_number, None)
+    shards = stream._shard_order(setting.seed, pass_number, training=setting.training).tolist()
+    return chain.from_iterable(samples_of(stream, setting, pass_number, shard) for shard in shards)
+
+
+def empty_stream(pass_number: int) -> ValueError:
+    return ValueError(f"The stream is empty in pass {pass_number}. {EMPTY_REMEDY}")
 
 
 def _my_share(setting: Setting, size: int) -> range:
@@ -170,7 +176,7 @@ class WholeFeed:
         layout, ledger = self._setting.layout, self._services.ledger
         (batch, cut), notes = self._services.team.exchange(self._next_cut)
         if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
-            raise _mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
+            raise mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
         if cut.dropped:
             ledger.say(
                 layout.dropped_line(cut.dropped, cut.place.offset + cut.dropped), rank=layout.rank, dropped=cut.dropped
@@ -188,12 +194,12 @@ class WholeFeed:
         batch, cut = self._services.pool.result(self._pending.popleft())
         lost_count = not cut.size and cut.place != self._last_place
         if lost_count or (cut.size and self._setting.lanes > 1 and cut.mark_before != self._last_mark):
-            raise _mismatch(f"The workers of rank {self._setting.layout.rank}", cut.place.position)
+            raise mismatch(f"The workers of rank {self._setting.layout.rank}", cut.place.position)
         self._last_mark, self._last_place = cut.mark, cut.place
         return (batch, cut), (tuple(cut.place), cut.mark, cut.dropped)
 
 
-def _mismatch(readers: str, position: int) -> RankMismatchError:
+def mismatch(readers: str, position: int) -> RankMismatchError:
     return RankMismatchError(f"{readers} read different streams, by sample {position}. {SAME_STREAM_REMEDY}")
 
 

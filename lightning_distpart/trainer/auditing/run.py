@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_distpart.audit import pass_checks
@@ -109,8 +108,7 @@ class AuditRun:
 
     def _check_replicas(self) -> Verdict:
         trainer = self._trainer
-        replicated = isinstance(trainer.strategy, DDPStrategy) and not isinstance(trainer.strategy, DeepSpeedStrategy)
-        if not replicated or trainer.world_size == 1 or "replicas" in self._options.skip:
+        if not internals.replicates_with_ddp(trainer) or trainer.world_size == 1 or "replicas" in self._options.skip:
             return not_checked("the model has no whole replicas")
         checksums = {}
         for name, parameter in trainer.lightning_module.named_parameters():

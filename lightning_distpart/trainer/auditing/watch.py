@@ -18,12 +18,15 @@ from lightning_distpart.audit.observations import COMPARABLE, Consumed, Crossing
 from lightning_distpart.audit.overlap import Shard, check_overlap
 from lightning_distpart.audit.report import LoaderReport, RankCounts, Verdict
 from lightning_distpart.audit.tally import Tally, cross
+from lightning_distpart.audit.tasks import Wanted, check_same_task, count_tasks
 from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.inspection import describe, is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader, Pass
 from lightning_distpart.loading.probes import probe_loader
 from lightning_distpart.loading.tap import TappedLoader
+from lightning_distpart.sources.base import MapSource
 from lightning_distpart.sources.wrappers import indices_beneath_subsets
 from lightning_distpart.trainer import internals
 
@@ -45,7 +48,10 @@ class Watch:
         self.name, self.loader, self._trainer, self._options, self._training = name, loader, trainer, options, training
         self.team = Team(trainer.world_size)
         self.sampling, self.chosen = describe(loader, internals.sampler_inside_wrapper)
-        if not is_map_style(loader) or not self.sampling.size:
+        tasks = _indexed_tasks(getattr(loader, "sampler", None))
+        if tasks and not options.skip >= _NEED_PROBES:
+            probes = probe_loader(loader, keyed=True, tasks=tasks)
+        elif not is_map_style(loader) or not self.sampling.size:
             probes = (Probes(failure="only a map-style dataset with a length can be probed"),) * 2
         elif options.skip >= _NEED_PROBES:
             probes = (Probes(size=self.sampling.size, failure="skipped"),) * 2
@@ -107,6 +113,9 @@ class Watch:
             "peers": pass_checks.check_peers(name, self.openings, consumed),
             "coverage": pass_checks.check_coverage(name, shards, dropped, training=self._training),
         }
+        tasks = count_tasks(shards, _wanted_tasks(schedule))
+        if tasks:
+            checks["tasks"] = check_same_task(name, shards)
         if final and not self._training:
             checks["padding"] = pass_checks.check_padding(name, shards, crossing)
         shard_of = {shard.opening.shard: place for place, shard in enumerate(shards)}
@@ -117,7 +126,7 @@ class Watch:
             for opening, theirs in zip(self.openings, consumed, strict=True)
         ]
         trainer, estimated = self._trainer, crossing is not None and crossing.scale > 1
-        return LoaderReport(name, trainer.current_epoch, trainer.global_step, checks, ranks, estimated)
+        return LoaderReport(name, trainer.current_epoch, trainer.global_step, checks, ranks, estimated, tasks)
 
     def _empty_id_set(self) -> Bitmap | Sketch | None:
         if self.identification == "contents":
@@ -187,6 +196,18 @@ class StandIn:
             if late:
                 self._tally.record(batch, indices)
         self._tally.passes += 1
+
+
+def _indexed_tasks(schedule: Any) -> dict[Any, Any]:
+    tasks = schedule.source.tasks if isinstance(schedule, MultiTaskSchedule) else {}
+    return {name: task.source.dataset for name, task in tasks.items() if isinstance(task.source, MapSource)}
+
+
+def _wanted_tasks(schedule: Any) -> Wanted:
+    if not isinstance(schedule, MultiTaskSchedule):
+        return {}
+    shares = [None] * len(schedule.parts) if schedule.shares is None else schedule.shares.tolist()
+    return {part.task: (share, part.source._known_size()) for part, share in zip(schedule.parts, shares, strict=True)}
 
 
 def _alone(consumed: Consumed) -> Crossing:

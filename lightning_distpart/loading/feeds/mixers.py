@@ -1,0 +1,100 @@
+"""Feeds that give one task in a step."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lightning_distpart.loading.feeds.base import Feed, LazyLocation, Step
+from lightning_distpart.loading.feeds.menu import Menu
+
+_BLOCK = 4096
+Location = Mapping[str, Any] | None
+
+
+class Tasks:
+    """The tasks' feeds, which are opened at their first turn and outlive an epoch."""
+
+    def __init__(self, names: Sequence[Any], open_feed: Callable[[int], Feed], places: list[Location]) -> None:
+        self.names, self.places, self._open_feed = names, places, open_feed
+        self.asked = [0] * len(names)
+        """For each task, the steps that have been asked for and not taken."""
+        self._feeds: dict[int, Feed] = {}
+
+    def feed(self, task: int) -> Feed:
+        if task not in self._feeds:
+            self._feeds[task] = self._open_feed(task)
+        return self._feeds[task]
+
+
+class StepMixer:
+    def __init__(self, menu: Menu, tasks: Tasks) -> None:
+        self.tasks, self._menu, self._done = tasks, menu, menu.done
+        self._turns = self._all_turns()
+        self._coming: deque[int] = deque()
+        self._wanted = [0] * len(tasks.names)
+
+    def prefetch(self) -> None:
+        if (task := next(self._turns, None)) is None:
+            return
+        self._coming.append(task)
+        self._wanted[task] += 1
+        if self._wanted[task] > self.tasks.asked[task]:  # an epoch that was cut short may have asked already
+            self.tasks.asked[task] += 1
+            self.tasks.feed(task).prefetch()
+
+    def take(self) -> Step | None:
+        if not self._coming:
+            self.prefetch()
+        if not self._coming:
+            return None
+        task, tasks = self._coming.popleft(), self.tasks
+        step = tasks.feed(task).take()
+        assert step is not None, "a task in training never ends"
+        self._wanted[task] -= 1
+        tasks.asked[task] -= 1
+        self._done += 1
+        tasks.places[task] = step.location
+        location = LazyLocation(partial(self._menu.location, self._done, list(tasks.places)))
+        return _labelled(tasks.names[task], step, location)
+
+    def _all_turns(self) -> Iterator[int]:
+        for start in range(self._menu.done, self._menu.total, _BLOCK):
+            yield from self._menu.blend(np.arange(start, min(start + _BLOCK, self._menu.total)))[0].tolist()
+
+
+class EachInTurn:
+    """Evaluation: every task in full, one after another."""
+
+    def __init__(self, tasks: Tasks, first: int, *, as_list: bool) -> None:
+        self._tasks, self._task, self._as_list = tasks, first, as_list
+        self._ahead = 0
+
+    def prefetch(self) -> None:
+        if self._task < len(self._tasks.names):
+            self._ahead += 1
+            self._tasks.feed(self._task).prefetch()
+
+    def take(self) -> Step | None:
+        while self._task < len(self._tasks.names):
+            if (step := self._tasks.feed(self._task).take()) is not None:
+                self._ahead = max(self._ahead - 1, 0)
+                name = self._tasks.names[self._task]
+                location = LazyLocation(partial(_turn_location, self._task, step.location))
+                return _labelled(name, step, location, [name] * len(step.ids) if self._as_list else name)
+            self._task, ahead, self._ahead = self._task + 1, self._ahead, 0
+            for _ in range(ahead):
+                self.prefetch()
+        return None
+
+
+def _turn_location(task: int, place: Mapping[str, Any]) -> dict[str, Any]:
+    return {"task": task, "place": dict(place)}
+
+
+def _labelled(name: Any, step: Step, location: Mapping[str, Any], label: Any = None) -> Step:
+    # The name goes first: Lightning takes a batch's size from its first tensor, and warns of what follows.
+    batch = {"task": name if label is None else label, "batch": step.batch}
+    return Step(batch, [(name, id_) for id_ in step.ids], location)

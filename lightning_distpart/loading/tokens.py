@@ -1,0 +1,29 @@
+"""Weighting ranks by their tokens."""
+
+import math
+from numbers import Real
+
+import torch
+
+from lightning_distpart.loading.agreement import Team
+
+
+def token_weight(num_tokens: int | float | torch.Tensor) -> float:
+    """Return the factor that turns this rank's mean loss into its part of the mean over all the step's tokens.
+
+    DDP averages ranks equally, so a rank with few tokens would count for too much. With this factor the gradient is
+    that of one process on the joined batch. Every rank of the process group must call it in the same step.
+
+    >>> token_weight(90)
+    1.0
+    """
+
+    def count() -> tuple[float, float]:
+        tokens = num_tokens.item() if isinstance(num_tokens, torch.Tensor) and num_tokens.numel() == 1 else num_tokens
+        if not (isinstance(tokens, Real) and 0 <= tokens < math.inf):
+            raise ValueError(f"num_tokens must be one count of 0 or more, such as mask.sum(), not {num_tokens!r}.")
+        return float(tokens), float(tokens)
+
+    mine, counts = Team.everyone().exchange(count)
+    total = math.fsum(counts)
+    return mine * len(counts) / total if total else 1.0

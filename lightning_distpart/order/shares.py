@@ -1,0 +1,40 @@
+"""Tasks' shares of an epoch."""
+
+import math
+
+import numpy as np
+
+from lightning_distpart.order.keys import Floats, Ints
+
+_ONE = 2**24
+
+
+def by_temperature(sizes: Floats, temperature: float, size_cap: int | None) -> Floats:
+    capped = sizes if size_cap is None else np.minimum(sizes, size_cap)
+    # Rounded, because pow() may differ in its last bit between machines, and all ranks must get the same.
+    return np.array([float(f"{(size / capped.max()) ** (1 / temperature):.10g}") for size in capped.tolist()])
+
+
+def by_capacity(capacities: Floats, budget: float) -> Floats:
+    """From the smallest up, give each the lesser of its capacity and an equal part of what is left."""
+    given = np.zeros(len(capacities))
+    for done, task in enumerate(np.argsort(capacities, kind="stable").tolist()):
+        given[task] = min(capacities[task], budget / (len(capacities) - done))
+        budget -= given[task]
+    return given
+
+
+def apportion(shares: Floats, total: int, owed: Ints) -> tuple[Ints, Ints]:
+    """Return whole counts that sum to ``total``, and what each task is then owed, in units of 2**-24.
+
+    What is owed is carried on to the next epoch, so rounding never adds up and a tiny share gets its turn.
+    """
+    exact = shares / math.fsum(shares) * total
+    whole = np.floor(exact).astype(np.int64)
+    due = np.rint((exact - whole) * _ONE).astype(np.int64) + owed
+    counts = np.where(shares > 0, np.maximum(whole + due // _ONE, 0), 0)
+    while spare := total - int(counts.sum()):
+        able = np.flatnonzero(shares > 0 if spare > 0 else counts > 0)
+        remainders = (due - (counts - whole) * _ONE)[able] * np.sign(spare)
+        counts[able[np.argsort(-remainders, kind="stable")[: abs(spare)]]] += np.sign(spare)
+    return counts, due - (counts - whole) * _ONE

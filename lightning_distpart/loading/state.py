@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 OnDataChange = Literal["raise", "warn", "restart"]
 DATA_CHANGE_POLICIES = get_args(OnDataChange)
 # When one of these changes, a feed's location means nothing any more.
-_SHAPES = {"source", "presplit", "shards", "sizes", "on_exhausted", "mix", "lengths", "max_tokens"}
+_SHAPES = {"source", "presplit", "shards", "shard names", "sizes", "on_exhausted", "mix", "lengths", "max_tokens"}
 
 
 class Cursor(NamedTuple):
@@ -83,7 +83,7 @@ class Bookmark:
         if self.epoch_finished:
             cursor = Cursor(epoch, position, ended=True) if size is None else Cursor(epoch, int(size))
         between_epochs = position == 0 or self.epoch_finished
-        reshaped = None in (size, saved.get("num_samples")) and _is_reshaped(saved, current, changed)
+        reshaped = None in (size, saved.get("num_samples")) and is_reshaped(self.data, data)
         if between_epochs and not (runs_on and location is not None):
             outcome = "No epoch was under way, so the next one uses the new data."
         elif on_data_change == "raise" and not between_epochs:
@@ -102,8 +102,9 @@ class Bookmark:
         return cursor
 
 
-def _is_reshaped(saved: Identity, current: Identity, changed: list[str]) -> bool:
-    """A task's facts are named "task: fact". One that was added or removed does not disturb the others."""
+def is_reshaped(saved: Identity, current: Identity) -> bool:
+    """Whether a feed's location has lost its meaning. A task that was added or removed does not disturb the others."""
+    changed = [name for name in {**saved, **current} if saved.get(name) != current.get(name)]  # a task's: "task: fact"
     kept_tasks = {name.rpartition(": ")[0] for name in saved.keys() & current.keys()}
     return any(task in kept_tasks and fact in _SHAPES for task, _, fact in (name.rpartition(": ") for name in changed))
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import islice
@@ -12,10 +13,12 @@ import numpy as np
 import torch
 
 from lightning_distpart.arguments import one_of, positive_number
+from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import random_fractions
 from lightning_distpart.sources.columns import as_weights
 
 _BLOCK = 256
+_LARGEST_QUIET_GAP = 0.1
 
 
 class Rebalance:
@@ -70,10 +73,22 @@ class Rebalance:
                 whole, sums[name] = divmod(sums[name] + (rates[name] if targets[name] else 0), 1)
                 given[name] += int(whole)
                 # The original goes last, since a transform may change it in place.
-                yield from (copy.copy(sample) for _ in range(int(whole) - 1))
+                yield from (copy.deepcopy(sample) for _ in range(int(whole) - 1))
                 if whole:
                     yield sample
             done += len(block)
+        wanted = self._shares or dict.fromkeys(seen, 1.0)
+        gaps = (
+            abs(given[name] / (given.total() or 1) - share / math.fsum(wanted.values()))
+            for name, share in wanted.items()
+        )
+        if done and max(gaps) > _LARGEST_QUIET_GAP:
+            warnings.warn(
+                "Rebalance missed a class's share by more than 10 points. Each class must occur all through the "
+                "stream, or through each shard.",
+                PartitionWarning,
+                stacklevel=2,
+            )
 
     def _targets(self, seen: "Counter[Hashable]") -> dict[Hashable, float]:
         if self._shares is not None and (unknown := [name for name in seen if name not in self._shares]):

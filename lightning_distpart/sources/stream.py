@@ -176,6 +176,8 @@ class Stream(Source):
             _tell_epoch(opened := without_single_node_check(opened(self._shards[shard])), pass_number)
         elif callable(opened) and not isinstance(opened, Iterable):
             _tell_epoch(opened := without_single_node_check(opened()), pass_number)
+        if isinstance(opened, str | bytes | Mapping):
+            raise TypeError(f"it returned one {type(opened).__name__}; it must yield samples")
         return iter(opened)
 
     def _arranged(self, raw: Iterator[Any], key: int, *, training: bool) -> Iterator[Any]:

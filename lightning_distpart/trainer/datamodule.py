@@ -251,8 +251,12 @@ class PartitionedDataModule(LightningDataModule):
         )
         loader.sampler.ledger.logged = self.__logged  # a reloaded loader does not say the same again
         if self.trainer is not None and isinstance(loader.sampler, FeedSchedule):
-            loader.sampler.is_peek = functools.partial(internals.in_users_hook, self.trainer)
+            loader.sampler.is_peek = functools.partial(_is_peek, self.trainer, mode)
         return loader
+
+
+def _is_peek(trainer: Trainer, mode: str) -> bool:
+    return internals.in_users_hook(trainer) if internals.is_running(trainer) else mode == "eval"
 
 
 def _lightning_seed() -> int:

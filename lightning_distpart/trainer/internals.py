@@ -79,7 +79,7 @@ def current_hook(trainer: Trainer) -> str:
 
 
 def in_users_hook(trainer: Trainer) -> bool:
-    return is_running(trainer) and current_hook(trainer).startswith(("on_", "setup"))
+    return current_hook(trainer).startswith(("on_", "setup"))
 
 
 def forget_interrupted_hook(trainer: Trainer) -> None:

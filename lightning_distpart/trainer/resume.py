@@ -12,7 +12,7 @@ from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.schedule import Schedule
-from lightning_distpart.loading.state import Cursor
+from lightning_distpart.loading.state import Cursor, is_reshaped
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.saved import Progress, find_progress
 
@@ -85,6 +85,8 @@ class ProgressTracker:
         cursor, validation = Cursor(counted.epochs_ended, 0), "not started"
         if self._progress is not None and self._progress.bookmark.cursor.epoch == cursor.epoch:
             cursor, validation = self._progress.bookmark.cursor, self._progress.validation
+            if cursor.location is not None and is_reshaped(self._progress.bookmark.data, loader.source._identity()):
+                cursor = Cursor(cursor.epoch, 0)  # the loader was reloaded with other data
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches, validation)

@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from lightning_distpart import Balanced, PartitionedLoader, Rebalance, Stream, Uniform, Weighted, testing
+from lightning_distpart import (
+    Balanced,
+    Bucketed,
+    MultiTask,
+    PartitionedLoader,
+    Rebalance,
+    Stream,
+    Uniform,
+    Weighted,
+    testing,
+)
 from tests.streams.parts import Shuffling, noisy
 from tests.toys import Noisy, flat, ids_of, joined
 
@@ -119,20 +129,25 @@ def test_streams_conform(name):
     testing.assert_source_conforms(lambda: STREAMS[name](SIZE))
 
 
-def saved_streams():
+def saved_feeds():
     shards = {"shuffle_buffer": 8, "transform": noisy}
     return {
         "stream": Stream(range(60), rebalance=Rebalance(is_rare, method="hybrid"), **shards),
+        "tasks": MultiTask({"a": Noisy(30), "b": Stream(range(9), **shards)}, weights=[2, 1], steps_per_epoch=6),
+        "mixed": MultiTask(
+            {"a": Noisy(30), "b": Stream(range(9), **shards)}, weights=[2, 1], steps_per_epoch=6, mix="sample"
+        ),
+        "bucketed": Bucketed(Noisy(30), [20 + index % 7 for index in range(30)], max_tokens=100),
         "shards": Stream.from_shards([9, 14, 3, 11, 7, 16], range, **shards),
         "sized shards": Stream.from_shards([9, 14, 3, 11, 7, 16], range, sizes=[9, 14, 3, 11, 7, 16], **shards),
     }
 
 
-@pytest.mark.parametrize("name", saved_streams())
-def test_a_streams_version_1_state_goes_on_with_the_same_samples(name):
-    saved = json.loads((FIXTURES / "streams_v1.json").read_text())[name]
-    loader = PartitionedLoader(saved_streams()[name], batch_size=10, num_workers=2)
+@pytest.mark.parametrize("name", saved_feeds())
+def test_a_feeds_version_1_state_goes_on_with_the_same_samples(name):
+    saved = json.loads((FIXTURES / "feeds_v1.json").read_text())[name]
+    loader = PartitionedLoader(saved_feeds()[name], batch_size=10, num_workers=2)
     loader.load_state_dict(saved["state"])
-    batches = list(loader)
+    batches = [batch["batch"] if isinstance(batch, dict) else batch for batch in loader]
     assert [ids_of(batch) for batch in batches] == saved["continuation"]
     assert batches[0][0, 3] == saved["first draw"]

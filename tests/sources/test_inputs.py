@@ -81,7 +81,7 @@ def test_proportions_from_a_series_go_by_label():
         (lambda: Balanced(DATA, ["a", 1, "b", 1]), TypeError, "mix int and str"),
         (lambda: Balanced(DATA, [0.1, 0.25, 0.7, 0.9]), ValueError, "measurements"),
         (lambda: Balanced(DATA, CODES, proportions={0: 1, 1: 1, 2: 1}), ValueError, r"name \[2\]"),
-        (lambda: Balanced(DATA, CODES, proportions={0: 1}), ValueError, r"missing the labels \[1\]"),
+        (lambda: Balanced(DATA, CODES, proportions={0: 1}), ValueError, r"missing \[1\]"),
         (lambda: Balanced(DATA, CODES, proportions=[1, 1, 1]), ValueError, "one for each class"),
         (lambda: Uniform([]), ValueError, "empty"),
         (lambda: Uniform(iter(DATA)), TypeError, "got range_iterator"),

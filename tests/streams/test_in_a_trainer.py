@@ -10,7 +10,15 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torchmetrics import CatMetric
 
-from lightning_distpart import PartitionAudit, PartitionedDataModule, RankMismatchError, Rebalance, Stream
+from lightning_distpart import (
+    PartitionAudit,
+    PartitionedDataModule,
+    PartitionedLoader,
+    PartitionWarning,
+    RankMismatchError,
+    Rebalance,
+    Stream,
+)
 from tests.audit.projects import verdicts
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams.parts import Counting, Shuffling, epoch_of, noisy, ranks_of, sharded, write_shards
@@ -188,6 +196,7 @@ def web_dataset(**options):
 
 
 def write_tars():
+    pytest.importorskip("webdataset")
     for shard in range(4):
         with tarfile.open(f"{shard}.tar", "w") as tar:
             for number in range(24 * shard, 24 * shard + 24):
@@ -220,3 +229,32 @@ def test_other_libraries_streams_come_once_each(name, tmp_path):
     data = PartitionedDataModule(REAL[name](tmp_path), batch_size=4, num_workers=2, collate_fn=collate)
     drawn = flat(trained(2, lambda: data, max_epochs=2))
     assert sorted(drawn[:96]) == sorted(drawn[96:]) == list(range(96))
+
+
+@pytest.mark.parametrize("cut", [lambda data: data.skip(8).map(dict), lambda data: data.take(8)])
+def test_a_hugging_face_dataset_that_counts_across_shards_is_not_taken_apart(cut, tmp_path):
+    with pytest.raises(ValueError, match=r"(skip|take)\(\).*Stream\(dataset\)"):
+        Stream.from_shards(cut(hugging_face(tmp_path)))
+
+
+def test_reloaded_shards_start_from_their_beginning():
+    class Changing(PartitionedDataModule):
+        def train_dataloader(self):
+            self.train = Stream.from_shards([8] * (3 - 2 * self.trainer.current_epoch), range, steps_per_epoch=3)
+            return super().train_dataloader()
+
+    model = fit(Changing(batch_size=2), max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    assert flat(model.trained) == list(range(6)) * 2
+
+
+def test_a_bare_loader_says_that_its_resume_is_not_exact():
+    with pytest.warns(PartitionWarning, match="give the stream to a PartitionedDataModule"):
+        fit(PartitionedLoader(Counting(8), batch_size=2))
+
+
+def test_one_rank_may_look_at_the_validation_data_after_a_fit():
+    def job(rank):
+        fit(data := PartitionedDataModule(Counting(8), Counting(8), batch_size=2))
+        return rank or next(iter(data.val_dataloader())).tolist()
+
+    assert run_ranks(2, job, timeout=30) == [[0, 1], 1]

@@ -98,7 +98,7 @@ def test_stop_ends_all_together_and_reports_the_loss():
     paths = write_shards([8, 30])
     (batches,), ledger = on_ranks(2, lambda: sharded(paths))
     assert len(batches) == 2 and len(set(flat(batches))) == 16
-    assert "leaves out 4 samples, and the unread part of 1 shards" in "".join(ledger.logged)
+    assert "all that is unread in 1 of 2 shards, at least 4 samples" in "".join(ledger.logged)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -267,3 +267,31 @@ def test_a_fault_ends_every_rank(source, error, message, workers):
 
     for raised in errors_on_ranks(2, job, timeout=30):
         assert type(raised) is error and message in str(raised), raised
+
+
+@pytest.mark.parametrize("seed", range(2, 4))
+def test_repeat_sees_the_rest_on_another_layout_where_a_rank_is_dealt_an_empty_shard(seed):
+    paths = write_shards([0, 0, 30, 30])
+
+    def make():
+        return PartitionedLoader(sharded(paths, on_exhausted="repeat"), batch_size=3, seed=seed)
+
+    def job(rank):
+        (resumed := make()).load_state_dict(stopped.state_dict())
+        return flat(epoch_of([resumed]))
+
+    before = flat(epoch_of([stopped := make()], 1))
+    assert set(before + flat(run_ranks(3, job))) == set(range(60))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (Stream.from_shards([1000], range, sizes=[10]), "holds more"),
+        (Stream.from_shards([9], lambda size: [memoryview(b"x")] * size), "must be picklable"),
+        (Stream.from_shards(["text"], str), "one str"),
+    ],
+)
+def test_faults_that_would_otherwise_pass_unseen(source, message):
+    with pytest.raises(StreamError, match=message):
+        list(PartitionedLoader(source, batch_size=4, num_workers=1, collate_fn=len))

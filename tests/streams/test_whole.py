@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import worker
 
-from lightning_distpart import PartitionedLoader, RankMismatchError, Rebalance, ResumeError, Stream, StreamError
+from lightning_distpart import (
+    PartitionedLoader,
+    PartitionWarning,
+    RankMismatchError,
+    Rebalance,
+    ResumeError,
+    Stream,
+    StreamError,
+)
 from tests.streams.parts import Counting, Shuffling, SplitsByWorker, epoch_of, noisy, ranks_of
 from tests.toys import flat, ids_of
 
@@ -210,3 +218,13 @@ def test_one_line_gives_the_cost_and_one_the_tail(caplog):
     assert [ids_of(batch) for batch in loader] == [ids_of(batch) for batch in loader]
     cost, tail = caplog.messages
     assert "Each of 2 readers" in cost and "from_shards" in cost and "last 1 of an epoch's 21" in tail
+
+
+def test_repeats_are_copies_and_a_missed_share_is_reported():
+    def rows():
+        return ((torch.zeros(1), number % 4 == 0) for number in range(40))
+
+    stream = Stream(rows, rebalance=Rebalance(1, method="over"), transform=lambda row: row[0].add_(1))
+    assert torch.cat(read(stream)).flatten().tolist() == [1.0] * 60
+    with pytest.warns(PartitionWarning, match="missed a class's share"):
+        read(Stream([0] * 900 + [1] * 100, rebalance=Rebalance(int)))

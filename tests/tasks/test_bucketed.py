@@ -31,8 +31,8 @@ def test_little_padding_a_true_length_and_new_batches_each_epoch():
 
 
 def test_more_devices_take_the_same_batches_and_report_the_leftovers(caplog):
-    alone, ranks = epoch_of([PartitionedLoader(bucketed())]), ranks_of(bucketed, 7)
-    kept = len(alone) - len(alone) % 7
+    alone, ranks = epoch_of([PartitionedLoader(bucketed())]), ranks_of(bucketed, 5)
+    kept = len(alone) - len(alone) % 5
     assert batches_in_order(ranks) == alone[:kept] and kept < len(alone)
     assert ranks[0].sampler.ledger.dropped == len(flat(alone[kept:])) and "fewer than the ranks" in caplog.text
 

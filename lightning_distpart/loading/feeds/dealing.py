@@ -19,7 +19,7 @@ class Hand(NamedTuple):
     turn: int = 0
     """The lane that gives the next batch."""
     lap: int = 0
-    """Above 0, the rank has been through its own share and is being refilled."""
+    """Above 0, the rank has been through its own share and is being refilled: see `Dealer.refill`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Dealer:
             return self.deal(None, pass_number)
         shares = Piece(0, len(self._stream._shards or ())).split(self._layout.world_size)
         return Deal(pass_number, [Hand(deal([share], 1, self._setting.lanes)[0]) for share in shares], by_sample=True)
+
+    def refill(self, dealt: Deal, rank: int, lap: int) -> Hand:
+        """Odd laps go through the rank's own share again. Even ones, for when that is empty, take from every shard."""
+        by_sample = (dealt.by_sample or lap % 2 == 0) and self._stream._shards is not None
+        return self.from_start(dealt.pass_number, by_sample=by_sample).hands[rank]._replace(lap=lap)
 
     def location(self, dealt: Deal, hands: Sequence[Hand]) -> dict[str, Any]:
         ranks = [

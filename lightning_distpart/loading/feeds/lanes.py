@@ -1,10 +1,13 @@
 """One worker's reading of its own pieces of shards."""
 
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
 
 from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import ResumeError, StreamError
@@ -56,14 +59,22 @@ class LaneReader:
         self._finisher = Finisher(job, setting)
         self._key = self._finisher.key(pass_number, lap)
         self._unopened, self._opened = one_by_one(queue), 0
+        self._is_first = True
         self._turns: deque[_Open] = deque()
         self._marks: list[tuple[int, bytes]] = []
 
     def __call__(self, count: int) -> tuple[Any, Portion]:
+        if not count:  # the dropped tail is read too, or a wrong size there would never show
+            while self._draw(1024):
+                pass
+            return None, Portion([], (self._opened, []), [])
         runs = self._draw(count)
         ids = [sample_id(source.origin, position) for source, run in runs for position, _ in run]
         samples = [sample for _, run in runs for _, sample in run]
         samples = self._finisher.transformed(samples, ids, self._key, sharded=True)
+        if get_worker_info() is not None and ((self._is_first and self._stream._sizes is None) or len(samples) < count):
+            _require_picklable(samples[: 1 if len(samples) == count else None])
+        self._is_first = False
         headway = self._opened, [tuple(source.piece) for source in self._turns]
         portion, self._marks = Portion(ids, headway, self._marks), []
         if len(samples) == count:
@@ -122,6 +133,17 @@ class LaneReader:
             raise _wrong_size(stream, origin, "fewer")
         if size is not None and stop == size and skip(samples, 1):
             raise _wrong_size(stream, origin, "more")
+
+
+def _require_picklable(samples: list[Any]) -> None:
+    """A DataLoader waits for ever for what its worker cannot send."""
+    try:
+        pickle.dumps(samples)
+    except Exception as error:
+        raise StreamError(
+            f"A worker sends its last samples uncollated, so they must be picklable, but: {error}. "
+            "Turn them into plain values or tensors in transform, or use num_workers=0."
+        ) from error
 
 
 def _wrong_size(stream: Stream, shard: int, how: str) -> StreamError:

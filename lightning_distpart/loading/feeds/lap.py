@@ -49,10 +49,7 @@ class Lap:
             return
         while lane in self._leftovers:
             lane = (lane + 1) % setting.lanes
-        start = partial(LaneReader, setting, self._pass_number, self.number, self._hand.queues[lane])
-        call = Call(setting.key, None if lane in self._started else start, count)
-        self._pending.append((lane, self._pool.submit(lane, call)))
-        self._started.add(lane)
+        self._pending.append((lane, self._ask(lane, count)))
         self._next_lane = (lane + 1) % setting.lanes
 
     def take(self) -> Batch | None:
@@ -70,6 +67,16 @@ class Lap:
                 self._note_leftovers(lane)
             self.prefetch()
         return self._from_leftovers()
+
+    def read_the_rest(self) -> None:
+        """Of the last lane, which holds what no step takes when the sizes are known."""
+        self._pool.result(self._ask(self._setting.lanes - 1, 0))
+
+    def _ask(self, lane: int, count: int) -> Ticket:
+        start = partial(LaneReader, self._setting, self._pass_number, self.number, self._hand.queues[lane])
+        call = Call(self._setting.key, None if lane in self._started else start, count)
+        self._started.add(lane)
+        return self._pool.submit(lane, call)
 
     def _from_leftovers(self) -> Batch | None:
         size, drawn = self._setting.layout.batch_size, list[Drawn]()

@@ -1,10 +1,12 @@
 """The schedule of a source that is read through a feed."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 from typing import Any
 
+from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.base import Feed, Services, Setting
 from lightning_distpart.loading.feeds.pool import Job, Pool
@@ -57,6 +59,17 @@ class FeedSchedule(Schedule):
 
     def first_pass(self, cursor: Cursor) -> int:
         return cursor.epoch if self.training and not self.frozen else 0
+
+    def set_epoch(self, epoch: int) -> None:
+        # Only a Trainer's prefetch takes a step before the epoch is set, and only a DataModule holds that back.
+        if self.training and epoch == self.start.epoch and self.reached is not self.start and self.length() is None:
+            warnings.warn(
+                "The Trainer fetches one batch ahead from this stream, so a mid-epoch resume would skip that batch. "
+                "For an exact resume, give the stream to a PartitionedDataModule.",
+                PartitionWarning,
+                stacklevel=2,
+            )
+        super().set_epoch(epoch)
 
     def steps_taken(self, cursor: Cursor) -> int:
         return cursor.position

@@ -33,6 +33,7 @@ class Note(NamedTuple):
 class ShardedFeed:
     _from_start: bool
     _over: bool
+    _resumed: bool
     _repeated: int
 
     def __init__(
@@ -79,6 +80,7 @@ class ShardedFeed:
 
     def _begin(self, deal: Deal, *, from_start: bool) -> None:
         self._deal, self._from_start, self._over, self._repeated = deal, from_start, False, 0
+        self._resumed = not from_start
         self._marks: dict[tuple[int, int], bytes] = {}
         self._start_lap(deal.hands[self._layout.rank])
 
@@ -96,11 +98,17 @@ class ShardedFeed:
     def _offer(self) -> tuple[Batch | None, tuple[Any, ...]]:
         batch = self._lap.take()
         if batch is None and self._refills and not self._from_start:
-            hand = self._dealer.from_start(self._deal.pass_number, by_sample=self._deal.by_sample).hands[
-                self._layout.rank
-            ]
-            self._start_lap(hand._replace(lap=self._lap.number + 1))
-            batch = self._lap.take()
+            last = self._lap.number
+            for lap_number in (last + 2, last + 3) if last % 2 else (last + 2,) if last else (1, 2):
+                self._start_lap(self._dealer.refill(self._deal, self._layout.rank, lap_number))
+                if (batch := self._lap.take()) is not None:
+                    break
+            else:
+                raise ValueError(
+                    f"Rank {self._layout.rank} has no samples to repeat. Use fewer devices. {EMPTY_REMEDY}"
+                )
+        if batch is None and self._deal.samples is not None and self._setting.training:
+            self._lap.read_the_rest()
         lap, counts = self._lap, (0, 0) if batch is None else (len(batch.ids), batch.repeated)
         marks, lap.marks = lap.marks, []
         return batch, (self._layout.rank, *counts, lap.samples_held, lap.number, lap.turn, list(lap.headway), marks)
@@ -160,20 +168,24 @@ class ShardedFeed:
                 say(layout.dropped_line(dropped, sum(self._stream._sizes.tolist())), dropped=dropped)  # type: ignore[union-attr]
         elif self._refills:
             if self._repeated:
-                line = f"on_exhausted='repeat' repeated {self._repeated} samples, so that all ranks ended together."
+                since = " since the resume" * self._resumed
+                line = (
+                    f"on_exhausted='repeat' repeated {self._repeated} samples{since}, so that all ranks ended together."
+                )
                 say(line, repeated=self._repeated)
-        elif dropped := sum(note.samples + note.held for note in notes):
-            hands = _hands(self._dealer, self._deal, notes)
-            pieces = [piece for hand in hands for queue in hand.queues for piece in queue]
-            unread = any(note.samples for note in notes) and pieces
-            shards = {piece.first: piece.shards for piece in pieces} if unread and self._stream._shards else {}
-            rest = f", and the unread part of {sum(shards.values())} shards" if shards else ""
-            sizes = " or pass sizes=" if self._stream._shards else ""
-            say(
-                f"All ranks stop when the first runs out, which leaves out {'at least ' * bool(unread and not rest)}"
-                f"{dropped} samples{rest}. To see all the data, set on_exhausted='repeat'{sizes}.",
-                dropped=dropped,
-            )
+        elif any(note.samples for note in notes):
+            dropped = sum(note.samples + note.held for note in notes)
+            pieces = [p for hand in _hands(self._dealer, self._deal, notes) for queue in hand.queues for p in queue]
+            unfinished = sum({piece.first: piece.shards for piece in pieces}.values()) if self._stream._shards else 0
+            loss = f"at least {dropped} samples"
+            if unfinished:
+                loss = f"all that is unread in {unfinished} of {len(self._stream._shards or ())} shards, {loss}"
+            sizes = " or pass sizes=" if self._stream._shards and not self._stream._rebalance else ""
+            line = f"All ranks stop when the first runs out, which leaves out {loss}."
+            say(f"{line} To see all the data, set on_exhausted='repeat'{sizes}.", dropped=dropped)
+        elif dropped := sum(note.held for note in notes):
+            line = f"drop_last=True leaves out a pass's last {dropped} samples, which do not fill the ranks' batches."
+            say(f"{line} drop_last=False keeps them.", dropped=dropped)
 
 
 def _location(dealer: Dealer, deal: Deal, notes: list[Note]) -> dict[str, Any]:
@@ -183,11 +195,11 @@ def _location(dealer: Dealer, deal: Deal, notes: list[Note]) -> dict[str, Any]:
 
 
 def _hands(dealer: Dealer, deal: Deal, notes: list[Note]) -> list[Hand]:
-    """Return what each rank has left. A rank on a later lap than it was dealt has started from a fresh deal."""
-    fresh = dealer.from_start(deal.pass_number, by_sample=deal.by_sample) if any(note.lap for note in notes) else deal
+    """Return what each rank has left."""
     hands = []
     for note in sorted(notes):
-        dealt = (deal if note.lap == deal.hands[note.rank].lap else fresh).hands[note.rank]
+        dealt = deal.hands[note.rank]
+        dealt = dealt if note.lap == dealt.lap else dealer.refill(deal, note.rank, note.lap)
         queues = [
             [Piece(*values) for values in under_way] + cut_shards(queue, opened)
             for queue, (opened, under_way) in zip(dealt.queues, note.headway, strict=True)

@@ -27,6 +27,8 @@ from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
 from lightning_distpart.trainer.auditing.callback import PartitionAudit
 from lightning_distpart.trainer.datamodule import PartitionedDataModule
+from lightning_distpart.trainer.predictions import gather_predictions
+from lightning_distpart.trainer.strategy import PartitionedDDPStrategy
 
 __all__ = [
     "AuditError",
@@ -39,6 +41,7 @@ __all__ = [
     "MultiTask",
     "PartitionAudit",
     "PartitionWarning",
+    "PartitionedDDPStrategy",
     "PartitionedDataModule",
     "PartitionedLoader",
     "PartitionedSampler",
@@ -53,6 +56,7 @@ __all__ = [
     "UnevenStepsError",
     "Uniform",
     "Weighted",
+    "gather_predictions",
     "sample_seed",
     "testing",
     "token_weight",

@@ -9,12 +9,14 @@ if os.path.exists("/sys/class/net/lo"):
 import hypothesis
 import lightning  # noqa: F401 (imported once here, so that forked ranks start at once)
 import pytest
+import pytorch_lightning  # noqa: F401
 import torch
 import torch._dynamo  # the first optimiser would import it in every rank
 
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("quick")
 

@@ -47,4 +47,6 @@ def test_imports_point_downwards():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package, _, inner = (getattr(node, "module", None) or node.names[0].name).partition(".")
                 needed = FLOORS.get(inner.split(".")[0], 4) if package == "lightning_distpart" else 0
-                assert floor >= {"torch": 2, "lightning": 4}.get(package, needed), f"{path}:{node.lineno}"
+                assert floor >= {"torch": 2, "lightning": 4, "pytorch_lightning": 4}.get(package, needed), (
+                    f"{path}:{node.lineno}"
+                )

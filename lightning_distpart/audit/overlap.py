@@ -12,8 +12,8 @@ from lightning_distpart.audit.tally import cross
 
 _FEWEST_TELLING = 8
 _TOO_UNLIKELY = 12.0  # a chance of exp(-12), about 1 in 160,000
-_USE_THE_DATAMODULE = "or give the dataset to a PartitionedDataModule."
-_STREAM_REMEDY = "Give it to a PartitionedDataModule, or make it keep its own share by rank and by get_worker_info()."
+_USE_THE_DATAMODULE = "or use Trainer(strategy='ddp_partitioned') or a PartitionedDataModule."
+_STREAM_REMEDY = "Use Trainer(strategy='ddp_partitioned'), or make it keep its share by rank and get_worker_info()."
 
 
 class Shard(NamedTuple):
@@ -151,7 +151,7 @@ def _cause_and_remedy(samplings: Sequence[Sampling], *, identical: bool) -> tupl
     if first.repeats:
         return (
             f"Each rank runs its own {first.name} from the same seed.",
-            "Use Weighted(dataset, weights) in a PartitionedDataModule, or DistributedWeightedSampler.",
+            "Use Weighted(dataset, weights) in a PartitionedDataModule, or Trainer(strategy='ddp_partitioned').",
         )
     if first.place is None and first.repeats is False:
         return (

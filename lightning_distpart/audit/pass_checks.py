@@ -108,7 +108,7 @@ def check_padding(loader: str, shards: Sequence[Shard], crossing: Crossing | Non
     return warning(
         f"The {loader} loader is padded: {crossing.excess} of its samples are counted twice "
         f"(e.g. {', '.join(map(repr, crossing.examples))}), so its metrics depend on the device count.",
-        "A PartitionedDataModule evaluates each sample once.",
+        "A PartitionedDataModule, or strategy='ddp_partitioned', evaluates each sample once.",
     )
 
 

@@ -75,6 +75,15 @@ class Team:
             dist.all_gather_object(values, value, group=group)
         return values
 
+    def gather_on_first(self, value: Value) -> list[Value] | None:
+        """Return every rank's value on rank 0, and None on the others."""
+        if (group := self._group()) is None:
+            return [value]
+        values: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+        with torch.inference_mode(False):
+            dist.gather_object(value, values, group=group)
+        return values
+
     def combine(self, array: NDArray[Any], operation: Any) -> NDArray[Any]:
         """Reduce an array over all ranks, in place."""
         return self.start_combining(array, operation)()
@@ -104,7 +113,7 @@ class Team:
         try:
             _meet(group, _PATIENCE)
         except RuntimeError as error:
-            raise RuntimeError("Another rank failed while the data was set up. Its output gives the cause.") from error
+            raise RuntimeError("Another rank failed. Its output gives the cause.") from error
         self.raise_first(None)
 
     def raise_first(self, error: Exception | None) -> None:

@@ -61,7 +61,9 @@ class Fetcher(Dataset[Any]):
     """Turns a `Request` into a collated batch, in a worker or in the training process."""
 
     def __init__(self, dataset: Any, collate_fn: Collate, seed_samples: SeedSamples, epoch: int) -> None:
-        self.dataset, self._collate, self._epoch = dataset, collate_fn, epoch
+        self.dataset, self._collate = dataset, collate_fn
+        self.told = [epoch]
+        """The epoch that the dataset was last told. Tasks that share a dataset share this."""
         self._leaf = leaf = beneath_subsets(dataset)
         # Looked up on the type: a wrapper that forwards unknown attributes must not have its __getitem__ skipped.
         self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
@@ -96,8 +98,8 @@ class Fetcher(Dataset[Any]):
         return self._read(indices, seeds) if seeds else [self._leaf[index] for index in indices]
 
     def _beneath(self, indices: list[int], epoch: int) -> list[Any]:
-        if epoch != self._epoch:  # a persistent worker has its own copy of the dataset
-            self._epoch = epoch
+        if epoch != self.told[0]:  # a persistent worker has its own copy of the dataset
+            self.told[0] = epoch
             announce_epoch(self.dataset, epoch)
         return indices_beneath_subsets(self.dataset, indices)
 

@@ -24,7 +24,7 @@ from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import _StridedSampler
 from lightning_distpart.loading.schedule import IndexSchedule
-from lightning_distpart.sources.base import IndexedSource, Source
+from lightning_distpart.sources.base import IndexedSource, MapSource, Source
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.stock import runs_as
 from lightning_distpart.sources.uniform import Uniform
@@ -42,6 +42,12 @@ def length_of(value: Any) -> int | None:
 
 def is_map_style(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset | Source)
+
+
+def has_own_iterator(loader: DataLoader[Any]) -> bool:
+    """Such an iterator may skip, reorder or checkpoint the sampler's indices."""
+    kind = PartitionedLoader if isinstance(loader, PartitionedLoader) else DataLoader
+    return not runs_as(loader, kind) or type(loader)._get_iterator is not DataLoader._get_iterator
 
 
 def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
@@ -62,11 +68,8 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
         drops_tail = sampling.drops_tail or bool(getattr(batches, "drop_last", False))
     else:
         sampling, chosen = _describe_unknown(batches, size), None
-        sampling, drops_tail = replace(sampling, place=sampling.place or _place(sampler)), True
-    # Another iterator may skip, reorder or checkpoint the sampler's indices.
-    own_iterator = not runs_as(loader, PartitionedLoader if ours else DataLoader) or (
-        type(loader)._get_iterator is not DataLoader._get_iterator
-    )
+        sampling, drops_tail = replace(sampling, place=sampling.place or place_of(sampler)), True
+    own_iterator = has_own_iterator(loader)
     return replace(
         sampling,
         indexed=not own_iterator,
@@ -92,13 +95,14 @@ def _describe_fed(schedule: FeedSchedule, length: int | None) -> tuple[Sampling,
         drops_tail=True,
         mixes_samples=isinstance(schedule, MultiTaskSchedule) and schedule.source._mix == "sample",
     )
-    if isinstance(source, Bucketed):
-        return replace(sampling, indexed=True, size=len(source.dataset)), range(len(source.dataset))
+    if isinstance(source, MapSource):
+        size = len(source.dataset)
+        return replace(sampling, indexed=True, size=size), range(size) if isinstance(source, Bucketed) else None
     return sampling, None
 
 
 def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
-    name, place = type(sampler).__name__, _place(sampler)
+    name, place = type(sampler).__name__, place_of(sampler)
     if isinstance(sampler, IndexSchedule):
         steps = sampler.steps_from(0)
         sampling, chosen = _describe_source(sampler.source)
@@ -140,7 +144,7 @@ def _describe_unknown(sampler: Any, size: int | None) -> Sampling:
     seed, with_replacement = getattr(sampler, "seed", None), getattr(sampler, "replacement", None) is True
     return Sampling(
         type(sampler).__name__,
-        place=_place(sampler),
+        place=place_of(sampler),
         seed=seed if isinstance(seed, int) else None,
         repeats=True if with_replacement else None,
         draws=None if with_replacement else size,
@@ -153,7 +157,7 @@ def _describe_source(source: IndexedSource) -> tuple[Sampling, Sized | None]:
     return sampling, range(len(source.dataset)) if isinstance(source, Uniform) else None
 
 
-def _place(sampler: Any) -> tuple[int, int] | None:
+def place_of(sampler: Any) -> tuple[int, int] | None:
     rank = getattr(sampler, "rank", None)
     size = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
     return (rank, size) if isinstance(rank, int) and isinstance(size, int) else None

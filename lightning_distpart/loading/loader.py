@@ -23,6 +23,7 @@ from lightning_distpart.loading.fetch import (
     start_worker,
     unchanged,
 )
+from lightning_distpart.loading.foreign import SampledBatches, SampledBatchesSchedule
 from lightning_distpart.loading.ranks import Placement
 from lightning_distpart.loading.schedule import IndexSchedule, Schedule, ScheduledBatches
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
@@ -40,6 +41,7 @@ _SCHEDULES: dict[type, Any] = {
     Stream: StreamSchedule,
     Bucketed: BucketedSchedule,
     MultiTask: MultiTaskSchedule,
+    SampledBatches: SampledBatchesSchedule,
 }
 
 

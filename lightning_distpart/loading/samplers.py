@@ -88,6 +88,9 @@ class PartitionedSampler(_StridedSampler):
         self.dataset = dataset  # type: ignore[assignment]
         self.shuffle = shuffle
 
+    def _source_for(self, dataset: Any) -> Uniform:
+        return Uniform(dataset, shuffle=self.shuffle)
+
 
 class DistributedWeightedSampler(_StridedSampler):
     """A `WeightedRandomSampler` whose ``num_samples`` draws are shared among the ranks, not repeated by each.
@@ -125,6 +128,9 @@ class DistributedWeightedSampler(_StridedSampler):
         column = as_weights("weights", weights)
         self._source = Weighted(range(len(column)), column, num_samples=self._draws, replacement=self.replacement)
         self._weights = weights
+
+    def _source_for(self, dataset: Any) -> Weighted:
+        return Weighted(dataset, self._weights, num_samples=self._draws, replacement=self.replacement)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)

@@ -215,7 +215,8 @@ class IndexSchedule(Schedule):
 
     def batches(self) -> Iterator[list[int]]:
         epoch, position = self.start[:2]
-        order = self.source._order(self.seed, 0 if self.frozen else epoch) if self.training else None
+        source, epoch = self.source, 0 if self.frozen else epoch
+        order = source._order(self.seed, epoch) if self.training else source._evaluation_order(self.seed)
         for positions in self.steps_from(position).blocks():
             yield from (order(positions.ravel()).reshape(positions.shape) if order else positions).tolist()
 

@@ -94,6 +94,8 @@ class Bookmark:
                 "or on_data_change='warn' to go on from the same position in the new order."
             )
         elif on_data_change == "restart" or reshaped:
+            if "tasks" in data and location is not None and not reshaped:
+                cursor = cursor._replace(location={**location, "done": 0})  # each task keeps its place
             outcome = f"Epoch {epoch + self.epoch_finished} starts {'afresh' if self.epoch_finished else 'again'}."
         else:
             cursor = self.cursor if size is None else Cursor(epoch, min(position, int(size)))

@@ -1,11 +1,21 @@
 """Weighting ranks by their tokens."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
+from types import SimpleNamespace
 
 import torch
 
 from lightning_distpart.loading.agreement import Team
+
+
+def _exchange(work: Callable[[], tuple[float, float]]) -> tuple[float, list[float]]:
+    return Team.everyone().exchange(work)
+
+
+token_sync = SimpleNamespace(exchange=_exchange)
+"""An object, so that a Trainer's guard against syncs in uneven steps can wrap it."""
 
 
 def token_weight(num_tokens: int | float | torch.Tensor) -> float:
@@ -24,6 +34,6 @@ def token_weight(num_tokens: int | float | torch.Tensor) -> float:
             raise ValueError(f"num_tokens must be one count of 0 or more, such as mask.sum(), not {num_tokens!r}.")
         return float(tokens), float(tokens)
 
-    mine, counts = Team.everyone().exchange(count)
+    mine, counts = token_sync.exchange(count)
     total = math.fsum(counts)
     return mine * len(counts) / total if total else 1.0

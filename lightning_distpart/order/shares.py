@@ -31,10 +31,14 @@ def apportion(shares: Floats, total: int, owed: Ints) -> tuple[Ints, Ints]:
     """
     exact = shares / math.fsum(shares) * total
     whole = np.floor(exact).astype(np.int64)
-    due = np.rint((exact - whole) * _ONE).astype(np.int64) + owed
+    fractions = np.rint((exact - whole) * _ONE).astype(np.int64)
+    due = fractions + owed
     counts = np.where(shares > 0, np.maximum(whole + due // _ONE, 0), 0)
     while spare := total - int(counts.sum()):
         able = np.flatnonzero(shares > 0 if spare > 0 else counts > 0)
-        remainders = (due - (counts - whole) * _ONE)[able] * np.sign(spare)
-        counts[able[np.argsort(-remainders, kind="stable")[: abs(spare)]]] += np.sign(spare)
+        remainders = (due - (counts - whole) * _ONE)[able]
+        # Of those that are owed anything, first the ones that would soonest be owed a whole turn.
+        epochs_left = np.where(remainders > 0, (_ONE - 1 - remainders) // np.maximum(fractions[able], 1), 2 * _ONE)
+        urgency = np.lexsort((-remainders, epochs_left)) if spare > 0 else np.argsort(remainders, kind="stable")
+        counts[able[urgency[: abs(spare)]]] += np.sign(spare)
     return counts, due - (counts - whole) * _ONE

@@ -89,6 +89,10 @@ class IndexedSource(MapSource):
         """Whether an epoch may hold a sample several times."""
         return self._num_samples > self._size
 
+    def _evaluation_order(self, seed: int) -> Order | None:
+        """Return None for the dataset's own order."""
+        return None
+
     def _known_size(self) -> int:
         return self._num_samples
 

@@ -1,13 +1,15 @@
 """Several tasks in one loader."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_distpart.arguments import check_batch_sizes, function, one_of, positive_number, whole_number
+from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import Floats
 from lightning_distpart.order.shares import by_capacity, by_temperature
 from lightning_distpart.sources.bare import as_source
@@ -37,19 +39,15 @@ class Task:
     ) -> None:
         check_batch_sizes(batch_size, global_batch_size)
         if isinstance(source, DataLoader):
-            loader, source = source, source_behind(source)
-            if source is None:
-                raise TypeError(
-                    "A task's DataLoader must have a batch size and one of PyTorch's own samplers, but this has a "
-                    f"{type(loader.batch_sampler if loader.batch_size is None else loader.sampler).__name__}. "
-                    "Pass Task(source, batch_size=..., collate_fn=...) with Weighted, Balanced or Bucketed."
-                )
+            loader, source = source, _source_of(source)
             if batch_size is None and global_batch_size is None:
-                batch_size = loader.batch_sampler.batch_size  # type: ignore[union-attr]
+                batch_size, global_batch_size = _sizes_of(loader, source)
             collate_fn = loader.collate_fn if collate_fn is None else collate_fn
         self.source = as_source(source)
         if isinstance(self.source, MultiTask):
             raise TypeError("A task cannot be a MultiTask. Put all the tasks in one dict, and give their weights.")
+        if isinstance(self.source, Bucketed) and (batch_size or global_batch_size):
+            raise ValueError("A Bucketed task's batches are sized by max_tokens. Leave the batch size out.")
         self.batch_size, self.global_batch_size = batch_size, global_batch_size
         self.collate_fn = None if collate_fn is None else function("collate_fn", collate_fn)
 
@@ -158,13 +156,44 @@ class MultiTask(Source):
             if isinstance(task.source, Bucketed) or (isinstance(task.source, Stream) and task.source._presplit):
                 kind = "Bucketed" if isinstance(task.source, Bucketed) else "a presplit stream"
                 raise ValueError(f"The task {name!r} is {kind}, which cannot share a batch. Use mix='step'.")
-        sizes = {(task.batch_size, task.global_batch_size) for task in self.tasks.values()}
-        first, *others = (task.collate_fn for task in self.tasks.values())
-        if len(sizes) > 1 or any(other != first for other in others):
-            raise ValueError(
-                "With mix='sample' the tasks share a batch, so they need one batch size and one collate_fn. "
-                "Give those to the DataModule and none to the tasks, or use mix='step'."
-            )
+        settings = {
+            name: (task.batch_size, task.global_batch_size, task.collate_fn or default_collate)
+            for name, task in self.tasks.items()
+        }
+        first = next(iter(settings))
+        for name, setting in settings.items():
+            if setting != settings[first]:
+                what = "batch size" if setting[2] == settings[first][2] else "collate_fn"
+                raise ValueError(
+                    "With mix='sample' the tasks share a batch, so they need one batch size and one collate_fn, but "
+                    f"{first!r} and {name!r} differ in their {what}. "
+                    "Give those to the DataModule and none to the tasks, or use mix='step'."
+                )
+
+
+def _source_of(loader: DataLoader[Any]) -> Source:
+    source = getattr(loader, "source", None) or source_behind(loader)
+    if not isinstance(source, Source):
+        odd = loader.batch_sampler if loader.batch_size is None else loader.sampler
+        raise TypeError(
+            "A task's DataLoader must have a batch size and one of PyTorch's own samplers, but this has "
+            f"{'batch_size=None' if odd is None else f'a {type(odd).__name__}'}. "
+            "Pass Task(source, batch_size=..., collate_fn=...) with Weighted, Balanced or Bucketed."
+        )
+    if loader.worker_init_fn is not None:
+        warnings.warn(
+            "A task's worker_init_fn is not run, because all tasks share the mixture's workers. Give it to the "
+            "DataModule; seeding needs none.",
+            PartitionWarning,
+            stacklevel=4,
+        )
+    return source
+
+
+def _sizes_of(loader: DataLoader[Any], source: Source) -> tuple[int | None, int | None]:
+    if isinstance(source, Bucketed):
+        return None, None
+    return loader.batch_sampler.batch_size, vars(loader).get("global_batch_size")  # type: ignore[union-attr]
 
 
 def _as_task(name: Any, task: Any) -> Task:

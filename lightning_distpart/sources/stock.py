@@ -37,6 +37,8 @@ def source_behind(loader: DataLoader[Any]) -> Source | None:
 
 
 def source_of_sampler(dataset: Any, sampler: Any) -> Source | None:
+    if hasattr(sampler, "_source_for"):  # one of our drop-in samplers
+        return sampler._source_for(dataset)  # type: ignore[no-any-return]
     if runs_as(sampler, SubsetRandomSampler):
         return Uniform(Subset(dataset, sampler.indices))
     if runs_as(sampler, WeightedRandomSampler):

@@ -1,15 +1,13 @@
 """The DataModule."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, whole_number
 from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
@@ -17,15 +15,16 @@ from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten, for_each_source, single_source
+from lightning_distpart.trainer.namespaces import EitherDataModule
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, Progress
-from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor
+from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor, allow_peeks, lightning_seed
 
 _SPLITS_USED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class PartitionedDataModule(LightningDataModule):
+class PartitionedDataModule(EitherDataModule):
     """Gives each rank its share of the same global batches, with exact evaluation and exact resume.
 
     It needs no callback and no special strategy. A subclass may assign ``self.train`` and the others in ``setup``, and
@@ -167,6 +166,7 @@ class PartitionedDataModule(LightningDataModule):
         self.__shared_seed = None
         supervisor = Supervisor(trainer, self.__tracker if fitting else None)
         self.__patches = supervisor.patches
+        internals.use_default_hooks_of(supervisor.patches, trainer, self)
         supervisor.patches.wrap(self, "setup", self._set_up_together)
         if fitting and self.__lacks("val") and not internals.has_validation_step(trainer):
             internals.hide_val_dataloader(trainer)  # before Lightning warns that it is unused
@@ -176,10 +176,10 @@ class PartitionedDataModule(LightningDataModule):
         trainer = self.trainer
         if trainer is None or self.__shared_seed is not None:  # the user's own call, later in the run
             return setup(*args, **kwargs)
-        self.__shared_seed, team = _lightning_seed(), Team(trainer.world_size)
+        self.__shared_seed, team = lightning_seed(), Team(trainer.world_size)
         with team.failing_together():
             setup(*args, **kwargs)
-        self.__shared_seed = team.gather(_lightning_seed())[0]
+        self.__shared_seed = team.gather(lightning_seed())[0]
         if trainer.training and self.__lacks("val"):
             internals.hide_val_dataloader(trainer)
         if trainer.training and isinstance(self.train, MultiTask) and self.__patches is not None:
@@ -228,7 +228,7 @@ class PartitionedDataModule(LightningDataModule):
         self, source: Any, mode: Any, batch_size: int | None, global_batch_size: int | None, collate_fn: Any
     ) -> PartitionedLoader:
         rank, world_size = (None, None) if self.trainer is None else internals.data_parallel_rank(self.trainer)
-        default_seed = _lightning_seed() if self.__shared_seed is None else self.__shared_seed
+        default_seed = lightning_seed() if self.__shared_seed is None else self.__shared_seed
         loader = PartitionedLoader(
             single_source(source) if mode == "train" else source,
             mode=mode,
@@ -250,14 +250,6 @@ class PartitionedDataModule(LightningDataModule):
             multiprocessing_context=self.multiprocessing_context,
         )
         loader.sampler.ledger.logged = self.__logged  # a reloaded loader does not say the same again
-        if self.trainer is not None and isinstance(loader.sampler, FeedSchedule):
-            loader.sampler.is_peek = functools.partial(_is_peek, self.trainer, mode)
+        if self.trainer is not None:
+            allow_peeks(self.trainer, loader)
         return loader
-
-
-def _is_peek(trainer: Trainer, mode: str) -> bool:
-    return internals.in_users_hook(trainer) if internals.is_running(trainer) else mode == "eval"
-
-
-def _lightning_seed() -> int:
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))

@@ -1,6 +1,7 @@
 """Keeping logged values exact, and collectives safe, when evaluation shards are not padded."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
 from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
 from lightning_distpart.loading.schedule import Schedule
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
@@ -33,7 +35,32 @@ class UnevenStepsGuard:
         self._trainer, self._patches = trainer, patches
         self._why_uneven: str | None = None
 
+    def check_model(self, schedule: Schedule) -> None:
+        if (why := schedule.why_uneven()) and internals.shards_the_model(self._trainer):
+            raise ValueError(
+                "The model is sharded, so all ranks must take each evaluation step, but "
+                f"{why.removesuffix(', or sync')}."
+            )
+
+    def _check_tasks_reached(self, schedule: Schedule, limit: int | float) -> None:
+        """Ranks that are cut off in different tasks would sync different logged values."""
+        if not (isinstance(schedule, MultiTaskSchedule) and schedule.why_uneven()):
+            return
+        lengths = [part.length() for part in schedule.parts]
+        if None in lengths or (limit == 1 and isinstance(limit, float)):
+            return
+        starts = list(accumulate(filter(None, lengths), initial=0))
+        steps = limit if isinstance(limit, int) else int(starts[-1] * min(limit, 1.0))
+        if len(set(Team(self._trainer.world_size).gather(sum(start < steps for start in starts[:-1])))) > 1:
+            raise ValueError(
+                f"Evaluation that is cut off after {steps} steps would end in different tasks on different ranks, and "
+                "hang. Give each task batches of 2 or more, or change limit_*_batches or num_sanity_val_steps."
+            )
+
     def check_limit(self, schedule: Schedule, limit: int | float) -> None:
+        self._check_tasks_reached(schedule, limit)
+        if self._trainer.sanity_checking:
+            self._check_tasks_reached(schedule, self._trainer.num_sanity_val_steps)  # type: ignore[attr-defined]
         if not (schedule.why_uneven() and isinstance(limit, float) and 0 < limit < 1 and schedule.length()):
             return
         fewest = min(Team(self._trainer.world_size).gather(schedule.length() or 0))

@@ -5,18 +5,20 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parallel import DistributedDataParallel
 
+from lightning_distpart.trainer.namespaces import in_each, namespace_of
 from lightning_distpart.trainer.patches import Patches
 
 
 def is_running(trainer: Any) -> bool:
-    return isinstance(trainer, Trainer) and trainer.state.status == TrainerStatus.RUNNING
+    return isinstance(trainer, in_each("Trainer")) and trainer.state.status == "running"
+
+
+def trainer_of(model: Any) -> Any:
+    return model._trainer
 
 
 def entry_point(trainer: Trainer) -> str:
@@ -39,8 +41,50 @@ def set_callbacks(trainer: Trainer, callbacks: list[Any]) -> None:
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
 
 
+def shards_the_model(trainer: Trainer) -> bool:
+    """Whether each forward pass gathers parameters from the other data-parallel ranks."""
+    kinds = {kind.__name__ for module in trainer.strategy.model.modules() for kind in type(module).__mro__}  # type: ignore[union-attr]
+    return getattr(trainer.strategy, "zero_stage_3", False) or any(
+        name == "FSDPModule" or name.endswith("FullyShardedDataParallel") for name in kinds
+    )
+
+
+def injects_samplers(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def wrap_loader_preparation(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the step that is given each loader as the user made it, and injects Lightning's sampler."""
+    patches.wrap(trainer._data_connector, "_prepare_dataloader", wrapper)
+
+
+def predicted_indices(loader: Any) -> list[list[Any]] | None:
+    return getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
+
+
+def beneath_device_loader(loader: Any) -> Any:
+    """See through the wrapper that the XLA strategies put round a loader."""
+    return loader._loader if type(loader).__name__ == "MpDeviceLoader" else loader
+
+
+def use_default_hooks_of(patches: Patches, trainer: Trainer, datamodule: Any) -> None:
+    """Lightning tells an overridden hook by its code, so the other namespace's default would hide the model's hook."""
+    first, own = in_each("LightningDataModule")[0], namespace_of(trainer).LightningDataModule
+    for name in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer", "prepare_data"):
+        if (
+            own is not first
+            and name not in vars(datamodule)
+            and getattr(type(datamodule), name) is getattr(first, name)
+        ):
+            setattr(datamodule, name, partial(getattr(own, name), datamodule))
+            patches.on_undo(partial(delattr, datamodule, name))
+
+
 def replicates_with_ddp(trainer: Trainer) -> bool:
-    return isinstance(trainer.strategy, DDPStrategy) and not isinstance(trainer.strategy, DeepSpeedStrategy)
+    strategies = namespace_of(trainer).strategies
+    return isinstance(trainer.strategy, strategies.DDPStrategy) and not isinstance(
+        trainer.strategy, strategies.DeepSpeedStrategy
+    )
 
 
 def find_unused_parameters(patches: Patches, trainer: Trainer) -> None:
@@ -49,6 +93,11 @@ def find_unused_parameters(patches: Patches, trainer: Trainer) -> None:
     if replicates_with_ddp(trainer) and "find_unused_parameters" not in options and not options.get("static_graph"):
         options["find_unused_parameters"] = True
         patches.on_undo(partial(options.pop, "find_unused_parameters"))
+        strategy: Any = trainer.strategy
+        if isinstance(strategy.model, DistributedDataParallel):  # it reads the option only when it is made
+            strategy.model._remove_autograd_hooks()
+            strategy.model = strategy.model.module
+            strategy.configure_ddp()
 
 
 def overfits(trainer: Trainer) -> bool:
@@ -64,12 +113,14 @@ def last_reload_epoch(trainer: Trainer) -> int:
 
 
 def has_validation_step(trainer: Trainer) -> bool:
-    return is_overridden("validation_step", trainer.lightning_module)
+    return bool(
+        namespace_of(trainer).utilities.model_helpers.is_overridden("validation_step", trainer.lightning_module)
+    )
 
 
 def hide_val_dataloader(trainer: Trainer) -> None:
     """Make this run behave as if its DataModule had no ``val_dataloader``, which Lightning tells from the class."""
-    stand_in = LightningDataModule()
+    stand_in = namespace_of(trainer).LightningDataModule()
     stand_in.trainer = trainer
     trainer.fit_loop.epoch_loop.val_loop._data_source.instance = stand_in
 
@@ -118,7 +169,7 @@ def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
     loop = trainer.fit_loop
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     loop.setup_data()
-    if not isinstance(trainer.train_dataloader, restored_elsewhere):
+    if not isinstance(beneath_device_loader(trainer.train_dataloader), restored_elsewhere):
         loop._combined_loader_states_to_load = states
         loop._load_combined_loader_states()
 
@@ -228,8 +279,10 @@ def allow_plateau_step(trainer: Trainer) -> None:
 
 def sampler_inside_wrapper(sampler: Any) -> Any:
     """Return the user's sampler if Lightning has wrapped it to deal out its indices, else None."""
-    indices: Any = sampler.dataset if isinstance(sampler, DistributedSamplerWrapper) else None
-    return None if indices is None else indices._sampler
+    is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper" and type(sampler).__module__.startswith(
+        "lightning"
+    )
+    return sampler.dataset._sampler if is_wrapper else None
 
 
 def on_loaders_ready(patches: Patches, trainer: Trainer, listener: Callable[[CombinedLoader], None]) -> None:
@@ -258,25 +311,28 @@ class Relay(Protocol):
         """Return what ``fetch`` does, or raise its ``StopIteration``."""
 
 
-class _Relayed(CombinedLoader):
-    relay: Relay
+def _relayed_iter(loaders: Any) -> Any:
+    real, loaders._flattened = loaders._flattened, loaders.relay.stand_ins()
+    try:
+        return super(type(loaders), loaders).__iter__()
+    finally:
+        loaders._flattened = real
 
-    def __iter__(self) -> Any:
-        loaders, self._flattened = self._flattened, self.relay.stand_ins()
-        try:
-            return super().__iter__()
-        finally:
-            self._flattened = loaders
 
-    def __next__(self) -> Any:
-        return self.relay.step(super().__next__)
+def _relayed_next(loaders: Any) -> Any:
+    return loaders.relay.step(super(type(loaders), loaders).__next__)
+
+
+def _pickled_as_its_own_class(loaders: Any) -> tuple[Any, ...]:
+    return object.__new__, (type(loaders).__base__,), vars(loaders)
 
 
 def relay_reads(patches: Patches, loaders: CombinedLoader, relay: Relay) -> None:
     """Send the Trainer's own reads through ``relay``. ``trainer.train_dataloader`` and its kin stay as they are."""
     kind = type(loaders)
-    if not issubclass(kind, _Relayed):
-        loaders.__class__ = _Relayed if kind is CombinedLoader else type(kind.__name__, (_Relayed, kind), {})
+    if kind.__iter__ is not _relayed_iter:
+        methods = {"__iter__": _relayed_iter, "__next__": _relayed_next, "__reduce__": _pickled_as_its_own_class}
+        loaders.__class__ = type(kind.__name__, (kind,), methods)
         patches.on_undo(partial(setattr, loaders, "__class__", kind))
     loaders.relay = relay  # type: ignore[attr-defined]
     patches.on_undo(partial(vars(loaders).pop, "relay", None))

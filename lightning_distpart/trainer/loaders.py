@@ -7,14 +7,15 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import Dataset
 
 from lightning_distpart.sources.base import Source
+from lightning_distpart.trainer.namespaces import in_each
 
 
 def flatten(loaders: Any) -> list[Any]:
     """Return the loaders in Lightning's order, which ``dataloader_idx`` counts."""
     if loaders is None:
         return []
-    if isinstance(loaders, CombinedLoader):
-        return loaders.flattened
+    if isinstance(loaders, in_each("utilities.CombinedLoader")):
+        return loaders.flattened  # type: ignore[no-any-return]
     if isinstance(loaders, Mapping | list | tuple):
         return CombinedLoader(loaders).flattened
     return [loaders]

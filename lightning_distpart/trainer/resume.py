@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.schedule import Schedule
+from lightning_distpart.loading.schedule import IndexSchedule, Schedule
 from lightning_distpart.loading.state import Cursor, is_reshaped
 from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.namespaces import in_each
 from lightning_distpart.trainer.saved import Progress, find_progress
+
+_SAFE_TO_REPEAT = (*in_each("callbacks.GradientAccumulationScheduler"), *in_each("callbacks.ProgressBar"))
 
 
 class ProgressTracker:
@@ -64,7 +66,7 @@ class ProgressTracker:
             if loader is None and trainer.global_step and trainer.train_dataloader is not None:
                 self._warn(
                     "The resume is Lightning's own, and may repeat or miss samples: an exact one needs "
-                    "train_dataloader() to return one PartitionedLoader, not several or another kind."
+                    "train_dataloader() to return one PartitionedLoader, or one that the strategy can upgrade."
                 )
             self._progress = None
             return
@@ -94,7 +96,7 @@ class ProgressTracker:
         self._first_batch = self._committed_batches = self._batches_before(cursor, loader.sampler)
         if internals.skipped_epoch_start(trainer):
             for callback in internals.callbacks_of(trainer):
-                if isinstance(callback, GradientAccumulationScheduler | ProgressBar):  # these are safe to repeat
+                if isinstance(callback, _SAFE_TO_REPEAT):
                     callback.on_train_epoch_start(trainer, trainer.lightning_module)
         internals.start_epoch_at(trainer, reset, self._first_batch, ended=cursor.ended)
         if validation == "running":
@@ -138,7 +140,10 @@ class ProgressTracker:
 
     def _loader(self) -> PartitionedLoader | None:
         loader = self.trainer.train_dataloader
-        return loader if isinstance(loader, PartitionedLoader) else None
+        if isinstance(inner := internals.beneath_device_loader(loader), PartitionedLoader):
+            # A wrapper reads far ahead, which only a position that is counted from the steps can bear.
+            return inner if inner is loader or isinstance(inner.sampler, IndexSchedule) else None
+        return None
 
     def _enter_epoch(self, epoch: int, counted: internals.Counters) -> None:
         internals.set_epoch_counters(self.trainer, epoch, started=counted.epochs_started > epoch)

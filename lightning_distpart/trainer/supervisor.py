@@ -1,17 +1,20 @@
-"""The callback that a `PartitionedDataModule` adds to a Trainer for the length of one run."""
+"""The callback that the DataModule or the Strategy adds to a Trainer for the length of one run."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.tokens import token_sync
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten
+from lightning_distpart.trainer.namespaces import EitherCallback
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
 
@@ -21,7 +24,7 @@ SAME_DATA_REMEDY = (
 )
 
 
-class Supervisor(Callback):
+class Supervisor(EitherCallback):
     """Checks that ranks agree, keeps metrics exact and tracks the position. It leaves the Trainer as it found it."""
 
     def __init__(self, trainer: Trainer, tracker: ProgressTracker | None) -> None:
@@ -36,6 +39,7 @@ class Supervisor(Callback):
         self.patches.wrap(strategy, "reduce", reduce_without_truncating)
         for collective in ("reduce", "all_gather", "broadcast", "barrier"):
             self.patches.wrap(strategy, collective, self._guard.collective)
+        self.patches.wrap(token_sync, "exchange", self._guard.collective)
         internals.rebind_logged_values(trainer, reduce)
         internals.forget_interrupted_hook(trainer)
         if tracker is not None:
@@ -93,7 +97,10 @@ class Supervisor(Callback):
         Team(self._trainer.world_size).require_agreement(
             f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY
         )
+        if ours:
+            allow_peeks(self._trainer, loader)
         if ours and name != "train":
+            self._guard.check_model(loader.sampler)
             loader.sampler.means_are_exact = True
             self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
         elif ours and isinstance(loader.sampler, FeedSchedule):
@@ -127,3 +134,17 @@ class Supervisor(Callback):
             tracker.start_epoch(reset)
         else:
             reset()
+
+
+def allow_peeks(trainer: Trainer, loader: PartitionedLoader) -> None:
+    """Let one rank read a fed loader by itself in a hook, or an evaluation loader after the run."""
+    if isinstance(loader.sampler, FeedSchedule):
+        loader.sampler.is_peek = partial(_is_peek, trainer, loader.mode)
+
+
+def _is_peek(trainer: Trainer, mode: str) -> bool:
+    return internals.in_users_hook(trainer) if internals.is_running(trainer) else mode == "eval"
+
+
+def lightning_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))

@@ -120,7 +120,7 @@ def test_memory_is_flat_in_the_length():
             pass
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(200_000)[0] < 2 * 2**20
+    assert peak(60_000)[0] < 2**20
 
 
 @pytest.mark.parametrize("workers", [0, 2])

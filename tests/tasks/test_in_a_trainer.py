@@ -13,13 +13,15 @@ from lightning_distpart import (
     PartitionAudit,
     PartitionedDataModule,
     RankMismatchError,
+    Task,
+    token_weight,
 )
 from tests.audit.projects import Listed, Rows, audited, verdicts
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams.parts import Counting, noisy, sharded, write_shards
 from tests.tasks.test_bucketed import LENGTHS
 from tests.tasks.test_mixing import every_kind, samples_of
-from tests.toys import Noisy, fit, flat, joined, make_trainer
+from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 from tests.trainer.test_resume import SavesEverywhere, Scheduled, outcome, rest_of
 
 
@@ -162,3 +164,22 @@ def test_one_and_two_devices_reach_the_same_weights(mix):
         return fit(data, Unwrapping(), max_epochs=2).weights
 
     assert run_ranks(2, lambda rank: run(2))[0] == pytest.approx(run(0), abs=1e-12)
+
+
+class Weighing(Recorder):
+    def validation_step(self, batch):
+        token_weight(len(batch))
+
+
+@pytest.mark.parametrize(
+    ("val", "message"),
+    [
+        (MultiTask({"a": Task(range(3), batch_size=1), "b": range(40)}), "different tasks"),
+        (Bucketed(range(5), [60] * 5, max_tokens=100), "could hang"),
+    ],
+)
+def test_what_would_hang_in_uneven_evaluation_is_refused(val, message):
+    def job(rank):
+        fit(PartitionedDataModule(range(8), val, batch_size=2), Weighing(), num_sanity_val_steps=2)
+
+    assert all(message in str(error) for error in errors_on_ranks(2, job, timeout=30))

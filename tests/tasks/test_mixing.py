@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_distpart import (
     Balanced,
@@ -142,13 +142,14 @@ def test_another_batch_size_or_a_cut_epoch_keeps_each_tasks_place(mix, workers):
         assert ours and ours == theirs[: len(ours)]
 
 
-def test_changed_tasks():
+@pytest.mark.parametrize("policy", ["raise", "restart"])
+def test_changed_tasks(policy):
     def loader(*sizes, **options):
         return PartitionedLoader(
             MultiTask(sized(*sizes), weights=[1] * len(sizes), steps_per_epoch=6), batch_size=2, **options
         )
 
-    stopped, extended = loader(12, 8), loader(12, 8, 5)
+    stopped, extended = loader(12, 8), loader(12, 8, 5, on_data_change=policy)
     drawn(stopped, 2)
     with pytest.raises(ResumeError, match="b: size was 8 and is now 9"):
         loader(12, 9).load_state_dict(stopped.state_dict())
@@ -156,7 +157,8 @@ def test_changed_tasks():
     with pytest.warns(match="tasks was 'a, b'"):
         extended.load_state_dict(stopped.state_dict())
     samples += drawn(extended) + drawn(extended)
-    assert len({sample for sample in samples if sample[0] == "a"}) == 10
+    expected = flat(drawn(unbroken) for unbroken in [loader(12, 8)] * 3)
+    assert [s for s in samples if s[0] == "a"] == [s for s in expected if s[0] == "a"][:14]
 
 
 def test_a_dict_of_dataloaders_keeps_its_settings():
@@ -227,3 +229,17 @@ def unseeded():
 def test_bad_input(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_tasks_that_share_a_dataset_each_tell_it_their_own_pass():
+    class Told(Noisy):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return self.epoch
+
+    dataset = Told(10)
+    tasks = {"a": Subset(dataset, range(8)), "b": Subset(dataset, [8, 9])}
+    samples = drawn(PartitionedLoader(MultiTask(tasks, weights=[1, 1], steps_per_epoch=16), batch_size=2))
+    assert [epoch for task, epoch in samples if task == "a"] == [0] * 8 + [1] * 8

@@ -40,6 +40,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--devices", type=int, default=2)
+    parser.add_argument("--nodes", type=int, default=1)
     parser.add_argument("--worker-start")
     parser.add_argument("--die-at", type=int)
     parser.add_argument("--resume")
@@ -50,6 +51,7 @@ if __name__ == "__main__":
     audit = PartitionAudit()
     trainer = make_trainer(
         devices=arguments.devices,
+        num_nodes=arguments.nodes,
         strategy=arguments.strategy,
         max_epochs=3,
         enable_checkpointing=True,

@@ -252,3 +252,29 @@ def test_data_fetcher_prefetches_one_batch_without_a_length_and_on_run_start_may
     )
     trainer.fit(model, DataLoader(Counting(6), batch_size=2))
     assert seen == [(1, False), (2, False), (3, True)] * 2 and model.trained == [[0, 1], [2, 3], [4, 5]] * 2
+
+
+def test_prepare_dataloader_gets_the_users_loader_and_predict_keeps_seen_batch_indices():
+    trainer, model, given, loader = make_trainer(), Recorder(), [], DataLoader(range(3), batch_size=2)
+    internals.wrap_loader_preparation(
+        Patches(), trainer, lambda prepare, it, **how: given.append(it) or prepare(it, **how)
+    )
+    trainer.predict(model, loader)
+    assert given == [loader] and internals.predicted_indices(trainer.predict_dataloaders) == [[0, 1], [2]]
+    assert internals.trainer_of(model) is trainer and internals.trainer_of(Recorder()) is None
+    assert internals.injects_samplers(trainer) and not internals.injects_samplers(
+        make_trainer(use_distributed_sampler=False)
+    )
+
+
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start"])
+def test_ddp_kwargs_reach_ddp_also_once_it_has_been_made(hook):
+    def job(rank):
+        seen, switch = [], calling(**{hook: lambda trainer: internals.find_unused_parameters(Patches(), trainer)})
+        fit(
+            Stock(),
+            callbacks=[switch, calling(on_train_start=lambda t: seen.append(t.strategy.model.find_unused_parameters))],
+        )
+        return seen
+
+    assert run_ranks(2, job) == [[True]] * 2

@@ -59,7 +59,9 @@ class IndexFeed:
 
 def fetcher_for(job: Job, *, training: bool) -> Fetcher:
     # Any pass differs from -1, so the dataset is told the first. Evaluation leaves its epoch alone.
-    return Fetcher(job.source.dataset, job.collate, job.seed_samples, -1 if training else 0)
+    fetcher = Fetcher(job.source.dataset, job.collate, job.seed_samples, -1 if training else 0)
+    fetcher.told = job.told if training and job.told else fetcher.told
+    return fetcher
 
 
 def _reader(training: bool, job: Job) -> Any:

@@ -25,6 +25,7 @@ from lightning_distpart.order.keys import Floats, derive_key
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask, Task
 from lightning_distpart.sources.stream import Stream
+from lightning_distpart.sources.wrappers import beneath_subsets
 
 
 class MultiTaskSchedule(FeedSchedule):
@@ -46,10 +47,12 @@ class MultiTaskSchedule(FeedSchedule):
         return self.training and self.source._mix == "sample"
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
-        jobs: dict[Hashable, Job] = {
-            name: Job(task.source, task.collate_fn or collate, seed_samples) for name, task in self.source.tasks.items()
-        }
-        return {None: next(iter(jobs.values()))._replace(source=self.source)} if self.mixes_samples else jobs
+        jobs: dict[Hashable, Job] = {}
+        told: dict[int, list[int]] = {}
+        for name, task in self.source.tasks.items():
+            shared = told.setdefault(id(beneath_subsets(task.source.dataset)), [-1])
+            jobs[name] = Job(task.source, task.collate_fn or collate, seed_samples, shared)
+        return {None: next(iter(jobs.values()))._replace(source=self.source, told=None)} if self.mixes_samples else jobs
 
     def repeats(self) -> bool:
         return self.training

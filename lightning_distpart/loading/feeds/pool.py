@@ -17,6 +17,8 @@ class Job(NamedTuple):
     source: Any
     collate: Collate
     seed_samples: SeedSamples
+    told: list[int] | None = None
+    """The epoch that the dataset was last told, where other jobs may read it too."""
 
 
 Reader = Callable[[Any], tuple[Any, Any]]

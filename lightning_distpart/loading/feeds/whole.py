@@ -20,7 +20,7 @@ from lightning_distpart.sources.stream import Stream
 SAME_STREAM_REMEDY = (
     "Every reader must get the same samples in the same order. Shuffle with the global generators, by set_epoch or "
     "with shuffle_buffer; sort file lists; and move other randomness into transform. If the stream already splits "
-    "itself by rank, pass Stream(..., presplit=True)."
+    "itself by rank, pass presplit=True to Stream or PartitionedDDPStrategy."
 )
 EMPTY_REMEDY = "If it holds a generator or an open file that was used up, make that anew in each __iter__."
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_distpart import errors
 from lightning_distpart.arguments import flag, one_of
@@ -18,6 +18,7 @@ from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.leakage import LeakFinder
 from lightning_distpart.trainer.auditing.run import AuditRun
 from lightning_distpart.trainer.auditing.watch import Options
+from lightning_distpart.trainer.namespaces import EitherCallback
 
 # In the order of raising: a cause comes before what follows from it.
 _ERRORS = {
@@ -32,7 +33,7 @@ _ERRORS = {
 _audits: "weakref.WeakValueDictionary[uuid.UUID, PartitionAudit]" = weakref.WeakValueDictionary()
 
 
-class PartitionAudit(Callback):
+class PartitionAudit(EitherCallback):
     """Proves that a run's data is the same on all devices and that its shards do not overlap, on any loaders.
 
     It watches what training, validation and testing really consume, and changes neither the data nor the random state.

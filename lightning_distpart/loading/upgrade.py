@@ -1,0 +1,90 @@
+"""Turning a user's DataLoader into a `PartitionedLoader`."""
+
+from collections.abc import Sized
+from functools import partial
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
+
+from lightning_distpart.loading.fetch import Collate
+from lightning_distpart.loading.foreign import Sampled, SampledBatches
+from lightning_distpart.loading.inspection import has_own_iterator, length_of, place_of
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
+from lightning_distpart.sources.base import Source
+from lightning_distpart.sources.stock import runs_as, source_of_sampler
+from lightning_distpart.sources.stream import Stream
+
+_KEPT = (
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+)
+
+
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    """Return what chooses the loader's order: its sampler, or a batch sampler of the user's own."""
+    batches: Any = loader.batch_sampler
+    return loader.sampler if batches is None else batches.sampler if runs_as(batches, BatchSampler) else batches
+
+
+def why_not_upgraded(loader: Any, world_size: int) -> str | None:
+    if not isinstance(loader, DataLoader):
+        return f"a {type(loader).__name__} is not a DataLoader"
+    if has_own_iterator(loader):
+        return f"{type(loader).__name__} has an iterator of its own"
+    if isinstance(loader.dataset, Source | IterableDataset):
+        return None
+    sampler, name = sampler_of(loader), type(sampler_of(loader)).__name__
+    if not length_of(loader.dataset) or hasattr(loader.dataset, "iloc") or isinstance(loader.dataset, dict):
+        return "its dataset is empty, has no length, or is not indexed by position"
+    if not isinstance(sampler, Sized):
+        return f"{name} has no length, and may never end"
+    splits_among = (place_of(sampler) or place_of(getattr(sampler, "sampler", None)) or (0, 1))[1]
+    if runs_as(sampler, DistributedSampler) or isinstance(sampler, PartitionedSampler | DistributedWeightedSampler):
+        return None if splits_among == world_size else f"{name} splits among {splits_among} ranks, not {world_size}"
+    if splits_among > 1:
+        return f"{name} already splits by rank (set use_distributed_sampler=False, or Lightning may split it again)"
+    return None
+
+
+def upgraded(
+    loader: DataLoader[Any], *, training: bool, presplit: bool, epoch: int, **options: Any
+) -> PartitionedLoader:
+    """``options`` are `PartitionedLoader`'s, with the seed among them."""
+    batches: Any = loader.batch_sampler
+    return PartitionedLoader(
+        _source(loader, training, presplit, options["seed"], epoch if training else 0),
+        mode="train" if training else "eval",
+        batch_size=batches.batch_size if runs_as(batches, BatchSampler) else 1,
+        drop_last=bool(getattr(batches, "drop_last", False)),
+        collate_fn=partial(_unbatched, loader.collate_fn) if batches is None else loader.collate_fn,
+        **{name: getattr(loader, name) for name in _KEPT},
+        **options,
+    )
+
+
+def _source(loader: DataLoader[Any], training: bool, presplit: bool, seed: int, epoch: int) -> Source:
+    dataset: Any = loader.dataset
+    if isinstance(dataset, Source):
+        return dataset
+    if isinstance(dataset, IterableDataset):
+        return Stream(dataset, presplit=presplit)
+    sampler = sampler_of(loader)
+    if sampler is loader.batch_sampler:
+        return SampledBatches(dataset, sampler, seed, epoch)
+    source = source_of_sampler(dataset, sampler)
+    # In evaluation a sampler that selects or repeats is followed draw by draw, with the dataset's own indices.
+    if source is None or (
+        not training and (source._why_not_for_evaluation() or isinstance(sampler, SubsetRandomSampler))
+    ):
+        return Sampled(dataset, sampler)
+    return source
+
+
+def _unbatched(convert: Collate, samples: list[Any]) -> Any:
+    return convert(samples[0])

@@ -1,0 +1,99 @@
+"""Sharded models, and a strategy that wraps its loaders as XLA's does."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from lightning_distpart import PartitionAudit, PartitionedDataModule
+from tests.ranks import errors_on_ranks, run_ranks
+from tests.toys import fit, make_trainer
+from tests.trainer.test_resume import stop_after
+
+ROWS = torch.linspace(-1, 1, 4 * 21).view(21, 4)
+
+
+class Sharded(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+
+    def configure_model(self):
+        if self.device_mesh is not None and not getattr(self, "configured", False):
+            self.configured = True
+            if self.device_mesh["tensor_parallel"].size() > 1:
+                plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+                parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def test_step(self, batch):
+        self.log("loss", self.training_step(batch), sync_dist=True, batch_size=len(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, foreach=False)
+
+
+def run(eval_batch_size=4, **options):
+    audit, model = PartitionAudit(strict=True), Sharded()
+    data = PartitionedDataModule(ROWS, test=ROWS, global_batch_size=4, eval_batch_size=eval_batch_size)
+    trainer = make_trainer(callbacks=[audit], **options)
+    trainer.fit(model, data)
+    (metrics,) = trainer.test(model, data, verbose=False)
+    assert not audit.report.findings
+    return metrics["loss"]
+
+
+@pytest.mark.parametrize("tensor_ranks", [1, 2])
+def test_a_sharded_model_trains_and_scores_an_odd_test_set_as_one_device_does(tensor_ranks):
+    def job(rank):
+        return run(strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=tensor_ranks))
+
+    assert run_ranks(2 * tensor_ranks, job) == [pytest.approx(run(), rel=1e-5)] * 2 * tensor_ranks
+
+
+def test_uneven_evaluation_of_a_sharded_model_is_refused():
+    def job(rank):
+        run(1, strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1))
+
+    assert all(
+        "model is sharded" in str(e) and "eval_batch_size" in str(e) for e in errors_on_ranks(2, job, timeout=60)
+    )
+
+
+class MpDeviceLoader:
+    def __init__(self, loader):
+        self._loader = loader
+
+    def __len__(self):
+        return len(self._loader)
+
+    def __iter__(self):
+        yield from list(self._loader)
+
+
+class WithoutAProcessGroup(SingleDeviceStrategy):
+    distributed_sampler_kwargs = {"num_replicas": 4, "rank": 3}  # noqa: RUF012
+
+    def process_dataloader(self, dataloader):
+        return MpDeviceLoader(dataloader)
+
+
+def test_ranks_come_from_the_strategy_and_a_wrapped_loader_resumes(monkeypatch):
+    monkeypatch.setattr(
+        L.Trainer,
+        "distributed_sampler_kwargs",
+        property(lambda t: getattr(t.strategy, "distributed_sampler_kwargs", None)),
+    )
+
+    def data():
+        return PartitionedDataModule(range(43), global_batch_size=8)
+
+    stop_after(2, data())
+    expected = [batch[6:] for batch in fit(data(), max_epochs=2).trained[2:]]
+    assert fit(data(), None, "stopped.ckpt", max_epochs=2, strategy=WithoutAProcessGroup()).trained == expected

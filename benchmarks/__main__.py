@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import torch
 
-TOPICS = ("indexed", "resume", "audit", "streams", "mixing")
+TOPICS = ("indexed", "resume", "audit", "streams", "mixing", "scatter")
 
 
 def main() -> None:

@@ -30,6 +30,7 @@ from lightning_distpart.errors import (
     ShardOverlapError,
     UnevenStepsError,
 )
+from lightning_distpart.loading.feeds.streams import is_dealt
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.probes import probe
 from lightning_distpart.loading.reseeding import read_from_seed, reseeded_generators
@@ -38,6 +39,7 @@ from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import Source
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stream import Stream
 
 __all__ = [
@@ -220,8 +222,8 @@ def assert_source_conforms(
 def _keeps_global_batches(source: Source) -> bool:
     if isinstance(source, MultiTask):
         return all(task.batch_size is None and _keeps_global_batches(task.source) for task in source.tasks.values())
-    if isinstance(source, Stream) and (source._presplit or source._shards is not None):
-        raise TypeError("Shards and presplit streams need real ranks. Run them in a Trainer with PartitionAudit.")
+    if isinstance(source, Scattered) or (isinstance(source, Stream) and is_dealt(source, training=True)):
+        raise TypeError("Shards, presplit streams and Scattered need real ranks. Fit them under PartitionAudit.")
     return not isinstance(source, Bucketed)
 
 

@@ -21,6 +21,7 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(days=1)
 # A rank that has failed may have left its peers in another collective. It soon gives up, and its exit ends them.
 _PATIENCE_AFTER_FAILURE = timedelta(seconds=20)
+_DATA_TAG = 1  # apart from the meetings, which a rank that has its data goes on to
 # Weak both ways, so that destroy_process_group() really frees the groups.
 _side_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
@@ -41,6 +42,30 @@ class Team:
     @property
     def is_alone(self) -> bool:
         return self._alone or not in_process_group() or dist.get_world_size() == 1
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.is_alone else dist.get_rank()
+
+    @property
+    def size(self) -> int:
+        return 1 if self.is_alone else dist.get_world_size()
+
+    def send(self, tensors: list[torch.Tensor], rank: int) -> Callable[[], None]:
+        """Begin to send to one rank. Return the function that waits for it."""
+        return partial(
+            _wait, [dist.isend(tensor, rank, self._group(), _DATA_TAG) for tensor in tensors if tensor.numel()]
+        )
+
+    def receive(self, tensors: list[torch.Tensor], rank: int) -> None:
+        _wait([dist.irecv(tensor, rank, self._group(), _DATA_TAG) for tensor in tensors if tensor.numel()])
+
+    def broadcast(self, tensor: torch.Tensor, src: int) -> None:
+        dist.broadcast(tensor, src, self._group())
+
+    def wait_for_all(self) -> None:
+        if (group := self._group()) is not None:
+            _meet(group, _PATIENCE)
 
     def exchange(self, work: Callable[[], tuple[Value, Any]], *, room: int = 96) -> tuple[Value, list[Any]]:
         """Run ``work``, which returns a result and a note. Return that result and every rank's note, or raise on all.
@@ -144,6 +169,11 @@ class Team:
         if world not in _side_groups or _side_groups[world]() is None:
             _side_groups[world] = weakref.ref(dist.new_group(backend="gloo"))
         return _side_groups[world]()
+
+
+def _wait(requests: list[Any]) -> None:
+    for request in requests:
+        request.wait(_PATIENCE)
 
 
 def _when_done(work: Any, array: NDArray[Any]) -> NDArray[Any]:

@@ -67,7 +67,7 @@ class Fetcher(Dataset[Any]):
         self._leaf = leaf = beneath_subsets(dataset)
         # Looked up on the type: a wrapper that forwards unknown attributes must not have its __getitem__ skipped.
         self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
-        self._tensors = _plain_tensors(leaf)
+        self._tensors = plain_tensors(leaf)
         runs_user_code = self._tensors is None and type(leaf) not in (list, tuple, range, np.ndarray)
         self._seeds_reads = seed_samples is not False and runs_user_code
         self._seeds_collate = seed_samples is not False and collate_fn is not default_collate
@@ -143,7 +143,7 @@ def unchanged(batch: Any) -> Any:
     return batch
 
 
-def _plain_tensors(dataset: Any) -> tuple[torch.Tensor, ...] | None:
+def plain_tensors(dataset: Any) -> tuple[torch.Tensor, ...] | None:
     """Return the tensors that make up the dataset, if indexing them is all that it does."""
     is_tensor_dataset = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
     tensors = dataset.tensors if is_tensor_dataset and not hasattr(dataset, "__getitems__") else (dataset,)

@@ -25,6 +25,7 @@ from lightning_distpart.loading.fetch import (
 )
 from lightning_distpart.loading.foreign import SampledBatches, SampledBatchesSchedule
 from lightning_distpart.loading.ranks import Placement
+from lightning_distpart.loading.scatter.schedule import ScatteredSchedule
 from lightning_distpart.loading.schedule import IndexSchedule, Schedule, ScheduledBatches
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
 from lightning_distpart.order.keys import derive_key
@@ -32,6 +33,7 @@ from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import IndexedSource, MapSource
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.wrappers import announce_epoch
 
@@ -42,6 +44,7 @@ _SCHEDULES: dict[type, Any] = {
     Bucketed: BucketedSchedule,
     MultiTask: MultiTaskSchedule,
     SampledBatches: SampledBatchesSchedule,
+    Scattered: ScatteredSchedule,
 }
 
 
@@ -230,7 +233,8 @@ class PartitionedLoader(DataLoader[Any]):
         self._kept = pool if keeps else None
 
     def _new_pool(self, schedule: FeedSchedule, on_launch: Callable[[Any], None]) -> Pool:
-        server = Server(self.source.dataset, schedule.jobs(self.collate_fn, self.seed_samples))
+        jobs = schedule.jobs(self.collate_fn, self.seed_samples)
+        server = Server(self.source.dataset, jobs)
         return Pool(
             server,
             self.num_workers,

@@ -14,7 +14,7 @@ from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.ledger import Ledger
 from lightning_distpart.loading.ranks import Placement
 from lightning_distpart.loading.state import Bookmark, Cursor, OnDataChange
-from lightning_distpart.order.steps import Steps, evaluation_steps, training_steps
+from lightning_distpart.order.steps import Steps, checked_steps
 from lightning_distpart.sources.base import IndexedSource, Source
 
 
@@ -22,6 +22,7 @@ class Schedule(DistributedSampler[int], ABC):
     """The sampler of a `PartitionedLoader`. Being a `DistributedSampler` keeps Lightning from sharding it again."""
 
     sizes_its_own_batches = False
+    checks_when_made = True
 
     def __init__(
         self,
@@ -52,7 +53,8 @@ class Schedule(DistributedSampler[int], ABC):
         self.ledger = Ledger()
         self.epoch_was_set = self.means_are_exact = self._just_restored = False
         self._epoch_offset = 0
-        self.length()
+        if self.checks_when_made:
+            self.length()
 
     @property
     def runs_on(self) -> bool:
@@ -166,13 +168,7 @@ class IndexSchedule(Schedule):
 
     def steps_from(self, position: int) -> Steps:
         layout, size = self.placement.layout(), self.source.num_samples
-        if not self.training:
-            if size < layout.world_size:
-                raise layout.too_few_to_evaluate(size)
-            return evaluation_steps(layout, size, start=position)
-        if self.drop_last and size < layout.global_batch_size:
-            raise layout.too_few_for_a_batch(size)
-        return training_steps(layout, size, start=position, drop_last=self.drop_last)
+        return checked_steps(layout, size, start=position, training=self.training, drop_last=self.drop_last)
 
     def length(self) -> int:
         return len(self.steps_from(0))
@@ -201,10 +197,8 @@ class IndexSchedule(Schedule):
     def report_tail(self, cursor: Cursor) -> None:
         steps = self.steps_from(cursor.position)
         layout = steps.layout
-        if steps.dropped:
-            self.ledger.say(layout.dropped_line(steps.dropped, steps.size), rank=layout.rank)
-        elif steps.repeated:
-            self.ledger.say(layout.repeated_line(steps.repeated, steps.size), rank=layout.rank)
+        if line := steps.tail_line():
+            self.ledger.say(line, rank=layout.rank)
         elif not self.training and steps.size % layout.world_size and not self.means_are_exact:
             self.ledger.say(
                 f"The {layout.world_size} ranks evaluate unequal shares of {steps.size} samples, so weight each "

@@ -79,6 +79,11 @@ class Steps:
     def why_uneven(self) -> str | None:
         return self.layout.why_uneven(f"{self.size} samples") if self.uneven else None
 
+    def tail_line(self) -> str | None:
+        if self.dropped:
+            return self.layout.dropped_line(self.dropped, self.size)
+        return self.layout.repeated_line(self.repeated, self.size) if self.repeated else None
+
     def position_after(self, count: int) -> int:
         """Return where the epoch goes on after ``count`` steps. The last step takes the dropped tail with it."""
         if count >= len(self):
@@ -125,6 +130,17 @@ def evaluation_steps(layout: Layout, size: int, *, start: int = 0) -> Steps:
     before_start, last_start = size - tail - layout.global_batch_size, size - layout.world_size
     before = share(layout, before_start, last_start - before_start)
     return Steps(layout, size, start, full - 1, (before, share(layout, last_start, layout.world_size)))
+
+
+def checked_steps(layout: Layout, size: int, *, start: int, training: bool, drop_last: bool) -> Steps:
+    """Cut an epoch for training or evaluation, and refuse one that is too small."""
+    if not training:
+        if size < layout.world_size:
+            raise layout.too_few_to_evaluate(size)
+        return evaluation_steps(layout, size, start=start)
+    if drop_last and size < layout.global_batch_size:
+        raise layout.too_few_for_a_batch(size)
+    return training_steps(layout, size, start=start, drop_last=drop_last)
 
 
 def share(layout: Layout, start: int, count: int) -> range:

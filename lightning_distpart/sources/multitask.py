@@ -16,6 +16,7 @@ from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import Identity, Source
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.columns import as_shares
+from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stock import source_behind
 from lightning_distpart.sources.stream import Stream
 
@@ -46,6 +47,10 @@ class Task:
         self.source = as_source(source)
         if isinstance(self.source, MultiTask):
             raise TypeError("A task cannot be a MultiTask. Put all the tasks in one dict, and give their weights.")
+        if isinstance(self.source, Scattered):
+            raise TypeError(
+                "A task cannot be Scattered. Give every rank the task's dataset, or use Stream.from_shards."
+            )
         if isinstance(self.source, Bucketed) and (batch_size or global_batch_size):
             raise ValueError("A Bucketed task's batches are sized by max_tokens. Leave the batch size out.")
         self.batch_size, self.global_batch_size = batch_size, global_batch_size

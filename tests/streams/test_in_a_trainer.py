@@ -23,7 +23,12 @@ from tests.audit.projects import verdicts
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams.parts import Counting, Shuffling, epoch_of, noisy, ranks_of, sharded, write_shards
 from tests.toys import Recorder, fit, flat, joined, make_trainer
-from tests.trainer.test_resume import OneCycle, SavesEverywhere, Scheduled, outcome, rest_of, stop_after
+from tests.trainer.test_resume import (
+    OneCycle,
+    Scheduled,
+    assert_resumes_from_everywhere,
+    stop_after,
+)
 
 
 def trained(world_size, make_data, **options):
@@ -140,18 +145,10 @@ SETTINGS = {
 def test_resume_from_every_place_a_checkpoint_is_taken(name):
     paths, (make, model, options) = write_shards(SIZES), SETTINGS[name]
 
-    def run(path=None, **more):
-        data = PartitionedDataModule(make(paths), Counting(3), global_batch_size=4)
-        return outcome(fit(data, model(), path, max_epochs=3, **options, **more))
+    def data():
+        return PartitionedDataModule(make(paths), Counting(3), global_batch_size=4)
 
-    def job(rank):
-        saves = SavesEverywhere()
-        unbroken = run(callbacks=[saves])
-        for path, global_step in saves.saved:
-            assert run(path) == rest_of(unbroken, global_step), path
-        return len(saves.saved)
-
-    assert min(run_ranks(2 if name in ("shards", "sizes") else 1, job)) > 15
+    assert_resumes_from_everywhere(2 if name in ("shards", "sizes") else 1, data, model, **options)
 
 
 @pytest.mark.parametrize("rebalance", [None, Rebalance(lambda number: number % 4 == 0, method="hybrid")])

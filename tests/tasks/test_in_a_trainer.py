@@ -22,7 +22,7 @@ from tests.streams.parts import Counting, noisy, sharded, write_shards
 from tests.tasks.test_bucketed import LENGTHS
 from tests.tasks.test_mixing import every_kind, samples_of
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
-from tests.trainer.test_resume import SavesEverywhere, Scheduled, outcome, rest_of
+from tests.trainer.test_resume import Scheduled, assert_resumes_from_everywhere
 
 
 class TwoHeads(L.LightningModule):
@@ -143,18 +143,10 @@ SETTINGS = {
 def test_resume_from_every_place_a_checkpoint_is_taken(name):
     paths, (make, options) = write_shards([7, 4, 9]), SETTINGS[name]
 
-    def run(path=None, **more):
-        data = PartitionedDataModule(make(paths), range(3), global_batch_size=4)
-        return outcome(fit(data, Unwrapping(), path, max_epochs=3, **options, **more))
+    def data():
+        return PartitionedDataModule(make(paths), range(3), global_batch_size=4)
 
-    def job(rank):
-        saves = SavesEverywhere()
-        unbroken = run(callbacks=[saves])
-        for path, global_step in saves.saved:
-            assert run(path) == rest_of(unbroken, global_step), path
-        return len(saves.saved)
-
-    assert min(run_ranks(2 if name == "shards" else 1, job)) > 15
+    assert_resumes_from_everywhere(2 if name == "shards" else 1, data, Unwrapping, **options)
 
 
 @pytest.mark.parametrize("mix", ["step", "sample"])

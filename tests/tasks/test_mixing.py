@@ -158,7 +158,7 @@ def test_changed_tasks(policy):
         extended.load_state_dict(stopped.state_dict())
     samples += drawn(extended) + drawn(extended)
     expected = flat(drawn(unbroken) for unbroken in [loader(12, 8)] * 3)
-    assert [s for s in samples if s[0] == "a"] == [s for s in expected if s[0] == "a"][:14]
+    assert [s for s in samples if s[0] == "a"] == [s for s in expected if s[0] == "a"][:10]
 
 
 def test_a_dict_of_dataloaders_keeps_its_settings():

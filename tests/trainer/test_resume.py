@@ -81,6 +81,20 @@ def rest_of(unbroken, global_step):
     return unbroken | {"batches": unbroken["batches"][first:], "places": unbroken["places"][first:]}
 
 
+def assert_resumes_from_everywhere(world_size, make_data, model=Scheduled, epochs=2, **options):
+    def run(path=None, **more):
+        return outcome(fit(make_data(), model(), path, max_epochs=epochs + 1, **options, **more))
+
+    def job(rank):
+        saves = SavesEverywhere(epochs)
+        unbroken = run(callbacks=[saves])
+        for path, global_step in saves.saved:
+            assert run(path) == rest_of(unbroken, global_step), path
+        return len(saves.saved)
+
+    assert min(run_ranks(world_size, job)) > 8 * epochs
+
+
 def datamodule(**options):
     return PartitionedDataModule(Noisy(22), range(6), **{"global_batch_size": 4} | options)
 

@@ -35,7 +35,7 @@ from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams.parts import Counting
 from tests.tasks.test_in_a_trainer import TwoHeads
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
-from tests.trainer.test_resume import SavesEverywhere, Scheduled, outcome, rest_of
+from tests.trainer.test_resume import assert_resumes_from_everywhere
 
 OURS = {"strategy": "ddp_partitioned"}
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -226,17 +226,7 @@ def test_faults_are_raised_on_all_ranks(make, error, message):
     ],
 )
 def test_resume_from_every_place_a_checkpoint_is_taken(make):
-    def run(path=None, **more):
-        return outcome(fit(make(), Scheduled(), path, max_epochs=2, **OURS, **more))
-
-    def job(rank):
-        saves = SavesEverywhere(1)
-        unbroken = run(callbacks=[saves])
-        for path, global_step in saves.saved:
-            assert run(path) == rest_of(unbroken, global_step), path
-        return len(saves.saved)
-
-    assert min(run_ranks(2, job)) > 8
+    assert_resumes_from_everywhere(2, make, epochs=1, **OURS)
 
 
 def test_a_checkpoint_saved_after_the_run_goes_on_in_the_datamodule():

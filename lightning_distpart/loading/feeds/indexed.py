@@ -16,7 +16,7 @@ from lightning_distpart.loading.fetch import Collate, Fetcher, Request, SeedSamp
 from lightning_distpart.loading.seeding import stream_seeds
 from lightning_distpart.loading.state import Cursor, read_count
 from lightning_distpart.order.keys import Ints, derive_key
-from lightning_distpart.order.steps import Steps, evaluation_steps
+from lightning_distpart.order.steps import Steps, checked_steps
 from lightning_distpart.sources.base import IndexedSource, MapSource
 
 _BLOCK = 1024
@@ -28,6 +28,8 @@ class Planned(NamedTuple):
     """What the samples are seeded by. None comes twice under one seed."""
     pass_number: int
     location: dict[str, Any]
+    ids: list[int] | None = None
+    """What names the samples on all ranks, if the indices do not."""
 
 
 class IndexFeed:
@@ -54,7 +56,7 @@ class IndexFeed:
         if not self._pending:
             return None
         planned, ticket = self._pending.popleft()
-        return Step(self._pool.result(ticket)[0], planned.indices, planned.location)
+        return Step(self._pool.result(ticket)[0], planned.ids or planned.indices, planned.location)
 
 
 def fetcher_for(job: Job, *, training: bool) -> Fetcher:
@@ -136,9 +138,7 @@ class TaskSchedule(MapSchedule):
 
     def _evaluation_steps(self, position: int) -> Steps:
         layout, size = self.placement.layout(), self.source.num_samples
-        if size < layout.world_size:
-            raise layout.too_few_to_evaluate(size)
-        return evaluation_steps(layout, size, start=position)
+        return checked_steps(layout, size, start=position, training=False, drop_last=False)
 
     def _endless(self, position: int) -> Iterator[Planned]:
         layout, order = self.placement.layout(), RunningOrder(self.source, self.seed)

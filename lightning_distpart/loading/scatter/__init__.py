@@ -1,0 +1,1 @@
+"""Data that one rank holds, sent to the others in parts."""

@@ -1,0 +1,48 @@
+"""Sending a model and the parts of a dataset from one rank."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from lightning_distpart.arguments import whole_number
+from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.scatter.packing import is_dense, raw_bytes
+from lightning_distpart.loading.scatter.transfer import scatter
+
+
+def distribute(model: torch.nn.Module | None, dataset: Any, *, src: int = 0, seed: int = 0) -> Dataset[Any]:
+    """Give every rank the source's parameters and buffers, and return this rank's part of the source's dataset.
+
+    Call it on every rank, with ``dataset=None`` away from ``src``. The parts are those of `partition_dataset`, and each
+    has its ``original_indices``. Without a process group, the one part is the whole.
+    """
+    team = Team.everyone()
+    with team.failing_together():
+        if whole_number("src", src, minimum=0) >= team.size:
+            raise ValueError(f"src={src} is not a rank: there are {team.size}.")
+        if (dataset is None) == (team.rank == src):
+            had = "no dataset" if dataset is None else "a dataset too, which would be ignored"
+            raise ValueError(f"Rank {team.rank} passed {had}. Pass it on rank {src}, the source, and None elsewhere.")
+        tensors, seed = _tensors_of(model), whole_number("seed", seed)
+    shapes = {name: f"{tuple(tensor.shape)} of {tensor.dtype}" for name, tensor in tensors.items()}
+    team.require_agreement("distribute's arguments", {"src": src, "seed": seed}, "Pass the same on every rank.")
+    team.require_agreement("the model", shapes, "Build the same model on every rank, or pass None on all.")
+    for tensor in tensors.values() if team.size > 1 else ():
+        staged = tensor.cpu().contiguous()
+        team.broadcast(raw_bytes(staged), src)
+        if staged is not tensor:
+            tensor.copy_(staged)
+    return scatter(team, lambda: dataset, src=src, part=team.rank, seed=seed)[0]  # type: ignore[no-any-return]
+
+
+def _tensors_of(model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+    if model is None:
+        return {}
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a Module or None, not a {type(model).__name__}. The dataset comes second.")
+    tensors = dict(sorted([*model.named_parameters(), *model.named_buffers()], key=lambda pair: pair[0]))
+    for name, tensor in tensors.items():
+        if torch.nn.parameter.is_lazy(tensor) or not is_dense(tensor):
+            raise ValueError(f"{name} is lazy, sparse or on the meta device. Make it a dense tensor before distribute.")
+    return {name: tensor.detach() for name, tensor in tensors.items()}

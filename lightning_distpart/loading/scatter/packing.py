@@ -1,0 +1,43 @@
+"""Samples as bytes, with each tensor's own elements written raw."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+
+class Packer(pickle.Pickler):
+    """Plain pickle would send the whole storage behind a tensor that is one row of a large one."""
+
+    def __init__(self) -> None:
+        self.packed = io.BytesIO()
+        super().__init__(self.packed, protocol=5)
+
+    def add(self, sample: Any) -> None:
+        self.dump(sample)
+        self.clear_memo()  # a dataset may fill one object again and again
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not is_dense(value):
+            return NotImplemented
+        return _tensor_from, (bytearray(raw_bytes(value.detach().cpu()).numpy()), value.dtype, tuple(value.shape))
+
+
+def unpack(chunk: torch.Tensor, count: int) -> list[Any]:
+    packed = io.BytesIO(chunk.numpy().data)
+    return [pickle.load(packed) for _ in range(count)]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a flat view of the tensor's bytes, or of a copy if it is not contiguous."""
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _tensor_from(raw: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(raw, dtype=dtype).view(shape) if raw else torch.empty(shape, dtype=dtype)

@@ -1,0 +1,49 @@
+"""Disjoint parts of a dataset."""
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from lightning_distpart.arguments import flag, whole_number
+from lightning_distpart.order.keys import Order, derive_key
+from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.order.steps import Layout, share
+from lightning_distpart.sources.base import indexable_length
+from lightning_distpart.sources.columns import as_classes
+
+
+def partition_dataset(
+    dataset: Any, num_partitions: int, *, seed: int = 0, shuffle: bool = True, stratify: Any = None
+) -> list[Subset[Any]]:
+    """Return disjoint subsets that cover the dataset, with sizes within one of each other.
+
+    They depend on the arguments alone. With ``stratify``, a label for each sample, each class's counts are within one.
+
+    >>> [part.indices for part in partition_dataset(range(5), 2, shuffle=False)]
+    [[0, 1, 2], [3, 4]]
+    """
+    size = indexable_length(dataset)
+    require_parts(size, whole_number("num_partitions", num_partitions, minimum=1))
+    order, seed = np.arange(size), whole_number("seed", seed)
+    if flag("shuffle", shuffle):
+        order = partition_order(size, seed)(order)
+    if stratify is None:
+        parts = [order[run.start : run.stop] for run in part_positions(size, num_partitions)]
+    else:
+        by_class = np.argsort(as_classes(stratify, size)[1][order], kind="stable")
+        parts = [order[np.sort(by_class[part::num_partitions])] for part in range(num_partitions)]
+    return [Subset(dataset, part.tolist()) for part in parts]
+
+
+def partition_order(size: int, seed: int) -> Order:
+    return Permutation(size, derive_key(seed, "partition"))
+
+
+def part_positions(size: int, parts: int) -> list[range]:
+    return [share(Layout(part, parts, 1), 0, size) for part in range(parts)]
+
+
+def require_parts(size: int, parts: int) -> None:
+    if parts > size:
+        raise ValueError(f"Cannot cut {size} samples into {parts} parts without an empty one. Use at most {size}.")

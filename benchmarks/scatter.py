@@ -52,7 +52,7 @@ def measure(way: Way) -> tuple[float, list[float]]:
 
 def rows() -> Iterator[Row]:
     ways = {"ours": ours, "scatter_object_list": object_list, "dist.send, unshuffled": raw_send}
-    turns = [{name: on_ranks(2, lambda way=way: measure(way)) for name, way in ways.items()} for _ in range(3)]
+    turns = [{name: on_ranks(2, lambda way=way: measure(way)) for name, way in ways.items()} for _ in range(5)]
     (our_time, our_peaks), *peers = (min(turn[name] for turn in turns) for name in ways)
     for name, (took, peaks) in zip(list(ways)[1:], peers, strict=True):
         yield Row(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import SubsetRandomSampler
 
 from lightning_distpart.audit.batches import as_ids
 from lightning_distpart.loading.feeds.base import Services
@@ -13,6 +14,7 @@ from lightning_distpart.loading.seeding import generators_preserved, reading, se
 from lightning_distpart.loading.state import Cursor
 from lightning_distpart.order.keys import Order, derive_key
 from lightning_distpart.sources.base import Identity, IndexedSource, MapSource
+from lightning_distpart.sources.stock import runs_as
 
 
 class Replay:
@@ -26,6 +28,9 @@ class Replay:
         if self._last is None or self._last[0] != (seed, epoch):
             self._last = (seed, epoch), self._run(derive_key(seed, "user's sampler", epoch), epoch)
         return self._last[1]
+
+    def forget(self) -> None:
+        self._last = None
 
     def _run(self, key: int, epoch: int) -> list[Any]:
         for part in (self.sampler, getattr(self.sampler, "sampler", None)):
@@ -64,7 +69,8 @@ class Sampled(IndexedSource):
 
     @property
     def _repeats(self) -> bool:
-        return True
+        sampler = self.replay.sampler
+        return not runs_as(sampler, SubsetRandomSampler) or len(set(as_ids(sampler.indices))) < len(sampler)
 
     def _identity(self) -> Identity:
         return {"source": self.replay.name, **self._sizes()}
@@ -133,13 +139,16 @@ class SampledBatchesSchedule(MapSchedule):
     def plan(self, cursor: Cursor, services: Services) -> Iterator[Planned]:
         layout, epoch, name = self.placement.layout(), self.first_pass(cursor), self.source.replay.name
         batches, mine = self.source.replay(self.seed, epoch), self._my_positions(cursor)
-        stop = mine.stop if self.training else len(batches)
+        stop = mine.stop
+        changed = " Its length has changed: set reload_dataloaders_every_n_epochs=1." * (
+            len(batches) != self.source.batches
+        )
         if dropped := sum(map(len, batches[stop:])):
             line = f"So that all ranks take equal steps, {len(batches) - stop} of {name}'s batches are left out."
-            services.ledger.say(line, rank=layout.rank, dropped=dropped)
+            services.ledger.say(line + changed, rank=layout.rank, dropped=dropped)
         if repeated := sum(len(batches[place % len(batches)]) for place in range(len(batches), stop)):
             line = f"So that all ranks take equal steps, {stop - len(batches)} of {name}'s batches are repeated."
-            services.ledger.say(line, rank=layout.rank, repeated=repeated)
+            services.ledger.say(line + changed, rank=layout.rank, repeated=repeated)
         for position in mine:
             indices = list(batches[position % len(batches)])
             seeded_by = (epoch % 2**19 << 44) + (position << 16) + np.arange(len(indices))

@@ -9,11 +9,20 @@ import numpy as np
 import torch
 
 
-def join_in_order(batches: Sequence[Any], ids: Sequence[Sequence[Any]]) -> Any:
-    """Join the batches' fields in the order of their samples' ids. An id that comes again is padding."""
+class Single(list[Any]):
+    """The output for one unbatched sample, which is never taken apart."""
+
+
+def join_in_order(batches: Sequence[Any], ids: Sequence[Sequence[Any]], *, padding: int) -> Any:
+    """Join the batches' fields in the order of their samples' ids. Up to ``padding`` repeats are left out."""
     rows: dict[Any, int] = {}
     for row, id_ in enumerate(id_ for batch_ids in ids for id_ in batch_ids):
         rows.setdefault(id_, row)
+    if (repeats := sum(map(len, ids)) - len(rows)) > padding:
+        raise ValueError(
+            f"The loader gave {repeats} indices again, so there is no one result for each sample. "
+            "Predict each sample once, or collect the outputs with a BasePredictionWriter."
+        )
     return _join(batches, [len(batch_ids) for batch_ids in ids], [rows[id_] for id_ in sorted(rows)], "")
 
 
@@ -28,7 +37,7 @@ def _join(parts: Sequence[Any], counts: list[int], rows: list[int], path: str) -
         for name in (field.name for field in dataclasses.fields(first)):
             object.__setattr__(joined, name, _join([getattr(p, name) for p in parts], counts, rows, f"{path}.{name}"))
         return joined
-    if isinstance(first, list | tuple) and _holds_fields(parts, counts):
+    if isinstance(first, list | tuple) and not isinstance(first, Single) and _holds_fields(parts, counts):
         fields = [_join(field, counts, rows, f"{path}[{n}]") for n, field in enumerate(zip(*parts, strict=True))]
         return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
     for part, count in zip(parts, counts, strict=True):
@@ -51,7 +60,8 @@ def _holds_fields(parts: Sequence[Any], counts: list[int]) -> bool:
     pairs = list(zip(parts, counts, strict=True))
     if hasattr(parts[0], "_fields") or any(len(part) != count for part, count in pairs):
         return not all(isinstance(item, str | int | float) for item in parts[0])
-    return all(_rows_in(item) == count for part, count in pairs for item in part) and isinstance(parts[0], tuple)
+    # As many items as samples: they are fields if those that have rows have one for every sample.
+    return all({_rows_in(item) for item in part} - {None} == {count} for part, count in pairs)
 
 
 def _rows_in(value: Any) -> int | None:

@@ -28,6 +28,20 @@ def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: An
     return reduce(tensor, *args, **kwargs)
 
 
+def gather_equal_shapes(trainer: Trainer, gather: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Unpadded shards differ in size, and a backend that is asked to gather those aborts the process or hangs."""
+    group = kwargs.get("group", args[0] if args else None)
+    if group in (None, torch.distributed.group.WORLD) and not trainer.training and isinstance(tensor, torch.Tensor):
+        shapes = Team(trainer.world_size).gather(tuple(tensor.shape))
+        if other := next((rank for rank, shape in enumerate(shapes) if shape != shapes[0]), None):
+            raise ValueError(
+                f"all_gather needs one shape, but got {shapes[0]} on rank 0 and {shapes[other]} on rank {other}. Exact "
+                "evaluation does not pad the ranks' shares to one size. Collect values with torchmetrics, as in "
+                "CatMetric, or with torchmetrics.utilities.distributed.gather_all_tensors."
+            )
+    return gather(tensor, *args, **kwargs)
+
+
 class UnevenStepsGuard:
     """With one sample in a batch, or a presplit stream, some ranks may take more steps. Refuses what would hang."""
 

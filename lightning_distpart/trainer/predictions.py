@@ -6,7 +6,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.joining import join_in_order
+from lightning_distpart.loading.joining import Single, join_in_order
+from lightning_distpart.loading.upgrade import is_unbatched
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten
@@ -28,11 +29,15 @@ def gather_predictions(trainer: Trainer, outputs: Any) -> Any:
         loaders = flatten(trainer.predict_dataloaders)
         by_loader = [outputs] if len(loaders) == 1 else outputs
         mine = [_with_ids(loader, batches) for loader, batches in zip(loaders, by_loader, strict=True)]
-    ranks = team.gather_on_first(mine)
+    ranks = team.gather_on_first((internals.data_parallel_rank(trainer)[0], mine))
     with team.failing_together():
         if ranks is None:
             return None
-        results = [_joined(loader, [p for rank in ranks for p in rank[n]]) for n, loader in enumerate(loaders)]
+        shards = list(dict(ranks).values())  # tensor-parallel peers have the same
+        results = [
+            _joined(loader, [pair for shard in shards for pair in shard[n]], len(shards) - 1)
+            for n, loader in enumerate(loaders)
+        ]
     if isinstance(given := trainer.predict_dataloaders, Mapping) and len(given) == len(results):
         return dict(zip(given, results, strict=True))
     return results if isinstance(given, list | tuple) or len(results) > 1 else results[0]
@@ -47,11 +52,14 @@ def _with_ids(loader: Any, batches: list[Any]) -> list[tuple[Any, list[Any]]]:
         )
     if len(batches) > len(ids):
         raise ValueError(f"Got {len(batches)} outputs for {len(ids)} batches. Pass what trainer.predict() returned.")
-    return list(zip(batches, ids, strict=False))  # workers ask for indices ahead
+    pairs = list(zip(batches, ids, strict=False))  # workers ask for indices ahead
+    if is_unbatched(loader):  # the one key is a batch's indices, or else the output is one sample's
+        return [(batch, key) if isinstance(key, list) else (Single([batch]), [key]) for batch, (key,) in pairs]
+    return pairs
 
 
-def _joined(loader: Any, pairs: list[tuple[Any, list[Any]]]) -> Any:
+def _joined(loader: Any, pairs: list[tuple[Any, list[Any]]], padding: int) -> Any:
     if not isinstance(source := getattr(loader, "source", None), MultiTask):
-        return join_in_order(*zip(*pairs, strict=True)) if pairs else []
+        return join_in_order(*zip(*pairs, strict=True), padding=padding) if pairs else []
     by_task = {name: [pair for pair in pairs if pair[1][0][0] == name] for name in source.tasks}
-    return {name: _joined(None, task_pairs) for name, task_pairs in by_task.items()}
+    return {name: _joined(None, task_pairs, padding) for name, task_pairs in by_task.items()}

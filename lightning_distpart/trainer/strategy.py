@@ -9,7 +9,6 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_distpart.arguments import flag, one_of, whole_number
 from lightning_distpart.audit.dataset_checks import dataset_difference
-from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import PartitionWarning, RankMismatchError
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
@@ -18,7 +17,7 @@ from lightning_distpart.loading.inspection import is_map_style, place_of
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.probes import probe_loader
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, OnDataChange
-from lightning_distpart.loading.upgrade import sampler_of, upgraded, why_not_upgraded
+from lightning_distpart.loading.upgrade import draws_of, follows_a_sampler, sampler_of, upgraded, why_not_upgraded
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import NAMESPACES
@@ -80,7 +79,10 @@ class _Partitioning:
     def _upgrade(self, trainer: Trainer, loader: Any) -> Any:
         team, name = Team(trainer.world_size), internals.loader_prefix(trainer)
         rank, world_size = internals.data_parallel_rank(trainer)
-        seeds, reasons = zip(*team.gather((lightning_seed(), why_not_upgraded(loader, world_size))), strict=True)
+        seeds, reasons = zip(
+            *team.gather((lightning_seed(), why_not_upgraded(loader, world_size, training=name == "train"))),
+            strict=True,
+        )
         if reason := next(filter(None, reasons), None) or _why_not_shared(trainer, loader, team):
             return self._left_alone(trainer, loader, reason)
         with team.failing_together():
@@ -94,27 +96,26 @@ class _Partitioning:
                 world_size=world_size,
                 **self._loader_options,
             )
-            source, schedule, draws = ours.source, ours.sampler, None
-            if isinstance(source, Sampled | SampledBatches):
-                draws = fingerprint(source.replay(schedule.seed, trainer.current_epoch * schedule.training))
-        kind = type(source.dataset if source is not loader.dataset and not is_map_style(loader) else sampler_of(loader))
-        if len(set(team.gather(draws))) > 1:
-            reason = f"{kind.__name__} gives the ranks different indices from the same seed"
+            source, schedule = ours.source, ours.sampler
+            schedule.frozen, schedule.ledger.logged = internals.overfits(trainer), self._said
+            draws = draws_of(ours, trainer.current_epoch) if follows_a_sampler(ours) else None
+        kind = type(sampler_of(loader) if is_map_style(loader) else loader.dataset).__name__
+        if any(theirs != draws for theirs in team.gather(draws)):
+            reason = f"{kind} gives the ranks different indices from the same seed"
             if not internals.injects_samplers(trainer):
                 return self._left_alone(trainer, loader, reason)
             raise RankMismatchError(
-                f"The {name} loader's {reason}. Draw from the global generators or by set_epoch. If it splits by rank "
-                "itself, set Trainer(use_distributed_sampler=False)."
+                f"The {name} loader's {reason}. Give it the same data on all ranks, and draw from the global "
+                "generators or by set_epoch. If it splits by rank itself, set use_distributed_sampler=False."
             )
-        schedule.frozen, schedule.ledger.logged = internals.overfits(trainer), self._said
         if source is loader.dataset:
-            installed = f"runs its {type(source).__name__}"
-        elif draws is None:
-            installed = f"has {type(source).__name__} in place of {kind.__name__}"
+            installed = f"runs its {kind}"
+        elif isinstance(source, Sampled | SampledBatches):
+            installed = f"runs {kind} from one seed"
         else:
-            installed = f"runs {kind.__name__} from one seed"
-        how = "is split among" if schedule.training else "gives each sample once, over"
-        schedule.ledger.say(f"ddp_partitioned: the {name} loader {installed}, and {how} {world_size} ranks.", rank=rank)
+            installed = f"has {type(source).__name__} in place of {kind}"
+        split = f"split among {world_size} ranks{'' if schedule.training else ' without padding'}"
+        schedule.ledger.say(f"ddp_partitioned: the {name} loader {installed}, {split}.", rank=rank)
         return ours
 
     def _left_alone(self, trainer: Trainer, loader: Any, reason: str) -> Any:

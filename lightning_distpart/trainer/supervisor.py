@@ -11,8 +11,9 @@ from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.tokens import token_sync
+from lightning_distpart.loading.upgrade import draws_of, follow_sampler, follows_a_sampler
 from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
+from lightning_distpart.trainer.evaluation import UnevenStepsGuard, gather_equal_shapes, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.namespaces import EitherCallback
 from lightning_distpart.trainer.patches import Patches
@@ -37,6 +38,7 @@ class Supervisor(EitherCallback):
         strategy, reduce = trainer.strategy, trainer.strategy.reduce
         self.patches.wrap(strategy, "process_dataloader", self._check_loader)
         self.patches.wrap(strategy, "reduce", reduce_without_truncating)
+        self.patches.wrap(strategy, "all_gather", partial(gather_equal_shapes, trainer))
         for collective in ("reduce", "all_gather", "broadcast", "barrier"):
             self.patches.wrap(strategy, collective, self._guard.collective)
         self.patches.wrap(token_sync, "exchange", self._guard.collective)
@@ -74,6 +76,7 @@ class Supervisor(EitherCallback):
             self._tracker.end_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow_samplers(trainer.val_dataloaders, compare=False)
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
@@ -129,7 +132,19 @@ class Supervisor(EitherCallback):
             tracker.before_fit()
         run()
 
+    def _follow_samplers(self, loaders: Any, *, compare: bool) -> None:
+        """Take up what the user has changed in the samplers behind upgraded loaders."""
+        team, epoch = Team(self._trainer.world_size), self._trainer.current_epoch
+        for loader in flatten(loaders):
+            if isinstance(loader, PartitionedLoader) and follows_a_sampler(loader):
+                with team.failing_together():
+                    follow_sampler(loader)
+                    facts = draws_of(loader, epoch) if compare else {}
+                remedy = "Give the sampler the same state on all ranks, or set use_distributed_sampler=False."
+                team.require_agreement(f"the sampler's draws in epoch {epoch}", facts, remedy)
+
     def _start_epoch(self, reset: Callable[[], None]) -> None:
+        self._follow_samplers(self._trainer.train_dataloader, compare=True)
         if tracker := self._active_tracker():
             tracker.start_epoch(reset)
         else:

@@ -44,6 +44,11 @@ CASES = {
         "ddp_partitioned",
         NINE,
     ),
+    "batches as keys": (
+        lambda _: DataLoader(torch.arange(9), batch_size=None, sampler=[[8, 1], [0, 2, 7], [3, 4, 5, 6]]),
+        "ddp_partitioned",
+        NINE,
+    ),
     "upgraded batches": (
         lambda _: DataLoader(NINE, batch_sampler=[[8, 1], [0, 2, 7], [3, 4, 5, 6]]),
         "ddp_partitioned",
@@ -88,5 +93,20 @@ def test_what_cannot_be_gathered_is_refused_on_all_ranks(model, loader, options,
 def test_ragged_tensors_named_tuples_and_padding():
     point = collections.namedtuple("Point", "tokens label")
     batches = [point(torch.ones(2, 3), ["c", "a"]), point(torch.zeros(2, 5), ["b", "a"])]
-    joined = join_in_order(batches, [[2, 0], [1, 0]])
+    joined = join_in_order(batches, [[2, 0], [1, 0]], padding=1)
     assert [len(row) for row in joined.tokens] == [3, 5, 3] and joined.label == ["a", "b", "c"]
+    with pytest.raises(ValueError, match="1 indices again"):
+        join_in_order(batches, [[2, 0], [1, 0]], padding=0)
+
+
+def test_as_many_fields_as_samples_and_unbatched_outputs():
+    first, second = torch.tensor([2, 3]), torch.tensor([0, 1])
+    ids, extra = join_in_order([[first, {"k": -first}], [second, {"k": -second}]], [[2, 3], [0, 1]], padding=0)
+    assert ids.tolist() == (-extra["k"]).tolist() == [0, 1, 2, 3]
+
+    def job(rank):
+        trainer = make_trainer(strategy="ddp_partitioned")
+        result = gather_predictions(trainer, trainer.predict(Summing(), DataLoader(torch.ones(5, 3), batch_size=None)))
+        return result and list(map(float, result))
+
+    assert run_ranks(2, job) == [[3.0] * 5, None]

@@ -102,6 +102,10 @@ MEANINGS = {
     ),
     "subset": (lambda: load(sampler=SubsetRandomSampler(range(6, 18))), reshuffled(range(6, 18))),
     "distributed": (lambda: load(sampler=DistributedSampler(range(24), shuffle=False)), in_order),
+    "distributed, drop_last": (
+        lambda: load(range(25), sampler=DistributedSampler(range(25), shuffle=False, drop_last=True)),
+        in_order,
+    ),
     "weighted": (lambda: load(sampler=WeightedRandomSampler([0, 1, 1] + [0] * 21, 30)), only([1, 2], 30)),
     "our sampler": (lambda: load(range(3), sampler=DistributedWeightedSampler([0, 1, 1], 30)), only([1, 2], 30)),
     "drop_last": (lambda: load(range(29), drop_last=True), in_order),
@@ -142,6 +146,42 @@ def test_a_batch_samplers_batches_are_dealt_whole(inject, caplog):
     assert sorted(flat(flat(evaluated))) == sorted(list(range(21)) * 2)
     assert sum("ddp_partitioned: the" in line for line in lines) == 2 and any(
         "1 of Triples's" in line for line in lines
+    )
+
+
+def changing(sampler, name, value, **options):
+    class Changing(Recorder):
+        def on_train_epoch_end(self):
+            setattr(sampler, name, value)
+
+    return fit(load(range(12), sampler=sampler), Changing(), max_epochs=2, **OURS | options).trained
+
+
+def test_changes_to_a_sampler_are_followed_and_must_agree():
+    weights = torch.eye(12, dtype=torch.float64)
+    subset = run_ranks(2, lambda rank: changing(SubsetRandomSampler(range(6)), "indices", range(6, 12)))
+    assert list(map(sorted, joined(subset))) == [list(range(6)), list(range(6, 12))]
+    weighted = run_ranks(2, lambda rank: changing(WeightedRandomSampler(weights[1], 6), "weights", weights[7]))
+    assert joined(weighted) == [[1] * 6, [7] * 6]
+    for error in errors_on_ranks(
+        2, lambda rank: changing(Listed(range(6)), "items", range(rank, 6 + rank)), timeout=30
+    ):
+        assert isinstance(error, RankMismatchError) and "draws in epoch 1" in str(error)
+
+
+def test_evaluation_keeps_its_shuffle_and_refuses_an_all_gather_of_unequal_shares():
+    class Gathering(Recorder):
+        def on_test_epoch_end(self):
+            self.all_gather(torch.tensor(flat(self.evaluated)))
+
+    def job(size):
+        make_trainer(**OURS).test(model := Gathering(), load(range(size), shuffle=True), verbose=False)
+        return model.evaluated
+
+    order = flat(joined(run_ranks(2, lambda rank: job(24))))
+    assert order != sorted(order) == list(range(24))
+    assert all(
+        "(4,) on rank 0 and (3,) on rank 1" in str(e) for e in errors_on_ranks(2, lambda rank: job(7), timeout=30)
     )
 
 
@@ -187,6 +227,7 @@ class OwnIterator(DataLoader):
     ("make", "inject", "reason"),
     [
         (lambda r: OwnIterator(range(24), 3), True, "iterator of its own"),
+        (lambda r: load(sampler=SubsetRandomSampler(range(r, 24, 2))), False, "different indices"),
         (lambda r: Listed(torch.arange(r, 24, 2).split(3)), True, "not a DataLoader"),
         (lambda r: load(sampler=Listed(range(r, 24, 2), rank=r, num_replicas=2)), False, "already splits by rank"),
         (lambda r: load(sampler=Listed(range(r, 24, 2))), False, "different indices"),

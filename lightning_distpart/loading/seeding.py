@@ -1,5 +1,6 @@
 """The global generators while a sample is read."""
 
+import ctypes
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,13 @@ from lightning_distpart.order.permutation import Permutation
 
 # From one seed, torch and NumPy would draw the same numbers. The last is for `sample_seed`.
 _GENERATORS = ("torch", "numpy", "random", "private")
+_TWISTER_BYTES = 625 * 4  # its words, and its place among them
 
 
 class _Reading(threading.local):
     key: int | None = None
+    numpy_words = b""
+    numpy_state: Any = None
 
 
 reading = _Reading()
@@ -76,10 +80,22 @@ def set_key_alone(seeds: Sequence[int]) -> None:
 
 
 def generator_states() -> Any:
-    numpy_state: Any = np.random.get_state(legacy=False)
-    if numpy_state["bit_generator"] == "MT19937":  # NumPy reads a list several times faster than an array
-        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
-    return torch.default_generator.get_state(), numpy_state, random.getstate()
+    return torch.default_generator.get_state(), _numpy_state(), random.getstate()
+
+
+def _numpy_state() -> Any:
+    """NumPy takes longer to give its state than to be seeded five times, so an unchanged one is not asked for again."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    words = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    state = reading.numpy_state
+    # A spare normal draw can be used up without a change in the words.
+    if words != reading.numpy_words or state["has_gauss"]:
+        state = np.random.get_state(legacy=False)
+        state["state"]["key"] = state["state"]["key"].tolist()  # NumPy reads a list several times faster than an array
+        reading.numpy_words, reading.numpy_state = words, state
+    return state
 
 
 def set_generator_states(states: Any) -> None:

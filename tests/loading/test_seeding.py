@@ -143,3 +143,12 @@ def test_outside_a_loader_sample_seed_follows_torchs_generator():
     first, second = Private()[0], Private()[0]
     torch.manual_seed(0)
     assert Private()[0] == first != second
+
+
+def test_numpys_stream_is_unbroken_also_with_a_spare_normal_draw():
+    def draws(read):
+        np.random.seed(0)
+        return [(read(), read(), draw())[-1] for draw in [np.random.randn, np.random.rand, np.random.randn] * 5]
+
+    batches = iter(PartitionedLoader(Noisy(30), batch_size=1))
+    assert draws(lambda: next(batches)) == draws(int)

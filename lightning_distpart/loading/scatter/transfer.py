@@ -18,7 +18,7 @@ from lightning_distpart.sources.base import indexable_length
 from lightning_distpart.sources.partition import part_positions, partition_order, require_parts
 from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**23
 _SECONDS_BEFORE_PROGRESS = 2.0
 
 

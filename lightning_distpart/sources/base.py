@@ -120,9 +120,17 @@ def indexable_length(dataset: Any) -> int:
             f"Expected a dataset with a length and the indices 0, 1, 2, ..., but got {kind}. "
             "Pass a map-style Dataset, a list, a range, an array or a tensor; for an iterable, use Stream(...)."
         )
+    if isinstance(dataset, tuple) and _looks_like_columns(dataset):
+        raise TypeError(f"A tuple of {len(dataset)} arrays would be {len(dataset)} samples. Pass TensorDataset(X, y).")
     if not len(dataset):
         raise ValueError(f"The dataset ({kind}) is empty. It needs at least one sample.")
     return len(dataset)
+
+
+def _looks_like_columns(items: tuple[Any, ...]) -> bool:
+    """As ``(X, y)`` does: a few arrays of one length, with rows of different shapes."""
+    shapes = {tuple(getattr(item, "shape", ())) for item in items} if len(items) <= 3 else set()
+    return len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1
 
 
 def digest(values: NDArray[Any]) -> str:

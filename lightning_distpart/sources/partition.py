@@ -24,7 +24,10 @@ def partition_dataset(
     [[0, 1, 2], [3, 4]]
     """
     size = indexable_length(dataset)
-    require_parts(size, whole_number("num_partitions", num_partitions, minimum=1))
+    if whole_number("num_partitions", num_partitions, minimum=1) > size:
+        raise ValueError(
+            f"Cannot cut {size} samples into {num_partitions} parts that all have one. Use at most {size}."
+        )
     order, seed = np.arange(size), whole_number("seed", seed)
     if flag("shuffle", shuffle):
         order = partition_order(size, seed)(order)
@@ -42,8 +45,3 @@ def partition_order(size: int, seed: int) -> Order:
 
 def part_positions(size: int, parts: int) -> list[range]:
     return [share(Layout(part, parts, 1), 0, size) for part in range(parts)]
-
-
-def require_parts(size: int, parts: int) -> None:
-    if parts > size:
-        raise ValueError(f"Cannot cut {size} samples into {parts} parts without an empty one. Use at most {size}.")

@@ -70,6 +70,7 @@ DATASETS = {
     "tensor": GRID.T.bfloat16(),
     "TensorDataset": Subset(TensorDataset(GRID.float(), GRID[:, 0] > 99, torch.zeros(11, 0)), [-1, *range(8)]),
     "ragged": [(GRID[n, :n], {"text": "é" * n, "array": np.arange(n), "one": GRID[n, 0]}) for n in range(11)],
+    "array": GRID.numpy(),
     "a reused buffer": Reusing(),
 }
 
@@ -103,11 +104,16 @@ def test_each_rank_gets_the_model_and_its_part(name, world_size, src, monkeypatc
     ]
 
 
-def test_a_row_travels_without_the_tensor_behind_it_and_long_transfers_show_progress(monkeypatch, capfd):
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Tagged])
+def test_a_row_travels_without_the_tensor_behind_it_and_long_transfers_show_progress(kind, monkeypatch, capfd):
     monkeypatch.setattr(transfer, "_SECONDS_BEFORE_PROGRESS", 0)
-    rows = list(torch.zeros(100, 1000))
+    rows = list(torch.zeros(100, 1000).as_subclass(kind))
     sizes = run_ranks(2, lambda rank: distribute(None, None if rank else rows)[0].untyped_storage().nbytes())
-    assert sizes[1] == 4000 and "Sending" in capfd.readouterr().err
+    assert sizes == [400_000, 4000] and "Sending" in capfd.readouterr().err
 
 
 class Fragile:
@@ -133,7 +139,9 @@ def only_on_first(rank, dataset):
         (lambda r: distribute(only_on_first(r, network(0)), only_on_first(r, GRID)), RankMismatchError, "None on all"),
         (lambda r: distribute(None, only_on_first(r, with_last(threading.Lock()))), TypeError, "cannot be sent"),
         (lambda r: distribute(None, only_on_first(r, with_last(Fragile()))), TypeError, "Rank 2 cannot rebuild"),
-        (lambda r: distribute(None, only_on_first(r, Subset(GRID, [0, 99, 99]))), (IndexError, RuntimeError), "range"),
+        (lambda r: distribute(None, only_on_first(r, Subset(GRID, [0, 99, 99]))), IndexError, "index 99"),
+        (lambda r: distribute(None, only_on_first(r, torch.ones(4, requires_grad=True))), ValueError, "Detach"),
+        (lambda r: distribute(None, only_on_first(r, (GRID, GRID[:, 0]))), TypeError, "TensorDataset(X, y)"),
         (lambda r: distribute(None, only_on_first(r, [1, 2])), ValueError, "at most 2"),
         (lambda r: distribute(None, None), ValueError, "Rank 0 passed no dataset"),
         (lambda r: distribute(None, GRID), ValueError, "would be ignored"),

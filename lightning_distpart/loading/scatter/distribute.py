@@ -28,11 +28,16 @@ def distribute(model: torch.nn.Module | None, dataset: Any, *, src: int = 0, see
     shapes = {name: f"{tuple(tensor.shape)} of {tensor.dtype}" for name, tensor in tensors.items()}
     team.require_agreement("distribute's arguments", {"src": src, "seed": seed}, "Pass the same on every rank.")
     team.require_agreement("the model", shapes, "Build the same model on every rank, or pass None on all.")
-    for tensor in tensors.values() if team.size > 1 else ():
+    failure = None
+    for name, tensor in tensors.items() if team.size > 1 else ():
         staged = tensor.cpu().contiguous()
         team.broadcast(raw_bytes(staged), src)
-        if staged is not tensor:
-            tensor.copy_(staged)
+        try:
+            if staged is not tensor and team.rank != src and not staged.equal(tensor.cpu()):
+                tensor.copy_(staged)
+        except RuntimeError as error:
+            failure = failure or ValueError(f"{name} cannot take the source's values on rank {team.rank}: {error}")
+    team.raise_first(failure)
     return scatter(team, lambda: dataset, src=src, part=team.rank, seed=seed)[0]  # type: ignore[no-any-return]
 
 

@@ -11,16 +11,25 @@ class Packer(pickle.Pickler):
     """Plain pickle would send the whole storage behind a tensor that is one row of a large one."""
 
     def __init__(self) -> None:
-        self.packed = io.BytesIO()
+        self.packed, self.count = io.BytesIO(), 0
         super().__init__(self.packed, protocol=5)
 
     def add(self, sample: Any) -> None:
         self.dump(sample)
         self.clear_memo()  # a dataset may fill one object again and again
+        self.count += 1
+
+    def chunk(self) -> tuple[int, list[torch.Tensor]]:
+        return self.count, [torch.frombuffer(self.packed.getbuffer(), dtype=torch.uint8)]
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or not is_dense(value):
+        if not isinstance(value, torch.Tensor) or not is_dense(value):
             return NotImplemented
+        if type(value) is not torch.Tensor:  # a subclass knows best how to be rebuilt
+            is_view = value.untyped_storage().nbytes() > value.numel() * value.element_size()
+            if is_view:
+                vars(compact := value.detach().clone()).update(vars(value))
+            return (compact if is_view else value).__reduce_ex__(5)
         return _tensor_from, (bytearray(raw_bytes(value.detach().cpu()).numpy()), value.dtype, tuple(value.shape))
 
 

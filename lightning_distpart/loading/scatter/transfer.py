@@ -1,8 +1,8 @@
 """Sending each rank its part of a dataset, in bounded chunks."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 from tqdm.auto import tqdm
 
+from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.fetch import plain_tensors
 from lightning_distpart.loading.scatter.packing import Packer, is_dense, unpack
-from lightning_distpart.order.keys import Ints
+from lightning_distpart.order.keys import Ints, Order
 from lightning_distpart.sources.base import indexable_length
-from lightning_distpart.sources.partition import part_positions, partition_order, require_parts
+from lightning_distpart.sources.partition import part_positions, partition_order
 from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 
 _CHUNK_BYTES = 2**23
+_INDEX_BLOCK = 2**16
 _SECONDS_BEFORE_PROGRESS = 2.0
 
 
@@ -58,7 +60,9 @@ def scatter(team: Team, load: Callable[[], Any], *, src: int, part: int, seed: i
     assert manifest is not None
     order = partition_order(manifest.size, seed)
     runs = part_positions(manifest.size, max(parts_of_ranks) + 1)
-    indices = order(np.arange(runs[part].start, runs[part].stop))
+    indices = np.empty(len(runs[part]), dtype=np.int64)
+    for start, block in zip(itertools.count(0, _INDEX_BLOCK), _blocks(order, runs[part], _INDEX_BLOCK), strict=False):
+        indices[start : start + len(block)] = block
     failure, mine = None, None
     try:
         if team.rank == src:
@@ -73,12 +77,27 @@ def scatter(team: Team, load: Callable[[], Any], *, src: int, part: int, seed: i
     return mine, manifest.size
 
 
+def _blocks(order: Order, run: range, size: int) -> Iterator[Ints]:
+    return (order(np.arange(start, min(start + size, run.stop))) for start in run[::size])
+
+
 def _manifest_of(dataset: Any, parts: int) -> Manifest:
     size, leaf = indexable_length(dataset), beneath_subsets(dataset)
-    require_parts(size, parts)
+    if size < parts:
+        raise ValueError(
+            f"Cannot scatter {size} samples to {parts} ranks without leaving one idle. Use at most {size}."
+        )
     tensors = plain_tensors(leaf)
     if tensors is None or not all(map(is_dense, tensors)):
         return Manifest(size, None, False)
+    if any(tensor.requires_grad for tensor in tensors):
+        raise ValueError(
+            "The dataset's tensors require gradients, which cannot follow them to other ranks. Detach them."
+        )
+    if (selected := subset_indices(dataset)) is not None:
+        for index in (int(selected.min()), int(selected.max())):
+            if not -len(leaf) <= index < len(leaf):
+                raise IndexError(f"The Subset holds the index {index}, out of the range of its {len(leaf)} samples.")
     return Manifest(size, [(t.dtype, tuple(t.shape[1:])) for t in tensors], isinstance(leaf, torch.Tensor))
 
 
@@ -91,20 +110,21 @@ class _Sender:
         self._own_part = parts_of_ranks[team.rank]
         self._selected = subset_indices(dataset)
 
-    def send_all(self, order: Callable[[Ints], Ints], runs: list[range], own_indices: Ints) -> Any:
+    def send_all(self, order: Order, runs: list[range], own_indices: Ints) -> Any:
         total = sum(len(runs[part]) for part in set(self._waiting.values()))
         try:
             # Its own part first, so that a fault there does not wait for the whole transfer.
-            tensors = self._manifest.columns is not None
-            mine: Any = Subset(self._dataset, own_indices) if tensors else Samples(list(self._own_samples(own_indices)))  # type: ignore[arg-type]
+            mine = self._own_part_of(own_indices)
             with tqdm(total=total, desc="Sending", unit="sample", delay=_SECONDS_BEFORE_PROGRESS) as progress:
                 for part in sorted(set(self._waiting.values())):
-                    indices = order(np.arange(runs[part].start, runs[part].stop))
-                    if tensors:
-                        chunks = self._rows(indices)
+                    if self._manifest.columns is not None:
+                        chunks = self._rows(order, runs[part])
                     else:
+                        indices = itertools.chain.from_iterable(_blocks(order, runs[part], _INDEX_BLOCK))
                         own = part == self._own_part
-                        chunks = self._packed(indices, iter(mine) if own else self._read(indices))
+                        chunks = self._packed(
+                            zip(own_indices, iter(mine), strict=False) if own else self._read(indices)
+                        )
                     self._send(part, chunks, progress)
             return mine
         finally:
@@ -126,47 +146,50 @@ class _Sender:
                 under_way.pop()()
         self._waiting = {rank: theirs for rank, theirs in self._waiting.items() if theirs != part}
 
-    def _rows(self, indices: Ints) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        tensors = [tensor.detach() for tensor in plain_tensors(beneath_subsets(self._dataset)) or ()]
-        numbers = indices if self._selected is None else self._selected[indices]
-        rows = torch.from_numpy(numbers + len(tensors[0]) * (numbers < 0))
-        step = min(self._manifest.rows_in_a_chunk, len(rows))
-        buffers = cycle([[t.new_empty((step, *t.shape[1:])) for t in tensors] for _ in range(2)])
-        for chosen, spare in zip(rows.split(step), buffers, strict=False):
-            pairs = zip(tensors, spare, strict=True)
-            yield (
-                len(chosen),
-                [torch.index_select(t, 0, chosen.to(t.device), out=b[: len(chosen)]).cpu() for t, b in pairs],
-            )
+    def _rows(self, order: Order, run: range) -> Iterator[tuple[int, list[torch.Tensor]]]:
+        tensors, step = (
+            plain_tensors(beneath_subsets(self._dataset)) or (),
+            min(self._manifest.rows_in_a_chunk, len(run)),
+        )
+        buffers = itertools.cycle([[t.new_empty((step, *t.shape[1:])) for t in tensors] for _ in range(2)])
+        for indices, spare in zip(_blocks(order, run, step), buffers, strict=False):
+            numbers = indices if self._selected is None else self._selected[indices].astype(np.int64)
+            rows, pairs = torch.from_numpy(numbers % len(tensors[0])), zip(tensors, spare, strict=True)
+            yield len(rows), [torch.index_select(t, 0, rows.to(t.device), out=b[: len(rows)]).cpu() for t, b in pairs]
 
-    def _own_samples(self, indices: Ints) -> Iterator[Any]:
-        """Keep what a list holds. Anything else may reuse a buffer, so it takes the same way as the others' samples."""
-        if type(beneath_subsets(self._dataset)) in (list, tuple):
-            yield from self._read(indices)
-            return
-        for count, (chunk,) in self._packed(indices, self._read(indices)):
-            yield from unpack(chunk, count)
+    def _own_part_of(self, indices: Ints) -> Any:
+        """Keep the source's samples without copying them, unless its dataset fills one buffer again and again."""
+        if self._manifest.columns is not None or type(beneath_subsets(self._dataset)) is np.ndarray:
+            return Subset(self._dataset, indices)  # type: ignore[arg-type]
+        pairs = self._read(indices)
+        first = next(pairs)
+        digest, second = fingerprint(first[1]), list(itertools.islice(pairs, 1))
+        if fingerprint(first[1]) == digest:
+            return Samples([sample for _, sample in itertools.chain([first], second, pairs)])
+        chunks = self._packed(self._read(indices))
+        return Samples([sample for count, (chunk,) in chunks for sample in unpack(chunk, count)])
 
-    def _read(self, indices: Ints) -> Iterator[Any]:
+    def _read(self, indices: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         for index in map(int, indices):
             try:
-                yield self._dataset[index]
+                yield index, self._dataset[index]
             except Exception as error:
                 raise RuntimeError(f"Sample {index} cannot be read: {type(error).__name__}: {error}") from error
 
-    def _packed(self, indices: Ints, samples: Iterator[Any]) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        packer, count = Packer(), 0
-        for done, (index, sample) in enumerate(zip(indices, samples, strict=False), 1):
+    def _packed(self, samples: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, list[torch.Tensor]]]:
+        packer = Packer()
+        for index, sample in samples:
             try:
                 packer.add(sample)
             except Exception as error:
                 raise TypeError(
                     f"Sample {index} cannot be sent: {error}. Make samples of tensors and other picklable values."
                 ) from error
-            count += 1
-            if packer.packed.tell() >= _CHUNK_BYTES or done == len(indices):
-                yield count, [torch.frombuffer(packer.packed.getbuffer(), dtype=torch.uint8)]
-                packer, count = Packer(), 0
+            if packer.packed.tell() >= _CHUNK_BYTES:
+                yield packer.chunk()
+                packer = Packer()
+        if packer.count:
+            yield packer.chunk()
 
 
 def _receive(team: Team, src: int, manifest: Manifest, size: int) -> Any:

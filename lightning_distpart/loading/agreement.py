@@ -1,6 +1,7 @@
 """Agreement between ranks, over a gloo side group that never waits on a GPU."""
 
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(days=1)
 # A rank that has failed may have left its peers in another collective. It soon gives up, and its exit ends them.
 _PATIENCE_AFTER_FAILURE = timedelta(seconds=20)
+_SETTLING_SECONDS = 0.02
 _DATA_TAG = 1  # apart from the meetings, which a rank that has its data goes on to
 # Weak both ways, so that destroy_process_group() really frees the groups.
 _side_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -169,6 +171,12 @@ class Team:
         if world not in _side_groups or _side_groups[world]() is None:
             _side_groups[world] = weakref.ref(dist.new_group(backend="gloo"))
         return _side_groups[world]()
+
+
+def settle_before_fork() -> None:
+    """Let gloo's threads finish with the last collective. A worker forked in that moment can hang, on Python 3.10."""
+    if not Team.everyone().is_alone:
+        time.sleep(_SETTLING_SECONDS)
 
 
 def _wait(requests: list[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.loading.agreement import settle_before_fork
 from lightning_distpart.loading.feeds.bucketed import BucketedSchedule
 from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
 from lightning_distpart.loading.feeds.pool import Pool, Server
@@ -213,6 +214,8 @@ class PartitionedLoader(DataLoader[Any]):
         fetcher = Fetcher(self.dataset, self.collate_fn, self.seed_samples, schedule.start.epoch)
         requests = Requests(schedule, self.batch_sampler, seeded=fetcher.needs_seeds)
         loader = DataLoader(fetcher, sampler=requests, persistent_workers=self.persistent_workers, **self._options())
+        if self.num_workers:
+            settle_before_fork()
         iterator = iter(loader)
         if self.persistent_workers:
             self._kept, self._iterator = loader, iterator
@@ -256,6 +259,7 @@ class PartitionedLoader(DataLoader[Any]):
 
 
 def _launch(options: dict[str, Any], on_launch: Callable[[Any], None], server: Server, calls: Iterable[Any]) -> Any:
+    settle_before_fork()
     workers = iter(DataLoader(server, sampler=calls, **options))
     on_launch(workers)
     return workers

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_distpart.audit.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
 from lightning_distpart.audit.observations import Probes
+from lightning_distpart.loading.agreement import settle_before_fork
 from lightning_distpart.loading.fetch import start_worker, unchanged
 from lightning_distpart.loading.reseeding import Read, read_from_seed, reseeded_generators
 from lightning_distpart.order.keys import random_bits
@@ -43,6 +44,7 @@ def probe_loader(loader: DataLoader[Any], *, keyed: bool, tasks: dict[Any, Any] 
             timeout=loader.timeout,
             generator=torch.Generator(),
         )
+        settle_before_fork()
         (probes,) = in_worker
         return probes  # type: ignore[no-any-return]
     except Exception as error:

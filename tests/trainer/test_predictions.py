@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_distpart import Bucketed, MultiTask, PartitionedDataModule, gather_predictions
 from lightning_distpart.loading.joining import join_in_order
+from tests.audit.projects import Listed
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams.parts import Counting, sharded, write_shards
 from tests.toys import Recorder, make_trainer
@@ -50,7 +51,7 @@ CASES = {
         NINE,
     ),
     "upgraded batches": (
-        lambda _: DataLoader(NINE, batch_sampler=[[8, 1], [0, 2, 7], [3, 4, 5, 6]]),
+        lambda _: DataLoader(NINE, batch_sampler=Listed([[8, 1], [0, 2, 7], [3, 4, 5, 6]], sampler=None)),
         "ddp_partitioned",
         NINE,
     ),

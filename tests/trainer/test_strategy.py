@@ -73,6 +73,8 @@ class Backwards:
 class Triples:
     """A batch sampler of the user's, which shuffles with a global generator."""
 
+    sampler = None  # Lightning 2.5.0 asks an evaluation loader's batch sampler for one
+
     def __len__(self):
         return 7
 

@@ -76,7 +76,8 @@ class Supervisor(EitherCallback):
             self._tracker.end_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._follow_samplers(trainer.val_dataloaders, compare=False)
+        for loader in _upgraded_with_samplers(trainer.val_dataloaders):
+            follow_sampler(loader)
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
@@ -132,23 +133,26 @@ class Supervisor(EitherCallback):
             tracker.before_fit()
         run()
 
-    def _follow_samplers(self, loaders: Any, *, compare: bool) -> None:
+    def _follow_training_samplers(self) -> None:
         """Take up what the user has changed in the samplers behind upgraded loaders."""
         team, epoch = Team(self._trainer.world_size), self._trainer.current_epoch
-        for loader in flatten(loaders):
-            if isinstance(loader, PartitionedLoader) and follows_a_sampler(loader):
-                with team.failing_together():
-                    follow_sampler(loader)
-                    facts = draws_of(loader, epoch) if compare else {}
-                remedy = "Give the sampler the same state on all ranks, or set use_distributed_sampler=False."
-                team.require_agreement(f"the sampler's draws in epoch {epoch}", facts, remedy)
+        for loader in _upgraded_with_samplers(self._trainer.train_dataloader):
+            with team.failing_together():
+                follow_sampler(loader)
+                facts = draws_of(loader, epoch)
+            remedy = "Give the sampler the same state on all ranks, or set use_distributed_sampler=False."
+            team.require_agreement(f"the sampler's draws in epoch {epoch}", facts, remedy)
 
     def _start_epoch(self, reset: Callable[[], None]) -> None:
-        self._follow_samplers(self._trainer.train_dataloader, compare=True)
+        self._follow_training_samplers()
         if tracker := self._active_tracker():
             tracker.start_epoch(reset)
         else:
             reset()
+
+
+def _upgraded_with_samplers(loaders: Any) -> list[PartitionedLoader]:
+    return [one for one in flatten(loaders) if isinstance(one, PartitionedLoader) and follows_a_sampler(one)]
 
 
 def allow_peeks(trainer: Trainer, loader: PartitionedLoader) -> None:

@@ -1,6 +1,6 @@
 """The same batches at any device count, exact metrics and exact resume, for PyTorch Lightning."""
 
-from lightning_distpart import testing
+from lightning_distpart import graph, testing
 from lightning_distpart.errors import (
     AuditError,
     DataLeakError,
@@ -62,6 +62,7 @@ __all__ = [
     "Weighted",
     "distribute",
     "gather_predictions",
+    "graph",
     "partition_dataset",
     "sample_seed",
     "testing",

@@ -30,6 +30,7 @@ from lightning_distpart.errors import (
     ShardOverlapError,
     UnevenStepsError,
 )
+from lightning_distpart.graph import Subgraph
 from lightning_distpart.loading.feeds.streams import is_dealt
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.probes import probe
@@ -256,7 +257,10 @@ def _build_and_probe(make_dataset: Callable[[], Any], indices: Sequence[Any] | N
     return probe(make_dataset(), indices=indices)
 
 
-def _digests(samples: list[Any]) -> list[bytes]:
+def _digests(samples: Any) -> list[bytes]:
+    if isinstance(samples, Subgraph):  # a seed, with what it drew
+        sources, targets = samples.edge_index
+        return [fingerprint([seed, samples.n_id[sources[targets == row]]]) for row, seed in enumerate(samples.seeds)]
     return [fingerprint(sample) for sample in samples]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from lightning_distpart.loading.seeding import (
     set_key_alone,
 )
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.sources.base import WholeBatches
 from lightning_distpart.sources.wrappers import announce_epoch, beneath_subsets, indices_beneath_subsets
 
 SeedSamples = bool | Literal["auto"]
@@ -33,6 +35,8 @@ class Request(NamedTuple):
     epoch: int
     seeds: NDArray[np.uint32] | None = None  # (batch, generators)
     collate_key: int = 0
+    step_key: int = 0
+    batch_size: int = 0
 
 
 class Requests:
@@ -50,11 +54,18 @@ class Requests:
             return
         steps = schedule.steps_from(position)
         purpose, seed_epoch = ("train", epoch) if schedule.training else ("eval", 0)
+        step_starts = count(position, steps.layout.global_batch_size)
         for positions in steps.blocks():
             block_seeds = position_seeds(schedule.seed, purpose, seed_epoch, positions)
             for first, seeds in zip(positions[:, 0].tolist(), block_seeds, strict=True):
                 collate_key = derive_key(schedule.seed, f"{purpose} collate", seed_epoch, first, steps.layout.rank)
-                yield Request(next(batches), epoch, seeds, collate_key)
+                key = step_key(schedule.seed, epoch, next(step_starts), training=schedule.training)
+                yield Request(next(batches), epoch, seeds, collate_key, key, steps.layout.batch_size)
+
+
+def step_key(seed: int, epoch: int, position: int, *, training: bool) -> int:
+    """Evaluation's steps depend on the layout, so they all have one key."""
+    return derive_key(seed, "train step", epoch, position) if training else derive_key(seed, "eval step")
 
 
 class Fetcher(Dataset[Any]):
@@ -69,7 +80,8 @@ class Fetcher(Dataset[Any]):
         self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
         self._tensors = plain_tensors(leaf)
         runs_user_code = self._tensors is None and type(leaf) not in (list, tuple, range, np.ndarray)
-        self._seeds_reads = seed_samples is not False and runs_user_code
+        self._whole = isinstance(leaf, WholeBatches)
+        self._seeds_reads = seed_samples is not False and runs_user_code and not self._whole
         self._seeds_collate = seed_samples is not False and collate_fn is not default_collate
         self.needs_seeds = runs_user_code or collate_fn is not default_collate
 
@@ -86,6 +98,9 @@ class Fetcher(Dataset[Any]):
         outer_key = reading.key
         try:
             with generators_preserved() if shares_generators else nullcontext():
+                if self._whole:
+                    batch = self._leaf.read_batch(indices, request.step_key, request.batch_size)
+                    return batch if self._collate is default_collate else self._collated(batch, request.collate_key)
                 return self._collated(self._read(indices, request.seeds.tolist()), request.collate_key)
         except StopIteration as error:
             raise RuntimeError("The dataset or collate_fn raised StopIteration, which would cut the epoch.") from error
@@ -114,7 +129,7 @@ class Fetcher(Dataset[Any]):
             samples.append(self._leaf[index])
         return samples
 
-    def _collated(self, samples: list[Any], key: int) -> Any:
+    def _collated(self, samples: Any, key: int) -> Any:
         if self._collate is not default_collate:
             (seed_generators if self._seeds_collate else set_key_alone)(seeds_from_key(key))
         return self._collate(samples)

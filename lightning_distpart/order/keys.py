@@ -12,6 +12,8 @@ Floats = NDArray[np.float64]
 Order = Callable[[Ints], Ints]
 """One epoch: positions to dataset indices."""
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
 
 def derive_key(seed: int, purpose: str, *numbers: int) -> int:
     """Return a 64-bit key that is unrelated to the key of any other arguments."""
@@ -21,7 +23,12 @@ def derive_key(seed: int, purpose: str, *numbers: int) -> int:
 
 def random_bits(key: int | Bits, counters: Ints | Bits) -> Bits:
     """Return 64 random bits for each counter. Under one key, distinct counters never collide."""
-    return _scramble(_scramble(counters.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)) ^ np.uint64(key))
+    return _scramble(_scramble(counters.astype(np.uint64) + _GOLDEN) ^ np.uint64(key))
+
+
+def random_table(keys: Bits, rows: int) -> Bits:
+    """Return the start of each key's own sequence of random bits, of shape (rows, len(keys))."""
+    return _scramble(keys + np.arange(1, rows + 1, dtype=np.uint64)[:, None] * _GOLDEN)
 
 
 def random_fractions(key: int, counters: Ints) -> Floats:

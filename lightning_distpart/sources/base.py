@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Order
@@ -98,6 +98,14 @@ class IndexedSource(MapSource):
 
     def _sizes(self) -> Identity:
         return {"size": self._size, "num_samples": self._num_samples, **self._selection}
+
+
+class WholeBatches(Dataset[Any], ABC):
+    """A dataset whose samples cannot be read apart and collated, as in a graph, where they share neighbours."""
+
+    @abstractmethod
+    def read_batch(self, indices: list[int], step_key: int, batch_size: int) -> Any:
+        """``step_key`` is the same on all ranks. ``batch_size`` is that of a full batch."""
 
 
 def indexable_length(dataset: Any) -> int:

@@ -13,12 +13,13 @@ from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import Floats
 from lightning_distpart.order.shares import by_capacity, by_temperature
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import Identity, Source
+from lightning_distpart.sources.base import Identity, Source, WholeBatches
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.columns import as_shares
 from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stock import source_behind
 from lightning_distpart.sources.stream import Stream
+from lightning_distpart.sources.wrappers import beneath_subsets
 
 
 class Task:
@@ -158,8 +159,10 @@ class MultiTask(Source):
 
     def _require_mixable(self) -> None:
         for name, task in self.tasks.items():
-            if isinstance(task.source, Bucketed) or (isinstance(task.source, Stream) and task.source._presplit):
-                kind = "Bucketed" if isinstance(task.source, Bucketed) else "a presplit stream"
+            presplit = isinstance(task.source, Stream) and task.source._presplit
+            whole = isinstance(beneath_subsets(task.source.dataset), WholeBatches)
+            if presplit or whole or isinstance(task.source, Bucketed):
+                kind = "a presplit stream" if presplit else type(task.source).__name__
                 raise ValueError(f"The task {name!r} is {kind}, which cannot share a batch. Use mix='step'.")
         settings = {
             name: (task.batch_size, task.global_batch_size, task.collate_fn or default_collate)

@@ -12,7 +12,7 @@ import numpy as np
 from lightning_distpart.loading.feeds.base import Feed, Services, Setting, Step
 from lightning_distpart.loading.feeds.pool import Call, Job, Ticket
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
-from lightning_distpart.loading.fetch import Collate, Fetcher, Request, SeedSamples
+from lightning_distpart.loading.fetch import Collate, Fetcher, Request, SeedSamples, step_key
 from lightning_distpart.loading.seeding import stream_seeds
 from lightning_distpart.loading.state import Cursor, read_count
 from lightning_distpart.order.keys import Ints, derive_key
@@ -44,8 +44,14 @@ class IndexFeed:
             return
         request, lane = Request(planned.indices, planned.pass_number), self._pool.next_lane()
         if self._seeded:
-            collate_key = derive_key(self._key, "collate", int(planned.positions[0]), self._setting.layout.rank)
-            request = request._replace(seeds=stream_seeds(self._key, planned.positions), collate_key=collate_key)
+            setting, first = self._setting, int(planned.positions[0])
+            rank, batch_size = setting.layout.rank, setting.layout.batch_size
+            request = request._replace(
+                seeds=stream_seeds(self._key, planned.positions),
+                collate_key=derive_key(self._key, "collate", first, rank),
+                step_key=step_key(setting.seed, 0, first - rank * batch_size, training=setting.training),
+                batch_size=batch_size,
+            )
         start = None if lane in self._started else partial(_reader, self._setting.training)
         self._started.add(lane)
         self._pending.append((planned, self._pool.submit(lane, Call(self._setting.key, start, request))))

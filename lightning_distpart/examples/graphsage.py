@@ -1,0 +1,130 @@
+"""Trains a two-layer GraphSAGE on several ranks, on a generated graph or on one from disk."""
+
+import argparse
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy, dropout, normalize
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_distpart import PartitionAudit, PartitionedDataModule
+from lightning_distpart.graph import Graph, Neighbors, Subgraph, read_reddit
+
+
+class SageLayer(torch.nn.Module):
+    """A node's own row and the mean of its neighbours' rows, each through a linear map, as in PyG's SAGEConv."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.own, self.neighbors = torch.nn.Linear(inputs, outputs), torch.nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, x: torch.Tensor, edge_index: torch.Tensor) -> torch.Tensor:
+        sources, targets = edge_index[0], edge_index[1]
+        messages = self.neighbors(x)
+        sums = torch.zeros_like(messages).index_add(0, targets, messages[sources])
+        counts = targets.new_zeros(len(x)).index_add(0, targets, torch.ones_like(targets))
+        return self.own(x) + sums / counts.clamp(min=1)[:, None]
+
+
+class GraphSage(L.LightningModule):
+    def __init__(self, features: int, classes: int, *, hidden: int = 64, drop: float = 0.5) -> None:
+        super().__init__()
+        self.first, self.second, self.drop = SageLayer(features, hidden), SageLayer(hidden, classes), drop
+        self.accuracy = MulticlassAccuracy(classes, average="micro")
+
+    def forward(self, batch: Subgraph) -> torch.Tensor:
+        """Return the seeds' logits."""
+        hidden = self.first(normalize(batch.x.to(self.dtype)), batch.edge_index).relu()
+        return self.second(dropout(hidden, self.drop, self.training), batch.edge_index)[: batch.batch_size]
+
+    def training_step(self, batch: Subgraph) -> torch.Tensor:
+        return cross_entropy(self(batch), batch.y[: batch.batch_size])
+
+    def validation_step(self, batch: Subgraph) -> None:
+        self.accuracy.update(self(batch), batch.y[: batch.batch_size])
+        self.log("accuracy", self.accuracy, prog_bar=True, batch_size=batch.batch_size)
+
+    test_step = validation_step
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=0.01, weight_decay=5e-4)
+
+
+def communities(nodes: int = 4000, classes: int = 5, features: int = 16, degree: int = 12) -> Graph:
+    """Return a graph whose features say little of a node's class, and whose edges mostly stay within it."""
+    random = np.random.default_rng(0)
+    labels, targets = np.arange(nodes) % classes, np.repeat(np.arange(nodes), degree // 2)
+    same_class = random.integers(nodes // classes, size=len(targets)) * classes + labels[targets]
+    sources = np.where(random.random(len(targets)) < 0.7, same_class, random.integers(nodes, size=len(targets)))
+    x = np.eye(classes, features)[labels] + random.normal(size=(nodes, features))
+    train, val, test = np.split(random.permutation(nodes), [nodes // 2, 3 * nodes // 4])
+    edge_index = np.concatenate([[sources, targets], [targets, sources]], axis=1)
+    splits = {"train": train, "val": val, "test": test}
+    return Graph(edge_index, features=x.astype(np.float32), labels=labels, splits=splits)
+
+
+def load(path: Path) -> Graph:
+    if (path / "graph.json").is_file():
+        return Graph.open(path)
+    if path.is_dir() or path.name.startswith("reddit"):
+        return read_reddit(path)
+    with np.load(path) as arrays:
+        splits = {name: arrays[f"{name}_nodes"] for name in ("train", "val", "test")}
+        return Graph(arrays["edge_index"], features=arrays["features"], labels=arrays["labels"], splits=splits)
+
+
+def train_and_test(graph: Graph, trainer: L.Trainer, *, fanouts: list[int], global_batch_size: int, seed: int) -> float:
+    if graph.features is None or graph.labels is None or not {"train", "val", "test"} <= graph.splits.keys():
+        raise ValueError(f"The example needs features, labels and the splits train, val and test, but got {graph}.")
+    L.seed_everything(seed, verbose=False)
+    data = PartitionedDataModule(
+        train=Neighbors(graph, graph.splits["train"], fanouts),
+        val=Neighbors(graph, graph.splits["val"], fanouts),
+        test=Neighbors(graph, graph.splits["test"], fanouts),
+        global_batch_size=global_batch_size,
+        drop_last=False,
+    )
+    model = GraphSage(graph.features.shape[1], int(graph.labels.max()) + 1)
+    trainer.fit(model, data)
+    return float(trainer.test(model, data, verbose=False)[0]["accuracy"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m lightning_distpart.examples.graphsage", description=__doc__)
+    parser.add_argument(
+        "path",
+        nargs="?",
+        type=Path,
+        help="a saved Graph, Reddit's files, or an .npz of edge_index, features, labels, train_nodes, val_nodes and "
+        "test_nodes",
+    )
+    parser.add_argument("--accelerator", default="cpu")
+    parser.add_argument("--devices", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=60)
+    parser.add_argument("--fanouts", type=int, nargs=2, default=[25, 10])
+    parser.add_argument("--global-batch-size", type=int, default=1024)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    graph = communities() if options.path is None else load(options.path)
+    trainer = L.Trainer(
+        accelerator=options.accelerator,
+        devices=options.devices,
+        strategy="ddp",
+        max_epochs=options.epochs,
+        check_val_every_n_epoch=10,
+        callbacks=[PartitionAudit()],
+        logger=False,
+        enable_checkpointing=False,
+    )
+    accuracy = train_and_test(
+        graph, trainer, fanouts=options.fanouts, global_batch_size=options.global_batch_size, seed=options.seed
+    )
+    torch.distributed.destroy_process_group()  # gloo's threads can abort an exit that follows a collective
+    if trainer.is_global_zero:
+        print(f"{graph}\nTest accuracy {accuracy:.4f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""A graph that ranks and workers can share."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_distpart.arguments import whole_number
+from lightning_distpart.graph import folders
+from lightning_distpart.graph.arrays import (
+    MAX_NODES,
+    NodeIds,
+    as_integers,
+    as_node_ids,
+    as_rows,
+    group_by_target,
+    require_ids_below,
+)
+from lightning_distpart.order.keys import Ints
+from lightning_distpart.sources.base import digest
+
+_SPLIT = "splits/"
+
+
+class Graph:
+    """Directed edges, with features and labels for the nodes. An undirected graph lists each edge both ways.
+
+    Args:
+        edge_index: Of shape (2, edges): sources, then targets. A node aggregates from the sources of its edges.
+        num_nodes: Defaults to the rows of ``features`` or ``labels``, or else to the largest id plus one.
+        features, labels: A row for each node. They are not copied unless they must be converted.
+        splits: Named sets of nodes, each as ids or a mask, which are saved with the graph.
+
+    >>> graph = Graph([[0, 2, 1], [1, 1, 2]], splits={"train": [True, False, True]})
+    >>> graph.in_neighbors(1).tolist(), graph.splits["train"].tolist()
+    ([0, 2], [0, 2])
+    """
+
+    features: NDArray[Any] | None
+    labels: NDArray[Any] | None
+    splits: dict[str, Ints]
+    _starts: Ints
+    _sources: NodeIds
+    _folder: Path | None = None
+    _as_opened: tuple[Any, Any]
+
+    def __init__(
+        self,
+        edge_index: Any,
+        *,
+        num_nodes: int | None = None,
+        features: Any = None,
+        labels: Any = None,
+        splits: Mapping[str, Any] | None = None,
+    ) -> None:
+        if hasattr(edge_index, "edge_index"):
+            raise TypeError(f"Expected an edge_index, but got a {type(edge_index).__name__}. Use Graph.from_pyg(data).")
+        edges = as_integers("edge_index", edge_index)
+        if edges.ndim != 2 or len(edges) != 2:
+            remedy = " Pass edge_index.T." if edges.ndim == 2 and edges.shape[1] == 2 else ""
+            raise ValueError(f"edge_index has shape {edges.shape}, but must be (2, edges): sources, targets.{remedy}")
+        features, labels = as_rows("features", features), as_rows("labels", labels)
+        if num_nodes is None:
+            rows = labels if features is None else features
+            num_nodes = len(rows) if rows is not None else int(edges.max(initial=0)) + bool(edges.size)
+        num_nodes = _node_count(num_nodes)
+        require_ids_below("edge_index", edges, num_nodes)
+        self._hold_nodes(num_nodes, features, labels, splits)
+        self._starts, self._sources = group_by_target(edges[0], edges[1], num_nodes)
+
+    @classmethod
+    def from_csr(
+        cls,
+        indptr: Any,
+        indices: Any,
+        *,
+        features: Any = None,
+        labels: Any = None,
+        splits: Mapping[str, Any] | None = None,
+    ) -> "Graph":
+        """Node ``i`` aggregates from ``indices[indptr[i]:indptr[i + 1]]``, as row ``i`` does in ``A @ X``."""
+        starts, sources = as_integers("indptr", indptr).astype(np.int64), as_integers("indices", indices)
+        if starts.ndim != 1 or sources.ndim != 1 or len(starts) < 2:
+            raise ValueError(
+                f"indptr has shape {starts.shape} and indices {sources.shape}, but they must be (nodes + 1,) and "
+                "(edges,), with at least one node."
+            )
+        if starts[0] != 0 or starts[-1] != len(sources):
+            raise ValueError(
+                f"indptr runs from {starts[0]} to {starts[-1]}, but must run from 0 to the {len(sources)} indices."
+            )
+        if (falls := np.flatnonzero(np.diff(starts) < 0)).size:
+            raise ValueError(f"indptr must never fall, but indptr[{falls[0] + 1}] is below indptr[{falls[0]}].")
+        graph, num_nodes = cls.__new__(cls), _node_count(len(starts) - 1)
+        require_ids_below("indices", sources, num_nodes)
+        graph._hold_nodes(num_nodes, as_rows("features", features), as_rows("labels", labels), splits)
+        graph._starts, graph._sources = starts, np.ascontiguousarray(sources, np.int32)
+        return graph
+
+    @classmethod
+    def from_pyg(cls, data: Any) -> "Graph":
+        """Take a PyTorch Geometric ``Data``'s ``edge_index``, ``x`` and ``y``, and its masks as `splits`."""
+        if getattr(data, "edge_index", None) is None:
+            raise TypeError(
+                f"Expected a Data with an edge_index, but got a {type(data).__name__} without one. Of a dataset, pass "
+                "dataset[0]; of a HeteroData, pass data.to_homogeneous()."
+            )
+        if hasattr(data, "transform") and hasattr(data, "indices"):  # it forwards the attributes of all its graphs
+            raise TypeError(f"Expected a Data, but got the dataset {type(data).__name__}. Pass dataset[0].")
+        masks = {name: getattr(data, f"{name}_mask", None) for name in ("train", "val", "test")}
+        splits = {name: mask.bool() for name, mask in masks.items() if mask is not None and mask.ndim == 1}
+        return cls(data.edge_index, num_nodes=data.num_nodes, features=data.x, labels=data.y, splits=splits)
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Graph":
+        """Map a saved graph into memory. All processes on a host share the one copy, and it pickles as its path."""
+        graph = cls.__new__(cls)
+        graph._folder = Path(folder).resolve()
+        arrays, graph._digest = folders.read(graph._folder)
+        graph._starts, graph._sources = arrays["indptr"], arrays["indices"]
+        graph.features, graph.labels = arrays.get("features"), arrays.get("labels")
+        graph.splits = {name.removeprefix(_SPLIT): ids for name, ids in arrays.items() if name.startswith(_SPLIT)}
+        graph._as_opened = graph.features, graph.labels
+        return graph
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the graph for `open`, in place of any that is saved there."""
+        arrays: dict[str, Any] = {"indptr": self._starts, "indices": self._sources}
+        arrays |= {"features": self.features, "labels": self.labels}
+        arrays |= {_SPLIT + name: as_node_ids(name, ids, self.num_nodes) for name, ids in self.splits.items()}
+        folders.write(Path(folder), {name: array for name, array in arrays.items() if array is not None}, self._digest)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self._starts) - 1
+
+    @property
+    def num_edges(self) -> int:
+        return len(self._sources)
+
+    def in_neighbors(self, node: int) -> Ints:
+        """Return the sources of the node's edges."""
+        node = whole_number("node", node)
+        require_ids_below("node", np.array([node]), self.num_nodes)
+        return self._sources[self._starts[node] : self._starts[node + 1]].astype(np.int64)
+
+    def __repr__(self) -> str:
+        shapes = [
+            f"{name}={rows.shape}" for name in ("features", "labels") if (rows := getattr(self, name)) is not None
+        ]
+        splits = [f"splits={ {name: len(ids) for name, ids in self.splits.items()} }"] * bool(self.splits)
+        return f"Graph({', '.join([f'num_nodes={self.num_nodes}', f'num_edges={self.num_edges}', *shapes, *splits])})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._folder is None:
+            return super().__reduce_ex__(protocol)
+        # What has been assigned since the opening is not in the folder.
+        pairs = zip(("features", "labels"), self._as_opened, strict=True)
+        assigned = {name: getattr(self, name) for name, opened in pairs if getattr(self, name) is not opened}
+        return _reopen, (type(self), self._folder, self._digest), {**assigned, "splits": self.splits}
+
+    @cached_property
+    def _digest(self) -> str:
+        """Of the edges."""
+        return digest(self._starts)[:8] + digest(self._sources)[:8]
+
+    def _hold_nodes(self, num_nodes: int, features: Any, labels: Any, splits: Mapping[str, Any] | None) -> None:
+        for name, rows in (("features", features), ("labels", labels)):
+            if rows is not None and len(rows) != num_nodes:
+                raise ValueError(
+                    f"{name} has {len(rows)} rows, but the graph has {num_nodes} nodes. Give one for each."
+                )
+        if splits is not None and not (isinstance(splits, Mapping) and all(isinstance(name, str) for name in splits)):
+            raise TypeError(f"splits must be a dict from a name to ids or a mask, not {splits!r:.60}.")
+        self.features, self.labels = features, labels
+        self.splits = {name: as_node_ids(f"splits[{name!r}]", ids, num_nodes) for name, ids in (splits or {}).items()}
+
+
+def _node_count(num_nodes: Any) -> int:
+    if (count := whole_number("num_nodes", num_nodes, minimum=1)) > MAX_NODES:
+        raise ValueError(f"A graph has at most {MAX_NODES} nodes, not {count}. Number the nodes from 0, without gaps.")
+    return count
+
+
+def _reopen(kind: type[Graph], folder: Path, edges: str) -> Graph:
+    graph = kind.open(folder)
+    if graph._digest != edges:
+        raise ValueError(f"The graph in {folder} has been replaced since it was opened. Save to another folder.")
+    return graph

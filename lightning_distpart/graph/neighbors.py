@@ -1,0 +1,89 @@
+"""Seed nodes with sampled neighbourhoods, as a source."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from torch.utils.data import Subset
+
+from lightning_distpart.arguments import one_of, whole_number
+from lightning_distpart.graph.arrays import as_node_ids
+from lightning_distpart.graph.graph import Graph
+from lightning_distpart.graph.padding import Shape, bucket_shapes, largest_shape
+from lightning_distpart.graph.sampling import NeighborSampler
+from lightning_distpart.graph.subgraph import Subgraph, subgraph_of
+from lightning_distpart.order.keys import Ints
+from lightning_distpart.sources.base import Identity, WholeBatches
+from lightning_distpart.sources.uniform import Uniform
+
+Pad = Literal["buckets", "max"] | None
+
+
+class Neighbors(Uniform):
+    """Gives each of ``nodes`` to one rank in an epoch, as a seed of a `Subgraph`. Batch sizes count seeds.
+
+    A node's in-neighbours are drawn uniformly without replacement, as a function of the seed, the epoch, the step and
+    the node. In evaluation they depend on the seed and the node alone.
+
+    Args:
+        nodes: The seed nodes, as ids or a mask.
+        fanouts: For each hop, the neighbours to draw for a node; -1 takes all.
+        pad: ``"buckets"`` pads batches to one of five shapes, and ``"max"`` to one, for static-shape compilers.
+
+    >>> from lightning_distpart import PartitionedLoader
+    >>> source = Neighbors(Graph([[1, 2, 3], [0, 1, 2]]), [0], [-1, -1])
+    >>> (batch,) = PartitionedLoader(source, batch_size=1)
+    >>> batch.n_id.tolist(), batch.edge_index.tolist()
+    ([0, 1, 2], [[1, 2], [0, 1]])
+    """
+
+    def __init__(self, graph: Graph, nodes: Any, fanouts: Sequence[int], *, pad: Pad = None) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"graph must be a Graph, not a {type(graph).__name__}. Use Graph(...) or Graph.from_pyg.")
+        ids = as_node_ids("nodes", nodes, graph.num_nodes)
+        if not len(ids):
+            raise ValueError("nodes is empty, or a mask that is false everywhere. Give at least one seed node.")
+        self._sampler = NeighborSampler(graph, _checked_fanouts(fanouts))
+        # As a Subset of all nodes, the audit compares seeds by their ids, and finds those that leak between splits.
+        super().__init__(Subset(_Nodes(self._sampler, ids, one_of("pad", pad, (None, "buckets", "max"))), ids))  # type: ignore[arg-type]
+
+    def _identity(self) -> Identity:
+        draws = {"edges": self._sampler.graph._digest, "fanouts": str(self._sampler.fanouts)}
+        return {"source": "Neighbors", **self._sizes(), **draws}
+
+
+class _Nodes(WholeBatches):
+    def __init__(self, sampler: NeighborSampler, seeds: Ints, pad: Pad) -> None:
+        self._sampler, self._seeds, self._pad = sampler, seeds, pad
+        self._shapes: dict[int, list[Shape]] = {}
+
+    def __len__(self) -> int:
+        return self._sampler.graph.num_nodes
+
+    def __getitem__(self, node: int) -> dict[str, Any]:
+        """Return what the audit's probes compare between ranks."""
+        graph = self._sampler.graph
+        rows = {name: table[node] for name, table in (("x", graph.features), ("y", graph.labels)) if table is not None}
+        return {"n_id": int(node), "in_neighbors": graph.in_neighbors(node), **rows}
+
+    def read_batch(self, indices: list[int], step_key: int, batch_size: int) -> Subgraph:
+        found = self._sampler(np.array(indices), step_key)
+        shape = next(shape for shape in self._shapes_for(batch_size) if shape.holds(found)) if self._pad else None
+        return subgraph_of(self._sampler.graph, found, shape)
+
+    def _shapes_for(self, batch_size: int) -> list[Shape]:
+        if batch_size not in self._shapes:
+            self._shapes[batch_size] = (
+                [largest_shape(self._sampler, batch_size)]
+                if self._pad == "max"
+                else bucket_shapes(self._sampler, self._seeds, batch_size)
+            )
+        return self._shapes[batch_size]
+
+
+def _checked_fanouts(fanouts: Any) -> list[int]:
+    if isinstance(fanouts, str | dict) or not hasattr(fanouts, "__len__"):
+        raise TypeError(f"fanouts must be a list with a count for each hop, such as [25, 10], not {fanouts!r}.")
+    if not len(fanouts):
+        raise ValueError("fanouts is empty. Give a count for each hop, such as [25, 10].")
+    return [whole_number(f"fanouts[{hop}]", fanout, minimum=-1) for hop, fanout in enumerate(fanouts)]

@@ -1,0 +1,83 @@
+"""The Reddit data set's two layouts on disk. Nothing is unpickled."""
+
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_distpart.graph.graph import Graph
+
+_DGL_DATA, _DGL_GRAPH, _WITH_MASK = "reddit_data.npz", "reddit_graph.npz", "reddit_with_mask.npz"
+_SPLITS = ("train", "val", "test")
+
+
+def read_reddit(path: str | os.PathLike[str]) -> Graph:
+    """Return the graph, with float32 features, int64 labels and the splits ``"train"``, ``"val"`` and ``"test"``.
+
+    ``path`` is a folder with DGL's ``reddit_data.npz`` and ``reddit_graph.npz``, or with ``reddit_with_mask.npz``; or
+    it is one of those files.
+    """
+    path = Path(path)
+    if path.is_file():
+        return _read_dgl(path.parent) if path.name in (_DGL_DATA, _DGL_GRAPH) else _read_with_mask(path)
+    if (path / _WITH_MASK).is_file():
+        return _read_with_mask(path / _WITH_MASK)
+    return _read_dgl(path)
+
+
+def _read_dgl(folder: Path) -> Graph:
+    if missing := [name for name in (_DGL_DATA, _DGL_GRAPH) if not (folder / name).is_file()]:
+        raise FileNotFoundError(
+            f"There is no {folder / missing[0]}. Give a folder with {_DGL_DATA} and {_DGL_GRAPH}, or {_WITH_MASK}."
+        )
+    features, labels, kinds = read_arrays(folder / _DGL_DATA, feature=np.float32, label=np.int64, node_types=np.int64)
+    *edges, shape = read_arrays(folder / _DGL_GRAPH, row=np.int32, col=np.int32, shape=np.int64)
+    if shape.tolist() != [len(features)] * 2:
+        raise ValueError(
+            f"{_DGL_GRAPH} has shape {tuple(shape.tolist())}, but {_DGL_DATA} has {len(features)} nodes. "
+            "Take both files from one release."
+        )
+    splits = {name: kinds == code for code, name in enumerate(_SPLITS, 1)}
+    return Graph(edges, features=features, labels=_flat(labels), splits=splits)
+
+
+def _read_with_mask(file: Path) -> Graph:
+    indptr, indices, features, labels, *masks = read_arrays(
+        file,
+        adj_csr_indptr=np.int64,
+        adj_csr_indices=np.int32,
+        feat=np.float32,
+        label=np.int64,
+        **{f"{name}_mask": np.bool_ for name in _SPLITS},
+    )
+    splits = dict(zip(_SPLITS, masks, strict=True))
+    return Graph.from_csr(indptr, indices, features=features, labels=_flat(labels), splits=splits)
+
+
+def read_arrays(file: Path, /, **dtypes: Any) -> list[NDArray[Any]]:
+    """Return the named arrays of an ``.npz`` file, each cast to its dtype."""
+    if not zipfile.is_zipfile(file):
+        raise ValueError(f"{file} is not an .npz archive, or is cut short. Fetch it again.")
+    with np.load(file, allow_pickle=False) as archive:
+        if missing := [name for name in dtypes if name not in archive]:
+            raise ValueError(f"{file} lacks the arrays {missing}. It has {archive.files}, and needs {list(dtypes)}.")
+        return [_cast(archive, file, name, np.dtype(dtype)) for name, dtype in dtypes.items()]
+
+
+def _cast(archive: Any, file: Path, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        stored = archive[name]
+        with np.errstate(invalid="ignore"):
+            cast = stored.astype(dtype, copy=False)
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{name!r} in {file} is not a readable array of numbers ({error}).") from None
+    if dtype.kind != "f" and cast is not stored and not np.array_equal(cast, stored):
+        raise ValueError(f"{name!r} in {file} holds {stored[cast != stored][0]}, which is not a valid {dtype}.")
+    return cast  # type: ignore[no-any-return]
+
+
+def _flat(labels: NDArray[Any]) -> NDArray[Any]:
+    return labels[:, 0] if labels.shape[1:] == (1,) else labels

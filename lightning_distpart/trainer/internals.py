@@ -1,5 +1,6 @@
 """Every use of a private or undocumented name of Lightning. tests/trainer/test_internals.py pins each of them."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
@@ -11,6 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_distpart.trainer.namespaces import in_each, namespace_of
 from lightning_distpart.trainer.patches import Patches
+
+
+def speak_as(namespace: Any) -> None:
+    """The two Lightning packages share one logger and one warning category, which the last to be imported takes."""
+    own = namespace.utilities.rank_zero
+    own.rank_zero_module.log = logging.getLogger(own.__name__)
+    own.rank_zero_module.rank_zero_deprecation_category = own.LightningDeprecationWarning
 
 
 def is_running(trainer: Any) -> bool:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
-from tests.ranks import run_ranks
+from tests.ranks import run_python, run_ranks
 from tests.streams.parts import Counting
 from tests.toys import Recorder, fit, make_trainer
 
@@ -278,3 +278,15 @@ def test_ddp_kwargs_reach_ddp_also_once_it_has_been_made(hook):
         return seen
 
     assert run_ranks(2, job) == [[True]] * 2
+
+
+@pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
+def test_rank_zero_messages_stay_with_the_logger_of_the_users_namespace(namespace):
+    program = f"""
+import logging, {namespace} as pl, lightning_distpart
+pl.utilities.rank_zero_info("heard")
+logging.getLogger("{namespace}").setLevel(logging.ERROR)
+pl.utilities.rank_zero_info("silenced")
+"""
+    code, output = run_python("-c", program)
+    assert code == 0 and "heard" in output and "silenced" not in output, output

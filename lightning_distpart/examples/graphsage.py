@@ -11,6 +11,9 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule
 from lightning_distpart.graph import Graph, Neighbors, Subgraph, read_reddit
+from lightning_distpart.graph.readers import read_arrays
+
+SPLITS = ("train", "val", "test")
 
 
 class SageLayer(torch.nn.Module):
@@ -40,10 +43,10 @@ class GraphSage(L.LightningModule):
         return self.second(dropout(hidden, self.drop, self.training), batch.edge_index)[: batch.batch_size]
 
     def training_step(self, batch: Subgraph) -> torch.Tensor:
-        return cross_entropy(self(batch), batch.y[: batch.batch_size])
+        return cross_entropy(self(batch), batch.y[: batch.batch_size].ravel())
 
     def validation_step(self, batch: Subgraph) -> None:
-        self.accuracy.update(self(batch), batch.y[: batch.batch_size])
+        self.accuracy.update(self(batch), batch.y[: batch.batch_size].ravel())
         self.log("accuracy", self.accuracy, prog_bar=True, batch_size=batch.batch_size)
 
     test_step = validation_step
@@ -68,15 +71,15 @@ def communities(nodes: int = 4000, classes: int = 5, features: int = 16, degree:
 def load(path: Path) -> Graph:
     if (path / "graph.json").is_file():
         return Graph.open(path)
-    if path.is_dir() or path.name.startswith("reddit"):
+    if path.is_dir() or path.name in ("reddit_data.npz", "reddit_graph.npz", "reddit_with_mask.npz"):
         return read_reddit(path)
-    with np.load(path) as arrays:
-        splits = {name: arrays[f"{name}_nodes"] for name in ("train", "val", "test")}
-        return Graph(arrays["edge_index"], features=arrays["features"], labels=arrays["labels"], splits=splits)
+    nodes = {f"{name}_nodes": np.int64 for name in SPLITS}
+    edges, x, y, *splits = read_arrays(path, edge_index=np.int64, features=np.float32, labels=np.int64, **nodes)
+    return Graph(edges, features=x, labels=y, splits=dict(zip(SPLITS, splits, strict=True)))
 
 
 def train_and_test(graph: Graph, trainer: L.Trainer, *, fanouts: list[int], global_batch_size: int, seed: int) -> float:
-    if graph.features is None or graph.labels is None or not {"train", "val", "test"} <= graph.splits.keys():
+    if graph.features is None or graph.labels is None or not set(SPLITS) <= graph.splits.keys():
         raise ValueError(f"The example needs features, labels and the splits train, val and test, but got {graph}.")
     L.seed_everything(seed, verbose=False)
     data = PartitionedDataModule(

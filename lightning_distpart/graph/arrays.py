@@ -17,10 +17,10 @@ def as_array(name: str, values: Any) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
         if values.layout is not torch.strided and name == "edge_index":
             raise TypeError("edge_index is a sparse matrix. Pass its (2, edges) indices, or use Graph.from_csr.")
-        tensor = torch.as_tensor(values).as_subclass(torch.Tensor).detach().cpu().to_dense()
+        tensor = values.detach().cpu().to_dense().as_subclass(torch.Tensor)
         return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
     if hasattr(values, "tocsr"):
-        remedy = "Use Graph.from_csr" if name == "edge_index" else "Pass .toarray()"
+        remedy = "Pass .toarray()" if name in ("features", "labels") else "Use Graph.from_csr(m.indptr, m.indices)"
         raise TypeError(f"{name} is a SciPy sparse matrix. {remedy}.")
     try:
         array = np.asarray(values)

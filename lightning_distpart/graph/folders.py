@@ -11,11 +11,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_distpart.sources.base import digest
+
 FORMAT_VERSION = 1
 INDEX = "graph.json"
 
 
-def write(folder: Path, arrays: dict[str, NDArray[Any]], digest: str) -> None:
+def write(folder: Path, arrays: dict[str, NDArray[Any]], edges: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     entries = {
         name: {"file": f"{name if name.isidentifier() else f'array{number}'}.npy", "shape": list(array.shape)}
@@ -25,12 +27,15 @@ def write(folder: Path, arrays: dict[str, NDArray[Any]], digest: str) -> None:
     (folder / INDEX).unlink(missing_ok=True)
     for name, array in arrays.items():
         _replace(folder / str(entries[name]["file"]), partial(np.save, arr=array, allow_pickle=False))
-    index = json.dumps({"version": FORMAT_VERSION, "digest": digest, "arrays": entries}, indent=2)
+    contents = digest(
+        np.frombuffer(ascii([(name, digest(array)) for name, array in arrays.items()]).encode(), np.uint8)
+    )
+    index = json.dumps({"version": FORMAT_VERSION, "edges": edges, "contents": contents, "arrays": entries}, indent=2)
     _replace(folder / INDEX, lambda file: file.write(index.encode()))
 
 
-def read(folder: Path) -> tuple[dict[str, NDArray[Any]], str]:
-    """Return the mapped arrays, and the digest of the edges."""
+def read(folder: Path) -> tuple[dict[str, NDArray[Any]], str, str]:
+    """Return the mapped arrays, the digest of the edges, and that of all the arrays."""
     if not (folder / INDEX).is_file():
         raise FileNotFoundError(
             f"{folder} holds no saved graph: it has no {INDEX}. Write one with graph.save(folder), on one rank and "
@@ -39,7 +44,8 @@ def read(folder: Path) -> tuple[dict[str, NDArray[Any]], str]:
     try:
         index = json.loads((folder / INDEX).read_text())
         if (version := index["version"]) == FORMAT_VERSION:
-            return {name: _mapped(folder, **entry) for name, entry in index["arrays"].items()}, index["digest"]
+            arrays = {name: _mapped(folder, **entry) for name, entry in index["arrays"].items()}
+            return arrays, index["edges"], index["contents"]
     except (OSError, EOFError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The graph in {folder} is damaged ({error!r}). Save it again.") from error
     raise ValueError(

@@ -14,6 +14,7 @@ from lightning_distpart.graph import folders
 from lightning_distpart.graph.arrays import (
     MAX_NODES,
     NodeIds,
+    as_array,
     as_integers,
     as_node_ids,
     as_rows,
@@ -40,13 +41,11 @@ class Graph:
     ([0, 2], [0, 2])
     """
 
-    features: NDArray[Any] | None
-    labels: NDArray[Any] | None
     splits: dict[str, Ints]
     _starts: Ints
     _sources: NodeIds
-    _folder: Path | None = None
-    _as_opened: tuple[Any, Any]
+    _opened: tuple[Path, str, dict[str, Any]] | None = None
+    """The folder, the digest of its contents, and the mapped arrays."""
 
     def __init__(
         self,
@@ -69,8 +68,8 @@ class Graph:
             num_nodes = len(rows) if rows is not None else int(edges.max(initial=0)) + bool(edges.size)
         num_nodes = _node_count(num_nodes)
         require_ids_below("edge_index", edges, num_nodes)
-        self._hold_nodes(num_nodes, features, labels, splits)
         self._starts, self._sources = group_by_target(edges[0], edges[1], num_nodes)
+        self._hold_nodes(features, labels, splits)
 
     @classmethod
     def from_csr(
@@ -97,34 +96,36 @@ class Graph:
             raise ValueError(f"indptr must never fall, but indptr[{falls[0] + 1}] is below indptr[{falls[0]}].")
         graph, num_nodes = cls.__new__(cls), _node_count(len(starts) - 1)
         require_ids_below("indices", sources, num_nodes)
-        graph._hold_nodes(num_nodes, as_rows("features", features), as_rows("labels", labels), splits)
         graph._starts, graph._sources = starts, np.ascontiguousarray(sources, np.int32)
+        graph._hold_nodes(features, labels, splits)
         return graph
 
     @classmethod
     def from_pyg(cls, data: Any) -> "Graph":
         """Take a PyTorch Geometric ``Data``'s ``edge_index``, ``x`` and ``y``, and its masks as `splits`."""
-        if getattr(data, "edge_index", None) is None:
-            raise TypeError(
-                f"Expected a Data with an edge_index, but got a {type(data).__name__} without one. Of a dataset, pass "
-                "dataset[0]; of a HeteroData, pass data.to_homogeneous()."
-            )
         if hasattr(data, "transform") and hasattr(data, "indices"):  # it forwards the attributes of all its graphs
             raise TypeError(f"Expected a Data, but got the dataset {type(data).__name__}. Pass dataset[0].")
-        masks = {name: getattr(data, f"{name}_mask", None) for name in ("train", "val", "test")}
-        splits = {name: mask.bool() for name, mask in masks.items() if mask is not None and mask.ndim == 1}
+        if getattr(data, "edge_index", None) is None:
+            raise TypeError(
+                f"Expected a Data with an edge_index, but got a {type(data).__name__} without one. Of a HeteroData, "
+                "pass data.to_homogeneous(); give an adj_t's row pointers and columns to Graph.from_csr."
+            )
+        splits: dict[str, Any] = {}
+        for name in ("train", "val", "test"):
+            if (mask := getattr(data, f"{name}_mask", None)) is not None:
+                columns = as_array(f"{name}_mask", mask).astype(bool).reshape(len(mask), -1).T
+                splits |= {f"{name} {n}" if len(columns) > 1 else name: column for n, column in enumerate(columns)}
         return cls(data.edge_index, num_nodes=data.num_nodes, features=data.x, labels=data.y, splits=splits)
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Graph":
         """Map a saved graph into memory. All processes on a host share the one copy, and it pickles as its path."""
-        graph = cls.__new__(cls)
-        graph._folder = Path(folder).resolve()
-        arrays, graph._digest = folders.read(graph._folder)
+        graph, path = cls.__new__(cls), Path(folder).resolve()
+        arrays, graph._digest, contents = folders.read(path)
         graph._starts, graph._sources = arrays["indptr"], arrays["indices"]
         graph.features, graph.labels = arrays.get("features"), arrays.get("labels")
         graph.splits = {name.removeprefix(_SPLIT): ids for name, ids in arrays.items() if name.startswith(_SPLIT)}
-        graph._as_opened = graph.features, graph.labels
+        graph._opened = path, contents, {"_features": graph.features, "_labels": graph.labels}
         return graph
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -133,6 +134,22 @@ class Graph:
         arrays |= {"features": self.features, "labels": self.labels}
         arrays |= {_SPLIT + name: as_node_ids(name, ids, self.num_nodes) for name, ids in self.splits.items()}
         folders.write(Path(folder), {name: array for name, array in arrays.items() if array is not None}, self._digest)
+
+    @property
+    def features(self) -> NDArray[Any] | None:
+        return self._features
+
+    @features.setter
+    def features(self, values: Any) -> None:
+        self._features = self._row_for_each_node("features", values)
+
+    @property
+    def labels(self) -> NDArray[Any] | None:
+        return self._labels
+
+    @labels.setter
+    def labels(self, values: Any) -> None:
+        self._labels = self._row_for_each_node("labels", values)
 
     @property
     def num_nodes(self) -> int:
@@ -156,28 +173,27 @@ class Graph:
         return f"Graph({', '.join([f'num_nodes={self.num_nodes}', f'num_edges={self.num_edges}', *shapes, *splits])})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._folder is None:
+        if self._opened is None:
             return super().__reduce_ex__(protocol)
-        # What has been assigned since the opening is not in the folder.
-        pairs = zip(("features", "labels"), self._as_opened, strict=True)
-        assigned = {name: getattr(self, name) for name, opened in pairs if getattr(self, name) is not opened}
-        return _reopen, (type(self), self._folder, self._digest), {**assigned, "splits": self.splits}
+        folder, contents, mapped = self._opened
+        assigned = {name: vars(self)[name] for name, rows in mapped.items() if vars(self)[name] is not rows}
+        return _reopen, (type(self), folder, contents), {**assigned, "splits": self.splits}
 
     @cached_property
     def _digest(self) -> str:
         """Of the edges."""
         return digest(self._starts)[:8] + digest(self._sources)[:8]
 
-    def _hold_nodes(self, num_nodes: int, features: Any, labels: Any, splits: Mapping[str, Any] | None) -> None:
-        for name, rows in (("features", features), ("labels", labels)):
-            if rows is not None and len(rows) != num_nodes:
-                raise ValueError(
-                    f"{name} has {len(rows)} rows, but the graph has {num_nodes} nodes. Give one for each."
-                )
+    def _hold_nodes(self, features: Any, labels: Any, splits: Mapping[str, Any] | None) -> None:
         if splits is not None and not (isinstance(splits, Mapping) and all(isinstance(name, str) for name in splits)):
             raise TypeError(f"splits must be a dict from a name to ids or a mask, not {splits!r:.60}.")
         self.features, self.labels = features, labels
-        self.splits = {name: as_node_ids(f"splits[{name!r}]", ids, num_nodes) for name, ids in (splits or {}).items()}
+        self.splits = {key: as_node_ids(f"splits[{key!r}]", ids, self.num_nodes) for key, ids in (splits or {}).items()}
+
+    def _row_for_each_node(self, name: str, values: Any) -> NDArray[Any] | None:
+        if (rows := as_rows(name, values)) is not None and len(rows) != self.num_nodes:
+            raise ValueError(f"{name} has {len(rows)} rows, but the graph has {self.num_nodes} nodes. Give one each.")
+        return rows
 
 
 def _node_count(num_nodes: Any) -> int:
@@ -186,8 +202,8 @@ def _node_count(num_nodes: Any) -> int:
     return count
 
 
-def _reopen(kind: type[Graph], folder: Path, edges: str) -> Graph:
+def _reopen(kind: type[Graph], folder: Path, contents: str) -> Graph:
     graph = kind.open(folder)
-    if graph._digest != edges:
-        raise ValueError(f"The graph in {folder} has been replaced since it was opened. Save to another folder.")
+    if graph._opened is None or graph._opened[1] != contents:
+        raise ValueError(f"The graph in {folder} has been replaced since it was opened. Open it again.")
     return graph

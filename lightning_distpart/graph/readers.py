@@ -59,8 +59,10 @@ def _read_with_mask(file: Path) -> Graph:
 
 def read_arrays(file: Path, /, **dtypes: Any) -> list[NDArray[Any]]:
     """Return the named arrays of an ``.npz`` file, each cast to its dtype."""
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no file {file}.")
     if not zipfile.is_zipfile(file):
-        raise ValueError(f"{file} is not an .npz archive, or is cut short. Fetch it again.")
+        raise ValueError(f"{file} is not an .npz archive, or is cut short. Write or fetch it again.")
     with np.load(file, allow_pickle=False) as archive:
         if missing := [name for name in dtypes if name not in archive]:
             raise ValueError(f"{file} lacks the arrays {missing}. It has {archive.files}, and needs {list(dtypes)}.")

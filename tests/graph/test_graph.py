@@ -51,6 +51,21 @@ def test_from_pyg():
     assert_is_the_graph(Graph.from_pyg(Data(**{name: torch.tensor(array) for name, array in tensors.items()})))
 
 
+def test_from_pyg_with_sparse_features_and_several_splits():
+    masks = {"train_mask": torch.eye(2, dtype=torch.bool), "val_mask": np.array([[0], [1]])}
+    graph = Graph.from_pyg(Data(torch.eye(2).to_sparse(), torch.tensor([[0], [1]]), **masks))
+    assert graph.features.tolist() == [[1, 0], [0, 1]]
+    assert {name: ids.tolist() for name, ids in graph.splits.items()} == {"train 0": [0], "train 1": [1], "val": [1]}
+
+
+def test_assigned_rows_are_converted_and_checked():
+    graph = the_graph()
+    graph.features = torch.tensor(FEATURES)
+    assert_is_the_graph(graph)
+    with pytest.raises(ValueError, match="labels has 10 rows"):
+        graph.labels = LABELS[:10]
+
+
 def test_the_number_of_nodes():
     assert Graph([[0], [4]]).num_nodes == 5
     assert Graph([[0], [4]], labels=[0] * 7).num_nodes == 7
@@ -124,8 +139,8 @@ def test_saving_over_an_open_graph_leaves_it_whole():
     the_graph().save("saved")
     graph = Graph.open("saved")
     graph.save("saved")
-    assert_is_the_graph(Graph.open("saved"))
-    Graph([[], []], num_nodes=2).save("saved")
+    assert_is_the_graph(pickle.loads(pickle.dumps(graph)))
+    Graph(EDGES, num_nodes=NODES).save("saved")
     assert_is_the_graph(graph)
     assert Graph.open("saved").features is None
     with pytest.raises(ValueError, match="replaced since it was opened"):
@@ -138,7 +153,7 @@ def test_a_version_1_folder_opens(tmp_path):
     entries = {name: {"file": f"{n}.npy", "shape": array.shape} for n, (name, array) in enumerate(arrays.items())}
     for name, array in arrays.items():
         np.save(entries[name]["file"], array)
-    Path("graph.json").write_text(json.dumps({"version": 1, "digest": "0", "arrays": entries}))
+    Path("graph.json").write_text(json.dumps({"version": 1, "edges": "0", "contents": "0", "arrays": entries}))
     assert_is_the_graph(Graph.open(tmp_path))
 
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
-from torch_geometric.nn import GraphSAGE, SAGEConv
+from torch_geometric.nn import GCN, GraphSAGE, SAGEConv
 
 from lightning_distpart import MultiTask, PartitionedLoader, ResumeError, testing
 from lightning_distpart.examples.graphsage import SageLayer
@@ -49,6 +49,8 @@ def test_a_batch_is_a_breadth_first_sample(pairs, fanouts, batch_size, pad):
         assert not got and ids == [node for hop in hops for node in hop] and batch.batch_size == len(hops[0])
         assert batch.num_sampled_nodes == [*map(len, hops[:-1]), len(hops[-1]) + batch.num_padding_nodes]
         assert batch.num_sampled_edges == [*edge_counts[:-1], edge_counts[-1] + batch.num_padding_edges]
+        assert batch.n_id.tolist() == ids + ids[:1] * batch.num_padding_nodes
+        assert bool(batch.num_padding_nodes) == bool(pad)
         assert batch.y.tolist() == ids + [-100] * batch.num_padding_nodes
         assert batch.x[:, 0].tolist() == [2 * node + 1 for node in ids] + [0] * batch.num_padding_nodes
 
@@ -108,6 +110,12 @@ def test_conformance(pad):
     testing.assert_source_conforms(lambda: Neighbors(GRAPH, range(5, 58), [3, 2], pad=pad))
 
 
+def test_a_task_draws_anew_at_each_step():
+    star = Graph([range(1, 100), [0] * 99])
+    steps = PartitionedLoader(MultiTask({"graph": Neighbors(star, [0], [5])}, steps_per_epoch=3), batch_size=1)
+    assert len({tuple(drawn(step["batch"])[0]) for _ in range(2) for step in steps}) == 6
+
+
 def test_conformance_as_a_task():
     tasks = {"graph": Neighbors(GRAPH, range(17), [3, 2], pad="max"), "other": range(20)}
     testing.assert_source_conforms(lambda: MultiTask(tasks, steps_per_epoch=5))
@@ -158,6 +166,13 @@ def test_pygs_model_gives_the_whole_graphs_outputs(pad, trimmed):
         }
         outputs = model(batch.x, batch.edge_index, **hops if trimmed else {})
         torch.testing.assert_close(outputs[: batch.batch_size], expected[batch.n_id[: batch.batch_size]])
+
+
+def test_gcn_gives_the_whole_graphs_outputs_with_one_more_hop():
+    model = GCN(3, 8, 2, 4).double()
+    expected = model(torch.tensor(GRAPH.features), torch.tensor(skewed_edges()))
+    for batch in loader([-1, -1, -1], batch_size=2):
+        torch.testing.assert_close(model(batch.x, batch.edge_index)[:2], expected[batch.seeds])
 
 
 def test_the_examples_layer_is_sageconv():

@@ -19,8 +19,10 @@ from lightning_distpart.loading.samplers import DistributedWeightedSampler, Part
 from lightning_distpart.loading.scatter.distribute import distribute
 from lightning_distpart.loading.seeding import sample_seed
 from lightning_distpart.loading.tokens import token_weight
+from lightning_distpart.previewing.result import preview
 from lightning_distpart.sources.balanced import Balanced
 from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.custom import CustomSource
 from lightning_distpart.sources.multitask import MultiTask, Task
 from lightning_distpart.sources.partition import partition_dataset
 from lightning_distpart.sources.rebalance import Rebalance
@@ -37,6 +39,7 @@ __all__ = [
     "AuditError",
     "Balanced",
     "Bucketed",
+    "CustomSource",
     "DataLeakError",
     "DatasetDistributedNondeterministic",
     "DatasetLocallyNondeterministic",
@@ -64,6 +67,7 @@ __all__ = [
     "gather_predictions",
     "graph",
     "partition_dataset",
+    "preview",
     "sample_seed",
     "testing",
     "token_weight",

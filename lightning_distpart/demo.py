@@ -39,7 +39,7 @@ def long_tailed_digits() -> tuple[Digits, Digits]:
     try:
         from sklearn.datasets import load_digits
     except ImportError:
-        raise SystemExit('The demo needs scikit-learn: pip install "lightning-distpart[demo]"') from None
+        raise SystemExit("The demo needs scikit-learn, which the 'demo' extra installs.") from None
     pixels, digits = load_digits(return_X_y=True)
     held_out = np.arange(len(digits)) % 5 == 2
     kept = np.concatenate([np.flatnonzero(~held_out & (digits == d))[: round(120 * 0.7**d)] for d in range(CLASSES)])

@@ -1,10 +1,13 @@
 """The audit's findings."""
 
-import html
+import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from lightning_distpart.audit.plots import plot_report
+from lightning_distpart.display import Table, Tabular
 
 CHECKS = (
     "agreement",
@@ -96,7 +99,7 @@ class LoaderReport:
 
 
 @dataclass(repr=False)
-class AuditReport:
+class AuditReport(Tabular):
     """Counts for each epoch, loader and rank, and each check's verdict. It is the same on all ranks."""
 
     passes: list[LoaderReport] = field(default_factory=list)
@@ -117,22 +120,17 @@ class AuditReport:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, default=str)
 
-    def __repr__(self) -> str:
+    def plot(self) -> tuple[Any, list[Any]]:
+        """Return a matplotlib figure and its axes: the verdicts, and what each rank saw in each loader's last pass."""
         if not self.passes:
-            return "Nothing has been audited yet."
-        return "\n\n".join([*map(_text_table, self._tables()), *self._messages()])
+            raise ValueError("Nothing has been audited yet. Run a Trainer with this callback first.")
+        return plot_report(self._weightiest(), list({e.loader: e for e in self.passes if e.ranks}.values()))
 
-    def _repr_html_(self) -> str:
-        if not self.passes:
-            return f"<p>{self!r}</p>"
-        notes = "".join(f"<p>{html.escape(message)}</p>" for message in self._messages())
-        return "".join(map(_html_table, self._tables())) + notes
+    def _tables(self) -> list[Table]:
+        return [self._counts(), self._tasks(), self._verdicts()]
 
-    def _tables(self) -> list[list[Sequence[str]]]:
-        return [rows for rows in (self._counts(), self._tasks(), self._verdicts()) if len(rows) > 1]
-
-    def _tasks(self) -> list[Sequence[str]]:
-        rows: list[Sequence[str]] = [("epoch", "loader", "task", "wanted", "actual", "samples", "passes")]
+    def _tasks(self) -> Table:
+        rows: Table = [("epoch", "loader", "task", "wanted", "actual", "samples", "passes")]
         for entry in self.passes:
             for task in entry.tasks:
                 wanted = "-" if task.wanted is None else f"{task.wanted:.1%}"
@@ -141,11 +139,12 @@ class AuditReport:
                 rows.append(list(map(str, cells)))
         return rows
 
-    def _messages(self) -> list[str]:
-        return [f"{verdict.status.capitalize()}: {verdict.detail}" for verdict in self.findings]
+    def _notes(self) -> list[str]:
+        notes = [f"{verdict.status.capitalize()}: {verdict.detail}" for verdict in self.findings]
+        return notes if self.passes else ["Nothing has been audited yet."]
 
-    def _counts(self) -> list[Sequence[str]]:
-        rows: list[Sequence[str]] = [_COLUMNS]
+    def _counts(self) -> Table:
+        rows: Table = [_COLUMNS]
         for entry in self.passes:
             for counts in entry.ranks:
                 values = {"epoch": entry.epoch, "loader": entry.loader, **asdict(counts)}
@@ -153,30 +152,23 @@ class AuditReport:
                 rows.append(["-" if values[c] is None else f"{'~' * (c in rough)}{values[c]}" for c in _COLUMNS])
         return rows
 
-    def _verdicts(self) -> list[Sequence[str]]:
-        """Return a row for each loader and outcome, with each check's weightiest verdict over all epochs."""
-        rows: list[Sequence[str]] = [("loader", "verdict", "checks")]
-        for loader in dict.fromkeys(entry.loader for entry in self.passes):
-            entries = [entry for entry in self.passes if entry.loader == loader]
+    def _verdicts(self) -> Table:
+        """Return a row for each loader and outcome."""
+        rows: Table = [("loader", "verdict", "checks")]
+        for loader, verdicts in self._weightiest().items():
             groups: dict[tuple[Status, str], list[str]] = {}
-            for check in CHECKS:
-                verdicts = [entry.checks[check] for entry in reversed(entries) if check in entry.checks]
-                if verdict := min(verdicts, key=lambda v: _BY_WEIGHT.index(v.status), default=None):
-                    reason = f": {verdict.detail}" if verdict.status == "not checked" else ""
-                    groups.setdefault((verdict.status, reason), []).append(check)
+            for check, verdict in verdicts.items():
+                reason = f": {verdict.detail}" if verdict.status == "not checked" else ""
+                groups.setdefault((verdict.status, reason), []).append(check)
             for status, reason in sorted(groups, key=lambda group: _BY_WEIGHT.index(group[0])):
                 rows.append((loader, status, ", ".join(groups[status, reason]) + reason))
         return rows
 
-
-def _text_table(rows: list[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _html_table(rows: list[Sequence[str]]) -> str:
-    lines = [
-        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-        for row, tag in zip(rows, ["th"] + ["td"] * (len(rows) - 1), strict=True)
-    ]
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+    def _weightiest(self) -> dict[str, dict[str, Verdict]]:
+        """Return each loader's and check's weightiest verdict over all epochs."""
+        found: dict[str, dict[str, Verdict]] = {entry.loader: {} for entry in self.passes}
+        for loader, check in itertools.product(found, CHECKS):
+            verdicts = [e.checks[check] for e in reversed(self.passes) if e.loader == loader and check in e.checks]
+            if verdicts:
+                found[loader][check] = min(verdicts, key=lambda verdict: _BY_WEIGHT.index(verdict.status))
+        return found

@@ -14,6 +14,7 @@ from lightning_distpart.graph.sampling import NeighborSampler
 from lightning_distpart.graph.subgraph import Subgraph, subgraph_of
 from lightning_distpart.order.keys import Ints
 from lightning_distpart.sources.base import Identity, WholeBatches
+from lightning_distpart.sources.columns import Classes, as_classes
 from lightning_distpart.sources.uniform import Uniform
 
 Pad = Literal["buckets", "max"] | None
@@ -50,6 +51,14 @@ class Neighbors(Uniform):
     def _identity(self) -> Identity:
         draws = {"edges": self._sampler.graph._digest, "fanouts": str(self._sampler.fanouts)}
         return {"source": "Neighbors", **self._sizes(), **draws}
+
+    def _classes(self) -> Classes | None:
+        labels = self._sampler.graph.labels
+        has_classes = labels is not None and labels.dtype.kind == "i" and labels.size == len(labels)
+        return as_classes(labels[self.dataset.indices], self._size) if labels is not None and has_classes else None
+
+    def _names_of(self, drawn: list[Any]) -> list[Any]:
+        return self.dataset.indices[drawn].tolist()  # type: ignore[no-any-return]
 
 
 class _Nodes(WholeBatches):

@@ -13,10 +13,13 @@ class Ledger:
     dropped: int = 0
     repeated: int = 0
     logged: set[str] = field(default_factory=set)
+    quiet: bool = False
+    """Whether the lines are only kept."""
 
     def say(self, line: str, *, rank: int, dropped: int = 0, repeated: int = 0) -> None:
         self.dropped += dropped
         self.repeated += repeated
         if rank == 0 and line not in self.logged:
             self.logged.add(line)
-            log.warning(line)
+            if not self.quiet:
+                log.warning(line)

@@ -92,6 +92,12 @@ class Steps:
             return self.size - self.layout.world_size
         return self.start + count * self.layout.global_batch_size
 
+    def positions(self, step: int) -> range:
+        if step >= self.full:
+            return self.short[step - self.full]
+        first = self.start + step * self.layout.global_batch_size + self.layout.rank * self.layout.batch_size
+        return range(first, first + self.layout.batch_size)
+
     def blocks(self) -> Iterator[Ints]:
         """Yield this rank's positions, several steps at a time, each block of shape (steps, batch)."""
         layout = self.layout

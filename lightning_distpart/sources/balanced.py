@@ -8,7 +8,7 @@ from lightning_distpart.order.blend import Blend, Quotas
 from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
 from lightning_distpart.order.permutation import permute_each
 from lightning_distpart.sources.base import Identity, IndexedSource, digest
-from lightning_distpart.sources.columns import as_classes, as_shares
+from lightning_distpart.sources.columns import Classes, as_classes, as_shares
 
 
 class Balanced(IndexedSource):
@@ -27,6 +27,7 @@ class Balanced(IndexedSource):
             if proportions is None
             else as_shares("proportions", proportions, classes, each="class")
         )
+        self._class_names = classes
         self._quotas = Quotas(shares, self._num_samples)
         self._members = np.argsort(codes, kind="stable")
         self._class_sizes = np.bincount(codes)
@@ -42,6 +43,11 @@ class Balanced(IndexedSource):
 
     def _why_not_for_evaluation(self) -> str:
         return "Balanced draws at random"
+
+    def _classes(self) -> Classes:
+        codes = np.empty_like(self._members)
+        codes[self._members] = np.repeat(np.arange(len(self._class_sizes)), self._class_sizes)
+        return self._class_names, codes
 
     def _order(self, seed: int, epoch: int) -> Order:
         drawn_before = self._quotas.before(epoch)

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Order
-from lightning_distpart.sources.wrappers import subset_indices
+from lightning_distpart.sources.columns import Classes
+from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 
 Identity = dict[str, int | str | bool]
 
@@ -20,7 +21,7 @@ Identity = dict[str, int | str | bool]
 class Source(ABC):
     """What to draw, with no knowledge of devices or batches.
 
-    The interface is not public yet, so its methods stay out of the exported classes' public names.
+    Its methods stay out of the exported classes' public names. Users extend `CustomSource`.
     """
 
     dataset: Any
@@ -40,6 +41,14 @@ class Source(ABC):
     @abstractmethod
     def _why_not_for_evaluation(self) -> str | None:
         """Return why this source cannot give each sample once, or None if it can."""
+
+    def _classes(self) -> Classes | None:
+        """Return the samples' classes, if the source has them."""
+        return None
+
+    def _names_of(self, drawn: list[Any]) -> list[Any]:
+        """Return what the user calls the samples at these indices."""
+        return drawn
 
     def _require_exact_evaluation(self) -> None:
         if reason := self._why_not_for_evaluation():
@@ -114,7 +123,9 @@ def indexable_length(dataset: Any) -> int:
     if isinstance(dataset, DataLoader):
         raise TypeError("Expected a dataset, but got a DataLoader. Pass its .dataset.")
     if isinstance(dataset, Source):
-        raise TypeError(f"Expected a dataset, but got the source {kind}. Pass its .dataset.")
+        whole = isinstance(beneath_subsets(dataset.dataset), WholeBatches)
+        remedy = "Give it to the DataModule or the loader as it is" if whole else "Pass its .dataset"
+        raise TypeError(f"Expected a dataset, but got the source {kind}. {remedy}.")
     if hasattr(dataset, "iloc"):
         raise TypeError(
             f"A pandas {kind} is indexed by label, not position. Pass .to_numpy(), or wrap it in a Dataset."

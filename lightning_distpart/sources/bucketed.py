@@ -39,7 +39,7 @@ class Bucketed(MapSource):
         self._buckets = Buckets(lengths, self._max_tokens)
         self._skipped = len(oversize) if on_oversize == "skip" else 0
         self._bounds = self._buckets.bounds[self._skipped :]  # those come first, one in each batch
-        self._digest = digest(lengths)
+        self._lengths, self._digest = lengths, digest(lengths)
 
     def _identity(self) -> Identity:
         budget = {"max_tokens": self._max_tokens, "skipped": self._skipped}

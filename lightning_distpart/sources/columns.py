@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from lightning_distpart.order.keys import Floats, Ints
 
+Classes = tuple[list[Any], Ints]
+"""The sorted classes, and each sample's place among them."""
+
 
 def as_weights(name: str, values: Any, length: int | None = None, *, each: str = "sample") -> Floats:
     """Return finite float64 weights, none negative and not all zero. They may share memory with ``values``."""
@@ -51,8 +54,7 @@ def as_counts(name: str, values: Any, length: int, *, each: str) -> Ints:
     return counts.astype(np.int64)
 
 
-def as_classes(labels: Any, length: int) -> tuple[list[Any], Ints]:
-    """Return the sorted classes, and each sample's place among them."""
+def as_classes(labels: Any, length: int) -> Classes:
     column = _as_column("labels", labels, length, "sample")
     _refuse_missing("labels", column)
     try:

@@ -179,6 +179,11 @@ class MultiTask(Source):
                 )
 
 
+def sources_in(source: Source) -> list[Source]:
+    """Return a mixture's sources, or else the source itself."""
+    return [task.source for task in source.tasks.values()] if isinstance(source, MultiTask) else [source]
+
+
 def _source_of(loader: DataLoader[Any]) -> Source:
     source = getattr(loader, "source", None) or source_behind(loader)
     if not isinstance(source, Source):

@@ -10,6 +10,7 @@ import pytest
 from lightning_distpart import (
     Balanced,
     Bucketed,
+    CustomSource,
     MultiTask,
     PartitionedLoader,
     Rebalance,
@@ -21,6 +22,12 @@ from lightning_distpart import (
 from tests.streams.parts import Shuffling, noisy
 from tests.toys import Noisy, flat, ids_of, joined
 
+
+class Strided(CustomSource):
+    def order(self, seed, epoch):
+        return lambda positions: (positions * 7 + seed + epoch) % len(self.dataset)
+
+
 SIZE = 53
 SOURCES = {
     "uniform": Uniform,
@@ -29,6 +36,7 @@ SOURCES = {
     "weighted": lambda data: Weighted(data, [index % 4 for index in range(len(data))]),
     "weighted once": lambda data: Weighted(data, range(1, len(data) + 1), replacement=False),
     "balanced": lambda data: Balanced(data, [min(index % 7, 2) for index in range(len(data))]),
+    "custom": Strided,
 }
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 PINNED = json.loads((FIXTURES / "orders.json").read_text())

@@ -23,6 +23,8 @@ class FeedSchedule(Schedule):
     """While set, a pass is empty. Lightning fetches ahead before the position has been restored."""
     is_peek: Callable[[], bool] | None = None
     """Tells a callback's look at the data, which other ranks may not take, from the Trainer's own pass."""
+    stand_in_team: Team | None = None
+    """For a preview, whose ranks are all in one process."""
     _idle: tuple[Feed, Pool, Any] | None = None
     _recent: tuple[tuple[int, Cursor], ...] = ()
     _ids: Any = None
@@ -49,7 +51,7 @@ class FeedSchedule(Schedule):
         return True
 
     def team(self) -> Team:
-        return Team(self.placement.layout().world_size)
+        return self.stand_in_team or Team(self.placement.layout().world_size)
 
     def setting(self) -> Setting:
         lanes = max(self.workers, 1)

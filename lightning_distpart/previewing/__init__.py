@@ -1,0 +1,1 @@
+"""What every rank would get, worked out in one process."""

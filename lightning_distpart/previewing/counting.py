@@ -1,0 +1,119 @@
+"""What an epoch's batches add up to."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_distpart.audit.batches import as_ids
+from lightning_distpart.order.keys import Ints
+from lightning_distpart.previewing.rehearsal import Step
+from lightning_distpart.sources.base import MapSource, Source
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.columns import Classes, as_classes, as_counts
+from lightning_distpart.sources.multitask import MultiTask, sources_in
+from lightning_distpart.sources.stream import Stream
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The samples' classes and lengths: columns for indexed data, functions of a raw sample for a stream."""
+
+    classes: Classes | Callable[[Any], Any] | None
+    lengths: Ints | Callable[[Any], int] | None
+
+    @classmethod
+    def of(cls, source: Source, labels: Any, lengths: Any) -> "Traits":
+        if isinstance(source, MultiTask) and not (labels is None and lengths is None):
+            raise ValueError("A MultiTask's shares are its tasks'. For labels or lengths, preview one task alone.")
+        if isinstance(source, Stream):
+            if not all(given is None or callable(given) for given in (labels, lengths)):
+                raise TypeError("For a stream, labels and lengths must be functions of a raw sample, such as len.")
+            own_labels = None if source._rebalance is None else source._rebalance._label
+            return cls(labels or own_labels, lengths)
+        if isinstance(source, MultiTask):
+            return cls(None, None)
+        own_lengths = source._lengths if isinstance(source, Bucketed) else None
+        size = source._size  # type: ignore[attr-defined]
+        return cls(
+            source._classes() if labels is None else as_classes(labels, size),
+            own_lengths if lengths is None else as_counts("lengths", lengths, size, each="sample"),
+        )
+
+
+def shares_in_the_data(source: Source, traits: Traits) -> dict[Any, float]:
+    if isinstance(source, MultiTask):
+        sizes = {name: _size_of(task.source) for name, task in source.tasks.items()}
+        return as_fractions(sizes) if all(sizes.values()) else {}
+    if not isinstance(traits.classes, tuple):
+        return {}
+    return as_fractions(dict(zip(traits.classes[0], np.bincount(traits.classes[1]).tolist(), strict=True)))
+
+
+def as_fractions(counts: dict[Any, Any]) -> dict[Any, float]:
+    total = sum(counts.values())
+    return {name: count / total for name, count in counts.items()}
+
+
+def _size_of(source: Source) -> int | None:
+    return source._size if isinstance(source, MapSource) else source._known_size()
+
+
+class Counts:
+    """One epoch's distinct samples, shares and padding."""
+
+    def __init__(self, source: Source, traits: Traits) -> None:
+        self._source, self._traits = source, traits
+        self._turns = Counter[Any](dict.fromkeys(source.tasks, 0) if isinstance(source, MultiTask) else {})
+        self._drawn: dict[Any, list[Ints]] = {}
+        self._real_tokens = self._padded_tokens = 0
+
+    def add_indices(self, indices: Ints, sizes: Ints, task: Any = None) -> None:
+        """Count batches of these sizes, one after another."""
+        self._drawn.setdefault(task, []).append(indices)
+        source = self._source.tasks[task].source if isinstance(self._source, MultiTask) else self._source
+        lengths = source._lengths if task is not None and isinstance(source, Bucketed) else self._traits.lengths
+        if isinstance(lengths, np.ndarray):
+            self._add_lengths(lengths[indices], sizes)
+
+    def add_step(self, step: Step) -> None:
+        samples, sizes = step.samples, np.array(step.sizes)
+        if isinstance(self._source, MultiTask):
+            by_task = {} if (mixed := isinstance(step.task, list)) else {step.task: samples}
+            for task, sample in zip(step.task if mixed else (), samples, strict=False):
+                by_task.setdefault(task, []).append(sample)
+            for task, drawn in by_task.items():
+                self._turns[task] += len(drawn) if mixed else 1
+                if isinstance(self._source.tasks[task].source, MapSource):
+                    self.add_indices(np.array(drawn), sizes, task)
+        elif not isinstance(self._source, Stream):
+            self.add_indices(np.array(samples), sizes)
+        else:
+            if callable(label_of := self._traits.classes):
+                self._turns.update(as_ids(list(map(label_of, samples))))
+            if callable(length_of := self._traits.lengths):
+                self._add_lengths(np.array([int(length_of(sample)) for sample in samples]), sizes)
+
+    def unique(self) -> int | None:
+        """A stream's samples have no names to tell repeats by."""
+        if any(isinstance(leaf, Stream) for leaf in sources_in(self._source)):
+            return None
+        sorted_draws = (np.sort(np.concatenate(blocks)) for blocks in self._drawn.values())
+        return sum(1 + int(np.count_nonzero(np.diff(draws))) for draws in sorted_draws)
+
+    def shares(self) -> dict[Any, float]:
+        if not isinstance(self._traits.classes, tuple):
+            by_name = self._turns if isinstance(self._source, MultiTask) else sorted(self._turns, key=str)
+            return as_fractions({name: self._turns[name] for name in by_name})
+        names, codes = self._traits.classes
+        drawn = np.bincount(codes[np.concatenate(self._drawn[None])], minlength=len(names))
+        return as_fractions(dict(zip(names, drawn.tolist(), strict=True)))
+
+    def padding(self) -> float | None:
+        return 1 - self._real_tokens / self._padded_tokens if self._padded_tokens else None
+
+    def _add_lengths(self, lengths: Ints, sizes: Ints) -> None:
+        self._real_tokens += int(lengths.sum())
+        self._padded_tokens += int(np.maximum.reduceat(lengths, np.cumsum(sizes) - sizes) @ sizes)

@@ -1,0 +1,211 @@
+"""The real schedules of all ranks, run in one process on stand-ins that read no indexed sample."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_distpart.loading.agreement import Team
+from lightning_distpart.loading.feeds.pool import Pool, Server
+from lightning_distpart.loading.feeds.streams import is_dealt
+from lightning_distpart.loading.ledger import Ledger
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.sources.base import MapSource, Source, indexable_length
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.multitask import MultiTask, sources_in
+from lightning_distpart.sources.partition import part_positions, partition_order
+from lightning_distpart.sources.scattered import Scattered
+from lightning_distpart.sources.stream import Stream
+
+
+class Step(NamedTuple):
+    """One global batch, rank after rank."""
+
+    samples: list[Any]
+    """Indices, or a stream's raw samples."""
+    sizes: list[int]
+    task: Any = None
+    """In a mixture, its name, or a list with one for each sample."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    world_size: int
+    batch_size: int | None
+    global_batch_size: int | None
+    seed: int
+    drop_last: bool
+    num_workers: int
+
+    def schedule(self, source: Source, rank: int) -> Any:
+        return PartitionedLoader(source, rank=rank, **vars(self)).sampler
+
+
+class Rehearsal:
+    def __init__(self, source: Source, cluster: Cluster) -> None:
+        self._world_size = cluster.world_size
+        leaves = sources_in(source)
+        self._exchanges = any(isinstance(leaf, Stream) and is_dealt(leaf, training=True) for leaf in leaves)
+        if self._exchanges or any(isinstance(leaf, Bucketed | Scattered) for leaf in leaves):
+            stand_ins = [_stand_in(source, 1)] * cluster.world_size
+        else:  # the global batches are those of one rank, which reads a stream once, not once for each
+            stand_ins = [_stand_in(source, cluster.world_size)]
+            batch_size = cluster.batch_size and cluster.batch_size * cluster.world_size
+            cluster = replace(cluster, world_size=1, batch_size=batch_size, num_workers=0)
+        if isinstance(source, Scattered):
+            stand_ins = list(_parts_of(source, cluster))
+        self._schedules = [cluster.schedule(stand_in, rank) for rank, stand_in in enumerate(stand_ins)]
+        self._meeting = _Meeting(cluster.world_size)
+        for rank, schedule in enumerate(self._schedules):
+            schedule.ledger = Ledger(quiet=True)
+            for part in (schedule, *getattr(schedule, "parts", ())):
+                part.stand_in_team = _Seat(self._meeting, rank) if self._exchanges else Team(1)
+        self._pools = [_local_pool(schedule, cluster.num_workers * self._exchanges) for schedule in self._schedules]
+        self.ledger: Ledger = self._schedules[0].ledger
+        self.length: int | None = self._schedules[0].length()
+
+    def epoch(self) -> Iterator[Step]:
+        """Yield the next epoch's steps."""
+        passes = [schedule.run(pool, depth=0) for schedule, pool in zip(self._schedules, self._pools, strict=True)]
+        with self._meeting.in_threads() if self._exchanges else _one_by_one() as each:
+            while (batches := each([partial(next, one, None) for one in passes]))[0] is not None:
+                step = _joined(batches)
+                yield step if len(batches) == self._world_size else self._cut(step)
+
+    def _cut(self, step: Step) -> Step:
+        size, extra = divmod(len(step.samples), self._world_size)
+        if size:
+            return step._replace(sizes=[size + 1] * extra + [size] * (self._world_size - extra))
+        self.ledger.repeated += self._world_size - extra
+        return Step([step.samples[rank % extra] for rank in range(self._world_size)], [1] * self._world_size)
+
+
+def _stand_in(source: Source, ranks_in_one: int) -> Source:
+    """Return a copy whose datasets give their own indices, and whose streams transform nothing."""
+    source = copy.copy(source)
+    if isinstance(source, MapSource):
+        source.dataset = range(len(source.dataset))
+    elif isinstance(source, Stream):
+        source._transform = None
+    elif isinstance(source, MultiTask):
+        source.tasks = {name: copy.copy(task) for name, task in source.tasks.items()}
+        for task in source.tasks.values():
+            task.source, task.collate_fn = _stand_in(task.source, 1), None
+            task.batch_size = task.batch_size and task.batch_size * ranks_in_one
+    return source
+
+
+class _Part(list[int]):
+    original_indices: Any
+
+
+def sized(source: Scattered) -> Scattered:
+    """Return a stand-in that knows its size, for which ``load`` must run."""
+    stand_in = Scattered(source._load)
+    stand_in._size = source._size or indexable_length(source._load())
+    return stand_in
+
+
+def _parts_of(source: Scattered, cluster: Cluster) -> Iterator[Source]:
+    order = partition_order(source._size, cluster.seed)
+    for rank, run in enumerate(part_positions(source._size, cluster.world_size)):
+        stand_in, indices = copy.copy(source), order(np.arange(run.start, run.stop))
+        stand_in.dataset, stand_in._delivered_for = _Part(indices.tolist()), (rank, cluster.world_size, cluster.seed)
+        stand_in.dataset.original_indices = indices
+        yield stand_in
+
+
+def _local_pool(schedule: Any, workers: int) -> Pool:
+    return Pool(Server(None, schedule.jobs(list, False)), workers, partial(_answers_of_workers, workers))
+
+
+def _answers_of_workers(workers: int, server: Server, calls: Iterable[Any]) -> Iterator[Any]:
+    lanes = cycle([Server(None, server.jobs) for _ in range(workers)])
+    return (next(lanes)[call] for call in calls)
+
+
+def _joined(batches: list[Any]) -> Step:
+    task = None
+    if isinstance(batches[0], dict):
+        task = batches[0]["task"]
+        task = [name for batch in batches for name in batch["task"]] if isinstance(task, list) else task
+        batches = [batch["batch"] for batch in batches]
+    return Step(list(chain.from_iterable(batches)), list(map(len, batches)), task)
+
+
+Each = Callable[[list[Callable[[], Any]]], list[Any]]
+
+
+@contextmanager
+def _one_by_one() -> Iterator[Each]:
+    yield lambda works: [work() for work in works]
+
+
+class _Meeting:
+    """Ranks as threads. Only one runs at a time, because readers borrow the global generators."""
+
+    def __init__(self, size: int) -> None:
+        self._baton, self._barrier = threading.Lock(), threading.Barrier(size, self._publish)
+        self._told: list[Any] = [None] * size
+        self._heard = self._told
+
+    @contextmanager
+    def in_threads(self) -> Iterator[Each]:
+        with ThreadPoolExecutor(self._barrier.parties) as threads:
+            try:
+                for started in [threads.submit(self._barrier.wait) for _ in self._told]:
+                    started.result()
+                yield partial(self._each, threads)
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+    def gather(self, rank: int, value: Any) -> list[Any]:
+        self._told[rank] = value
+        self._baton.release()
+        try:
+            self._barrier.wait()
+        finally:
+            self._baton.acquire()
+        return self._heard
+
+    def _publish(self) -> None:
+        self._heard = list(self._told)
+
+    def _each(self, threads: ThreadPoolExecutor, works: list[Callable[[], Any]]) -> list[Any]:
+        futures = [threads.submit(self._in_turn, work) for work in works]
+        for error in [future.exception() for future in futures]:
+            if error is not None and not isinstance(error, threading.BrokenBarrierError):
+                raise error
+        return [future.result() for future in futures]
+
+    def _in_turn(self, work: Callable[[], Any]) -> Any:
+        with self._baton:
+            try:
+                return work()
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+
+class _Seat(Team):
+    def __init__(self, meeting: _Meeting, rank: int) -> None:
+        self._meeting, self._rank = meeting, rank
+
+    @property
+    def is_alone(self) -> bool:
+        return False
+
+    def exchange(self, work: Callable[[], tuple[Any, Any]], *, room: int = 0) -> tuple[Any, list[Any]]:
+        result, note = work()
+        return result, self._meeting.gather(self._rank, note)
+
+    def _group(self) -> None:
+        return None

@@ -1,0 +1,142 @@
+"""`preview`, and what it returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_distpart.arguments import whole_number
+from lightning_distpart.display import (
+    BLUE,
+    GREY,
+    MOST_GROUPS,
+    ORANGE,
+    Table,
+    Tabular,
+    compare_shares,
+    panels,
+    stack,
+)
+from lightning_distpart.previewing.counting import Traits, shares_in_the_data
+from lightning_distpart.previewing.rehearsal import Cluster, sized
+from lightning_distpart.previewing.runs import EpochPreview, FedRun, IndexedRun
+from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.base import IndexedSource
+from lightning_distpart.sources.multitask import MultiTask, sources_in
+from lightning_distpart.sources.scattered import Scattered
+from lightning_distpart.sources.stream import Stream
+
+
+def preview(
+    source: Any,
+    *,
+    world_size: int,
+    batch_size: int | None = None,
+    global_batch_size: int | None = None,
+    epochs: int = 1,
+    seed: int = 0,
+    drop_last: bool = True,
+    num_workers: int = 0,
+    labels: Any = None,
+    lengths: Any = None,
+    max_samples: int = 10**7,
+) -> "Preview":
+    """Return what each of ``world_size`` ranks would train on. It starts no process, and loads no indexed sample.
+
+    Args:
+        seed: The run's, which in a DataModule defaults to the one given to ``seed_everything``.
+        num_workers: The run's. Only the deal of shards depends on it.
+        labels, lengths: For class shares and padding waste: a value for each sample, or for a stream a function of a
+            raw sample. A source that has its own needs none.
+        max_samples: The most draws of an epoch to go through.
+
+    >>> plan = preview(range(10**9), world_size=512, global_batch_size=4096)
+    >>> plan.epochs[0].steps, plan.epochs[0].dropped, len(plan.samples(step=1234, rank=3))
+    (244140, 2560, 8)
+    """
+    source = as_source(source)
+    if any(isinstance(leaf, Stream) and leaf._presplit for leaf in sources_in(source)):
+        raise ValueError("A presplit stream takes its share from the real rank, so it cannot be previewed. Audit it.")
+    epochs, max_samples = whole_number("epochs", epochs, minimum=1), whole_number("max_samples", max_samples, minimum=1)
+    world_size = whole_number("world_size", world_size, minimum=1)
+    cluster = Cluster(world_size, batch_size, global_batch_size, seed, drop_last, num_workers)
+    cluster.schedule(source, 0)  # refuses what the run would refuse
+    source = sized(source) if isinstance(source, Scattered) else source
+    run = IndexedRun(source, cluster) if isinstance(source, IndexedSource) else FedRun(source, cluster)
+    traits, group = Traits.of(source, labels, lengths), "task" if isinstance(source, MultiTask) else "class"
+    return Preview(run, list(run.epochs(epochs, traits, max_samples)), group, shares_in_the_data(source, traits))
+
+
+class Preview(Tabular):
+    """Prints as a table, renders in a notebook and plots. ``epochs`` holds the numbers."""
+
+    def __init__(
+        self, run: IndexedRun | FedRun, epochs: list[EpochPreview], group: str, in_the_data: dict[Any, float]
+    ) -> None:
+        self.epochs = epochs
+        self._run, self._group, self._in_the_data = run, group, in_the_data
+
+    def samples(self, step: int, rank: int | None = None, *, epoch: int | None = None) -> list[Any]:
+        """Return a rank's batch, or without a rank the global batch, at any step of the run.
+
+        ``step`` counts batches from 0, over the whole run or within ``epoch``. The samples are indices of the dataset,
+        a graph's seed nodes, or a stream's raw samples; those of a `MultiTask` are paired with their task.
+        """
+        world_size = len(self.epochs[0].samples_by_rank)
+        if rank is not None and whole_number("rank", rank, minimum=0) >= world_size:
+            raise ValueError(f"rank={rank} does not exist with world_size={world_size}. Ranks count from 0.")
+        epoch = None if epoch is None else whole_number("epoch", epoch, minimum=0)
+        samples, sizes, _ = self._run.step(whole_number("step", step, minimum=0), epoch)
+        return samples if rank is None else samples[sum(sizes[:rank]) : sum(sizes[: rank + 1])]
+
+    def plot(self) -> tuple[Any, list[Any]]:
+        """Return a matplotlib figure and its axes."""
+        names, drawn, epochs = *self._drawn_shares(), self.epochs
+        padded = any(epoch.padding is not None for epoch in epochs)
+        figure, axes = panels(2 + bool(names) + padded)
+        stack(axes[0], "Samples for each rank in epoch 0", "rank", {("samples", BLUE): epochs[0].samples_by_rank})
+        layers = {("drawn", BLUE): [epoch.samples for epoch in epochs]}
+        if epochs[0].unique is not None:
+            layers = {("unique", BLUE): [epoch.unique or 0 for epoch in epochs]}
+            layers["repeated", ORANGE] = [epoch.repeated or 0 for epoch in epochs]
+        layers["dropped", GREY] = [epoch.dropped or 0 for epoch in epochs]
+        stack(axes[1], "Samples over all ranks", "epoch", layers)
+        if names:
+            before = {"in the data": [self._in_the_data[name] for name in names]} if self._in_the_data else {}
+            title = f"Share of each {self._group}" + f" ({len(names)} of {len(drawn)})" * (len(names) < len(drawn))
+            compare_shares(axes[2], title, names, {**before, "drawn": [drawn[name] for name in names]})
+        if padded:
+            waste = [100 * (epoch.padding or 0) for epoch in epochs]
+            tokens = {("real", BLUE): [100 - part for part in waste], ("padding", ORANGE): waste}
+            stack(axes[-1], "Tokens in the batches, %", "epoch", tokens)
+        return figure, axes
+
+    def _tables(self) -> list[Table]:
+        header = ("epoch", "steps", "samples", "for each rank", "unique", "repeated", "dropped", "padding")
+        columns = len(header) - all(epoch.padding is None for epoch in self.epochs)
+        counts: Table = [row[:columns] for row in (header, *map(_row, self.epochs))]
+        names, drawn = self._drawn_shares()
+        shares: Table = [(self._group, "in the data", "drawn")]
+        shares += [(str(name), _percent(self._in_the_data.get(name)), _percent(drawn[name])) for name in names]
+        if others := list(drawn)[len(names) :]:
+            before = sum(self._in_the_data[name] for name in others) if self._in_the_data else None
+            shares.append((f"{len(others):,} more", _percent(before), _percent(sum(drawn[name] for name in others))))
+        return [counts, shares]
+
+    def _notes(self) -> list[str]:
+        return self._run.notes
+
+    def _drawn_shares(self) -> tuple[list[Any], dict[Any, float]]:
+        """Return the classes or tasks that there is room to show, and the mean share of each over the epochs."""
+        names = dict.fromkeys(name for epoch in self.epochs for name in epoch.shares)
+        means = {name: sum(epoch.shares.get(name, 0) for epoch in self.epochs) / len(self.epochs) for name in names}
+        return list(means)[:MOST_GROUPS], means
+
+
+def _row(epoch: EpochPreview) -> Sequence[str]:
+    fewest, most = min(epoch.samples_by_rank), max(epoch.samples_by_rank)
+    each = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    counts = ["-" if count is None else f"{count:,}" for count in (epoch.unique, epoch.repeated, epoch.dropped)]
+    return str(epoch.epoch), f"{epoch.steps:,}", f"{epoch.samples:,}", each, *counts, _percent(epoch.padding)
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"

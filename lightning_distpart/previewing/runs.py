@@ -1,0 +1,152 @@
+"""A run that never happens: its epochs' counts, and the samples of any step."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lightning_distpart.order.steps import training_steps
+from lightning_distpart.previewing.counting import Counts, Traits
+from lightning_distpart.previewing.rehearsal import Cluster, Rehearsal, Step
+from lightning_distpart.sources.base import IndexedSource, Source
+from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.sources.stream import Stream
+from lightning_distpart.sources.uniform import Uniform
+
+_BLOCK = 2**15
+
+
+@dataclass(frozen=True)
+class EpochPreview:
+    """One epoch over all ranks. A count that cannot be known is None."""
+
+    epoch: int
+    steps: int
+    samples_by_rank: list[int]
+    unique: int | None
+    repeated: int | None
+    """The draws of a sample after its first in this epoch."""
+    dropped: int | None
+    """The draws that the epoch's ending leaves out."""
+    shares: dict[Any, float]
+    """Of each class or task. They count samples, or steps for ``mix="step"``."""
+    padding: float | None
+    """The part of the tokens that is padding, if each batch is padded to its longest sample."""
+
+    @property
+    def samples(self) -> int:
+        return sum(self.samples_by_rank)
+
+
+class IndexedRun:
+    """Any step is worked out by itself."""
+
+    def __init__(self, source: IndexedSource, cluster: Cluster) -> None:
+        self._source, self._seed, layout = source, cluster.seed, cluster.schedule(source, 0).placement.layout()
+        self._ranks = [
+            training_steps(replace(layout, rank=rank), source.num_samples, drop_last=cluster.drop_last)
+            for rank in range(cluster.world_size)
+        ]
+        self.notes = list(filter(None, [self._ranks[0].tail_line()]))
+
+    def epochs(self, count: int, traits: Traits, max_samples: int) -> Iterator[EpochPreview]:
+        source, steps, by_rank = self._source, self._ranks[0], [rank.num_samples for rank in self._ranks]
+        by_rule = isinstance(source, Uniform)
+        counted = not by_rule or traits.classes is not None or traits.lengths is not None
+        most_steps = max(max_samples // steps.layout.global_batch_size, 1)
+        if cut := counted and most_steps < len(steps):
+            self.notes.append(f"Shares and padding are of each epoch's first {most_steps:,} steps. Raise max_samples.")
+        for epoch in range(count):
+            counts = Counts(source, traits)
+            if counted:
+                self._count(epoch, most_steps, counts)
+            unique = min(source._size, steps.size - steps.dropped) if by_rule else None if cut else counts.unique()
+            repeated = None if unique is None else sum(by_rank) - unique
+            yield EpochPreview(
+                epoch, len(steps), by_rank, unique, repeated, steps.dropped, counts.shares(), counts.padding()
+            )
+
+    def step(self, step: int, epoch: int | None) -> Step:
+        length = len(self._ranks[0])
+        if epoch is None:
+            epoch, step = divmod(step, length)
+        elif step >= length:
+            raise _no_such_step(step, epoch, length)
+        runs = [rank.positions(step) for rank in self._ranks]
+        indices = self._source._order(self._seed, epoch)(np.fromiter(itertools.chain(*runs), np.int64))
+        return Step(self._source._names_of(indices.tolist()), list(map(len, runs)))
+
+    def _count(self, epoch: int, most_steps: int, counts: Counts) -> None:
+        steps, order = self._ranks[0], self._source._order(self._seed, epoch)
+        size, stop = steps.layout.batch_size, min(steps.full, most_steps) * steps.layout.global_batch_size
+        for start in range(0, stop, block := max(_BLOCK // size, 1) * size):
+            positions = np.arange(start, min(start + block, stop))
+            counts.add_indices(order(positions), np.full(len(positions) // size, size))
+        if steps.short and most_steps >= len(steps):
+            runs = [rank.short[0] for rank in self._ranks]
+            counts.add_indices(order(np.fromiter(itertools.chain(*runs), np.int64)), np.array(list(map(len, runs))))
+
+
+class FedRun:
+    """A step is reached by going through those before it."""
+
+    def __init__(self, source: Source, cluster: Cluster) -> None:
+        self._source, self._cluster = source, cluster
+        self.notes: list[str] = []
+
+    def epochs(self, count: int, traits: Traits, max_samples: int) -> Iterator[EpochPreview]:
+        rehearsal, cut = Rehearsal(self._source, self._cluster), False
+        for epoch in range(count):
+            counts, by_rank, steps = Counts(self._source, traits), np.zeros(self._cluster.world_size, np.int64), 0
+            with closing(rehearsal.epoch()) as coming:  # type: ignore[type-var]
+                for step in coming:
+                    if cut := by_rank.sum() >= max_samples:
+                        break
+                    counts.add_step(step)
+                    by_rank += step.sizes
+                    steps += 1
+            unique, samples, ledger = counts.unique(), int(by_rank.sum()), rehearsal.ledger
+            if self._only_the_ending_repeats():
+                unique = samples - ledger.repeated
+            repeated, dropped = None if unique is None else samples - unique, None if cut else ledger.dropped
+            yield EpochPreview(
+                epoch, steps, by_rank.tolist(), unique, repeated, dropped, counts.shares(), counts.padding()
+            )
+            if cut:
+                rest = f"of the {rehearsal.length:,} steps" if rehearsal.length else "steps"
+                self.notes.append(f"The preview stops after {steps:,} {rest} of epoch {epoch}. Raise max_samples.")
+                break
+        self.notes += sorted(rehearsal.ledger.logged)
+
+    def step(self, step: int, epoch: int | None) -> Step:
+        rehearsal, behind = Rehearsal(self._source, self._cluster), 0
+        for current in itertools.count():
+            behind *= epoch is None
+            with closing(rehearsal.epoch()) as coming:  # type: ignore[type-var]
+                for found in coming:
+                    if behind == step and epoch in (None, current):
+                        return self._named(found)
+                    behind += 1
+            if current == epoch:
+                break
+        raise _no_such_step(step, current, behind)
+
+    def _named(self, step: Step) -> Step:
+        if not isinstance(source := self._source, MultiTask):
+            return step
+        tasks = step.task if isinstance(step.task, list) else itertools.repeat(step.task)
+        pairs = zip(tasks, step.samples, strict=False)
+        return Step([(task, *source.tasks[task].source._names_of([one])) for task, one in pairs], step.sizes)
+
+    def _only_the_ending_repeats(self) -> bool:
+        source = self._source
+        return isinstance(source, Stream) and source._rebalance is None and source._steps_per_epoch is None
+
+
+def _no_such_step(step: int, epoch: int, length: int) -> ValueError:
+    return ValueError(
+        f"Epoch {epoch} has {length} steps, so there is no step {step} in it. Leave epoch out to count over the run."
+    )

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-versions lint bench
+.PHONY: demo test test-versions test-install lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m lightning_distpart.demo $(ARGS)
@@ -15,6 +15,16 @@ test: lint
 test-versions: test
 	$(MAKE) VENV=.venv-oldest PINS="lightning==2.5.0 pytorch-lightning==2.5.0" .venv-oldest/.test
 	.venv-oldest/bin/python -m pytest --numprocesses 2 $(ARGS)
+
+# The last commit as a built wheel, then from a git URL, each running the demo away from this folder.
+test-install:
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; cd "$$work"; $(PYTHON) -m venv venv; \
+	git clone --quiet "$(CURDIR)" source; venv/bin/pip wheel --quiet --no-deps ./source; rm -rf source; \
+	for package in "$$(ls *.whl)[demo]" "lightning-distpart[demo] @ git+file://$(CURDIR)"; do \
+		venv/bin/pip install --quiet --constraint "$(CURDIR)/constraints.txt" "$$package"; \
+		venv/bin/python -m lightning_distpart.demo; \
+		venv/bin/pip uninstall --quiet --yes lightning-distpart; \
+	done
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

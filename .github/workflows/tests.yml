@@ -1,0 +1,32 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    name: make ${{ matrix.target }}, Python ${{ matrix.python }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { target: test-versions, python: "3.11" }
+          - { target: test, python: "3.12" }
+          - { target: test-install, python: "3.10" }
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # pip cannot install from a shallow clone
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.target }}
+        env:
+          PIP_NO_CACHE_DIR: "1" # torch is large, and the disk is small

@@ -20,7 +20,7 @@ test-versions: test
 test-install:
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; cd "$$work"; $(PYTHON) -m venv venv; \
 	git clone --quiet "$(CURDIR)" source; venv/bin/pip wheel --quiet --no-deps ./source; rm -rf source; \
-	for package in "$$(ls *.whl)[demo]" "lightning-distpart[demo] @ git+file://$(CURDIR)"; do \
+	for package in "$$(ls *.whl)[demo]" "lightning-distpart[demo] @ git+file://localhost$(CURDIR)"; do \
 		venv/bin/pip install --quiet --constraint "$(CURDIR)/constraints.txt" "$$package"; \
 		venv/bin/python -m lightning_distpart.demo; \
 		venv/bin/pip uninstall --quiet --yes lightning-distpart; \

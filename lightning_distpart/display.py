@@ -82,8 +82,9 @@ def compare_shares(axes: Any, title: str, names: Sequence[Any], shares: Mapping[
     places, width = np.arange(len(names)), 0.8 / len(shares)
     for number, ((label, values), colour) in enumerate(zip(shares.items(), (GREY, BLUE)[-len(shares) :], strict=True)):
         axes.bar(places - 0.4 + (number + 0.5) * width, values, width, color=colour, label=label)
-    labels = [str(name).replace("$", r"\$")[:20] for name in names]
-    axes.set_xticks(places, labels, rotation=90 * (sum(map(len, labels)) > 28))
+    labels = [name if len(name) <= 24 else f"{name[:10]}…{name[-13:]}" for name in map(str, names)]
+    crowded = len(labels) * (max(map(len, labels)) + 1) > 42
+    axes.set_xticks(places, [label.replace("$", r"\$") for label in labels], rotation=90 * crowded)
     axes.set(title=title, ylim=(0, 1.25 * max(map(max, shares.values())) or 1))
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
     axes.legend(loc="upper center", ncols=2, frameon=False, fontsize="small", columnspacing=1, handlelength=1)

@@ -9,10 +9,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_distpart import (
     Balanced,
     Bucketed,
+    CustomSource,
     MultiTask,
     PartitionAudit,
     PartitionedLoader,
@@ -42,6 +44,11 @@ class Unreadable:
         raise AssertionError("a sample was loaded")
 
 
+class ByLength(CustomSource):
+    def order(self, seed, epoch):
+        return np.roll(np.argsort(LENGTHS, kind="stable"), seed % 5 + epoch)
+
+
 def shards(**options):
     return Stream.from_shards(SHARDS, iter, shuffle_buffer=4, **options)
 
@@ -51,6 +58,10 @@ SOURCES = {
     "several passes": partial(Uniform, num_samples=110),
     "weighted": lambda data: Weighted(data, range(50)),
     "balanced": lambda data: Balanced(data, LABELS),
+    "custom": ByLength,
+    "a user's tasks": lambda data: MultiTask(
+        {"a": ByLength(data), "b": DataLoader(data, 2, sampler=SubsetRandomSampler(range(30, 50)), collate_fn=list)}
+    ),
     "bucketed": lambda data: Bucketed(data, LENGTHS, max_tokens=90),
     "scattered": lambda data: Scattered(lambda: data),
     "stream": lambda _: Stream(range(50), shuffle_buffer=8),
@@ -97,7 +108,9 @@ def test_it_shows_what_real_ranks_get(name, options):
         assert (shown.steps, shown.samples_by_rank) == (len(batches[0]), [len(flat(rank)) for rank in batches])
         if name not in ("stream with steps", "mixed", "tasks of all kinds"):
             assert (shown.unique, shown.repeated) == (len(set(drawn)), len(drawn) - len(set(drawn)))
-        if size := {"uniform": 50, "bucketed": 50, "scattered": 50, "stream": 50, "sized shards": 75}.get(name):
+        if size := {"uniform": 50, "bucketed": 50, "scattered": 50, "stream": 50, "shards": 75, "sized shards": 75}.get(
+            name
+        ):
             assert shown.dropped == size - len(set(drawn))
         for step in range(shown.steps):
             assert plan.samples(step, step % 3, epoch=epoch) == batches[step % 3][step]
@@ -136,6 +149,11 @@ def test_task_shares(mix):
     assert "small  10.0%        25.0%" in repr(plan) and "<td>25.0%</td>" in plan._repr_html_()
 
 
+def test_shares_are_shown_for_each_epoch():
+    tasks = MultiTask({"a": range(100), "b": range(100)}, weights=lambda epoch: [1 - epoch, epoch])
+    assert "a     50.0%        100.0%   0.0%" in repr(preview(tasks, world_size=2, batch_size=4, epochs=2))
+
+
 def test_a_graphs_samples_are_its_seed_nodes():
     source = Neighbors(Graph([[0], [1]], labels=np.arange(40) // 30), np.arange(40) >= 20, [2])
     for given in (source, MultiTask({"graph": source})):
@@ -161,6 +179,7 @@ def test_an_endless_stream_is_cut_off_and_says_so(source):
     plan = preview(source, world_size=4, batch_size=5, epochs=2, max_samples=100)
     assert [(epoch.steps, epoch.dropped) for epoch in plan.epochs] == [(5, None)]
     assert "stops after 5 steps" in repr(plan) and threading.active_count() == threads
+    assert len(plan.samples(0, epoch=1)) == 20
 
 
 def test_counts_that_max_samples_cuts_short_are_not_given():
@@ -218,7 +237,7 @@ def test_the_plot():
 def test_the_audits_plot():
     def job(rank):
         audit = PartitionAudit(on_violation="warn")
-        fit(torch.utils.data.DataLoader(range(8), batch_size=2), callbacks=[audit], use_distributed_sampler=False)
+        fit(DataLoader(range(8), batch_size=2), callbacks=[audit], use_distributed_sampler=False)
         return audit.report
 
     figure, (checks, ranks) = run_ranks(2, job)[0].plot()

@@ -38,6 +38,8 @@ class Neighbors(Uniform):
     ([0, 1, 2], [[1, 2], [0, 1]])
     """
 
+    _made_its_own_subset = True
+
     def __init__(self, graph: Graph, nodes: Any, fanouts: Sequence[int], *, pad: Pad = None) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph must be a Graph, not a {type(graph).__name__}. Use Graph(...) or Graph.from_pyg.")
@@ -56,9 +58,6 @@ class Neighbors(Uniform):
         labels = self._sampler.graph.labels
         has_classes = labels is not None and labels.dtype.kind == "i" and labels.size == len(labels)
         return as_classes(labels[self.dataset.indices], self._size) if labels is not None and has_classes else None
-
-    def _names_of(self, drawn: list[Any]) -> list[Any]:
-        return self.dataset.indices[drawn].tolist()  # type: ignore[no-any-return]
 
 
 class _Nodes(WholeBatches):

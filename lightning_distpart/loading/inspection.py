@@ -24,7 +24,7 @@ from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import _StridedSampler
 from lightning_distpart.loading.schedule import IndexSchedule
-from lightning_distpart.sources.base import IndexedSource, MapSource, Source
+from lightning_distpart.sources.base import AnySource, IndexedSource, MapSource
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.stock import runs_as
 from lightning_distpart.sources.uniform import Uniform
@@ -41,7 +41,7 @@ def length_of(value: Any) -> int | None:
 
 
 def is_map_style(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset | Source)
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset | AnySource)
 
 
 def has_own_iterator(loader: DataLoader[Any]) -> bool:

@@ -19,7 +19,8 @@ from lightning_distpart.loading.foreign import Sampled, SampledBatches
 from lightning_distpart.loading.inspection import has_own_iterator, length_of, place_of
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
-from lightning_distpart.sources.base import Source
+from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.base import AnySource, Source
 from lightning_distpart.sources.stock import runs_as, source_of_sampler
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
@@ -47,7 +48,7 @@ def why_not_upgraded(loader: Any, world_size: int, *, training: bool) -> str | N
         return f"a {type(loader).__name__} is not a DataLoader"
     if has_own_iterator(loader) or type(loader).__len__ is not DataLoader.__len__:
         return f"{type(loader).__name__} has a length or an iterator of its own"
-    if isinstance(loader.dataset, Source | IterableDataset):
+    if isinstance(loader.dataset, AnySource | IterableDataset):
         return None
     sampler, name = sampler_of(loader), type(sampler_of(loader)).__name__
     if not length_of(loader.dataset) or hasattr(loader.dataset, "iloc") or isinstance(loader.dataset, dict):
@@ -112,8 +113,8 @@ def is_unbatched(loader: Any) -> bool:
 
 def _source(loader: DataLoader[Any], training: bool, presplit: bool, seed: int, epoch: int) -> Source:
     dataset: Any = loader.dataset
-    if isinstance(dataset, Source):
-        return dataset
+    if isinstance(dataset, AnySource):
+        return as_source(dataset)
     if isinstance(dataset, IterableDataset):
         return Stream(dataset, presplit=presplit)
     sampler = sampler_of(loader)

@@ -24,10 +24,10 @@ class Layout:
         return self.world_size * self.batch_size
 
     def too_few_for_a_batch(self, size: int) -> ValueError:
+        product = f" ({self.world_size} x {self.batch_size})" * (self.world_size > 1)
         return ValueError(
-            f"An epoch of {size} samples is smaller than one global batch of {self.global_batch_size} "
-            f"({self.world_size} x {self.batch_size}), so drop_last=True would drop all of it. "
-            "Use a smaller batch size, or drop_last=False."
+            f"An epoch of {size} samples is smaller than one global batch of {self.global_batch_size}{product}, so "
+            "drop_last=True would drop all of it. Use a smaller batch size, or drop_last=False."
         )
 
     def too_few_to_evaluate(self, size: int) -> ValueError:

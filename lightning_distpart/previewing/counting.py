@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distpart.audit.batches import as_ids
 from lightning_distpart.order.keys import Ints
 from lightning_distpart.previewing.rehearsal import Step
 from lightning_distpart.sources.base import MapSource, Source
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.columns import Classes, as_classes, as_counts
 from lightning_distpart.sources.multitask import MultiTask, sources_in
+from lightning_distpart.sources.rebalance import plain_label
 from lightning_distpart.sources.stream import Stream
 
 
@@ -57,6 +57,10 @@ def as_fractions(counts: dict[Any, Any]) -> dict[Any, float]:
     return {name: count / total for name, count in counts.items()}
 
 
+def _by_kind(label: Any) -> tuple[bool, Any]:
+    return (False, label) if isinstance(label, int | float) else (True, str(label))
+
+
 def _size_of(source: Source) -> int | None:
     return source._size if isinstance(source, MapSource) else source._known_size()
 
@@ -92,7 +96,7 @@ class Counts:
             self.add_indices(np.array(samples), sizes)
         else:
             if callable(label_of := self._traits.classes):
-                self._turns.update(as_ids(list(map(label_of, samples))))
+                self._turns.update(plain_label(label_of(sample)) for sample in samples)
             if callable(length_of := self._traits.lengths):
                 self._add_lengths(np.array([int(length_of(sample)) for sample in samples]), sizes)
 
@@ -105,7 +109,7 @@ class Counts:
 
     def shares(self) -> dict[Any, float]:
         if not isinstance(self._traits.classes, tuple):
-            by_name = self._turns if isinstance(self._source, MultiTask) else sorted(self._turns, key=str)
+            by_name = self._turns if isinstance(self._source, MultiTask) else sorted(self._turns, key=_by_kind)
             return as_fractions({name: self._turns[name] for name in by_name})
         names, codes = self._traits.classes
         drawn = np.bincount(codes[np.concatenate(self._drawn[None])], minlength=len(names))

@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.pool import Pool, Server
+from lightning_distpart.loading.feeds.raw import isolated
 from lightning_distpart.loading.feeds.streams import is_dealt
+from lightning_distpart.loading.feeds.whole import whole_pass
 from lightning_distpart.loading.ledger import Ledger
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.sources.base import MapSource, Source, indexable_length
@@ -78,6 +80,19 @@ class Rehearsal:
             while (batches := each([partial(next, one, None) for one in passes]))[0] is not None:
                 step = _joined(batches)
                 yield step if len(batches) == self._world_size else self._cut(step)
+
+    def skip_to(self, epoch: int) -> int:
+        """Go as near to the epoch as can be done without reading, and return the epoch that comes next."""
+        for schedule in self._schedules:
+            schedule.go_to_epoch(0 if schedule.runs_on else epoch)
+        return self._schedules[0].start.epoch  # type: ignore[no-any-return]
+
+    def size_of_pass(self, number: int, most: int) -> int | None:
+        """Count a stream's samples, unless there are more than ``most``."""
+        schedule = self._schedules[0]
+        samples = isolated(whole_pass(schedule.source, schedule.setting(), number))
+        size = sum(1 for _ in islice(samples, most + 1))
+        return size if size <= most else None
 
     def _cut(self, step: Step) -> Step:
         size, extra = divmod(len(step.samples), self._world_size)

@@ -24,6 +24,8 @@ from lightning_distpart.sources.multitask import MultiTask, sources_in
 from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stream import Stream
 
+_MOST_EPOCHS = 6
+
 
 def preview(
     source: Any,
@@ -102,11 +104,14 @@ class Preview(Tabular):
         if names:
             before = {"in the data": [self._in_the_data[name] for name in names]} if self._in_the_data else {}
             title = f"Share of each {self._group}" + f" ({len(names)} of {len(drawn)})" * (len(names) < len(drawn))
-            compare_shares(axes[2], title, names, {**before, "drawn": [drawn[name] for name in names]})
+            label = "drawn" if len(epochs) == 1 else f"drawn, mean of {len(epochs)} epochs"
+            compare_shares(axes[2], title, names, {**before, label: [drawn[name] for name in names]})
         if padded:
             waste = [100 * (epoch.padding or 0) for epoch in epochs]
             tokens = {("real", BLUE): [100 - part for part in waste], ("padding", ORANGE): waste}
             stack(axes[-1], "Tokens in the batches, %", "epoch", tokens)
+        if self._run.cut:
+            figure.supxlabel(self._run.cut, fontsize="medium")
         return figure, axes
 
     def _tables(self) -> list[Table]:
@@ -114,15 +119,18 @@ class Preview(Tabular):
         columns = len(header) - all(epoch.padding is None for epoch in self.epochs)
         counts: Table = [row[:columns] for row in (header, *map(_row, self.epochs))]
         names, drawn = self._drawn_shares()
-        shares: Table = [(self._group, "in the data", "drawn")]
-        shares += [(str(name), _percent(self._in_the_data.get(name)), _percent(drawn[name])) for name in names]
+        shown = self.epochs if len(self.epochs) <= _MOST_EPOCHS else [*self.epochs[: _MOST_EPOCHS - 1], self.epochs[-1]]
+        groups = [(str(name), [name]) for name in names]
         if others := list(drawn)[len(names) :]:
-            before = sum(self._in_the_data[name] for name in others) if self._in_the_data else None
-            shares.append((f"{len(others):,} more", _percent(before), _percent(sum(drawn[name] for name in others))))
+            groups.append((f"{len(others):,} more", others))
+        shares: Table = [(self._group, "in the data", *(f"epoch {epoch.epoch}" for epoch in shown))]
+        for label, members in groups:
+            parts = (self._in_the_data, *(epoch.shares for epoch in shown))
+            shares.append((label, *(_percent(sum(p.get(m, 0) for m in members) if p else None) for p in parts)))
         return [counts, shares]
 
     def _notes(self) -> list[str]:
-        return self._run.notes
+        return list(filter(None, [self._run.cut, *self._run.notes]))
 
     def _drawn_shares(self) -> tuple[list[Any], dict[Any, float]]:
         """Return the classes or tasks that there is room to show, and the mean share of each over the epochs."""

@@ -12,7 +12,8 @@ from lightning_distpart.order.steps import training_steps
 from lightning_distpart.previewing.counting import Counts, Traits
 from lightning_distpart.previewing.rehearsal import Cluster, Rehearsal, Step
 from lightning_distpart.sources.base import IndexedSource, Source
-from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.multitask import MultiTask, sources_in
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
 
@@ -30,7 +31,7 @@ class EpochPreview:
     repeated: int | None
     """The draws of a sample after its first in this epoch."""
     dropped: int | None
-    """The draws that the epoch's ending leaves out."""
+    """The draws that the epoch's ending leaves out, and the samples that `Bucketed` skips."""
     shares: dict[Any, float]
     """Of each class or task. They count samples, or steps for ``mix="step"``."""
     padding: float | None
@@ -51,6 +52,8 @@ class IndexedRun:
             for rank in range(cluster.world_size)
         ]
         self.notes = list(filter(None, [self._ranks[0].tail_line()]))
+        self.cut: str | None = None
+        """What ``max_samples`` has cut short."""
 
     def epochs(self, count: int, traits: Traits, max_samples: int) -> Iterator[EpochPreview]:
         source, steps, by_rank = self._source, self._ranks[0], [rank.num_samples for rank in self._ranks]
@@ -58,7 +61,7 @@ class IndexedRun:
         counted = not by_rule or traits.classes is not None or traits.lengths is not None
         most_steps = max(max_samples // steps.layout.global_batch_size, 1)
         if cut := counted and most_steps < len(steps):
-            self.notes.append(f"Shares and padding are of each epoch's first {most_steps:,} steps. Raise max_samples.")
+            self.cut = f"Shares and padding are of each epoch's first {most_steps:,} steps. Raise max_samples."
         for epoch in range(count):
             counts = Counts(source, traits)
             if counted:
@@ -96,6 +99,7 @@ class FedRun:
     def __init__(self, source: Source, cluster: Cluster) -> None:
         self._source, self._cluster = source, cluster
         self.notes: list[str] = []
+        self.cut: str | None = None
 
     def epochs(self, count: int, traits: Traits, max_samples: int) -> Iterator[EpochPreview]:
         rehearsal, cut = Rehearsal(self._source, self._cluster), False
@@ -111,19 +115,20 @@ class FedRun:
             unique, samples, ledger = counts.unique(), int(by_rank.sum()), rehearsal.ledger
             if self._only_the_ending_repeats():
                 unique = samples - ledger.repeated
-            repeated, dropped = None if unique is None else samples - unique, None if cut else ledger.dropped
+            repeated = None if unique is None else samples - unique
+            dropped = None if cut else self._dropped(rehearsal, epoch, samples, max_samples)
             yield EpochPreview(
                 epoch, steps, by_rank.tolist(), unique, repeated, dropped, counts.shares(), counts.padding()
             )
             if cut:
                 rest = f"of the {rehearsal.length:,} steps" if rehearsal.length else "steps"
-                self.notes.append(f"The preview stops after {steps:,} {rest} of epoch {epoch}. Raise max_samples.")
+                self.cut = f"The preview stops after {steps:,} {rest} of epoch {epoch}. Raise max_samples."
                 break
         self.notes += sorted(rehearsal.ledger.logged)
 
     def step(self, step: int, epoch: int | None) -> Step:
         rehearsal, behind = Rehearsal(self._source, self._cluster), 0
-        for current in itertools.count():
+        for current in itertools.count(rehearsal.skip_to(epoch or 0)):
             behind *= epoch is None
             with closing(rehearsal.epoch()) as coming:  # type: ignore[type-var]
                 for found in coming:
@@ -133,6 +138,17 @@ class FedRun:
             if current == epoch:
                 break
         raise _no_such_step(step, current, behind)
+
+    def _dropped(self, rehearsal: Rehearsal, epoch: int, samples: int, max_samples: int) -> int | None:
+        source, dropped = self._source, rehearsal.ledger.dropped
+        if isinstance(source, Bucketed):
+            return dropped + source._skipped
+        if not (dropped and any(map(_stops_with_shards_unread, sources_in(source)))):
+            return dropped
+        if not isinstance(source, Stream) or source._steps_per_epoch is not None:
+            return None
+        size = rehearsal.size_of_pass(epoch, max_samples)
+        return None if size is None else size - samples
 
     def _named(self, step: Step) -> Step:
         if not isinstance(source := self._source, MultiTask):
@@ -144,6 +160,10 @@ class FedRun:
     def _only_the_ending_repeats(self) -> bool:
         source = self._source
         return isinstance(source, Stream) and source._rebalance is None and source._steps_per_epoch is None
+
+
+def _stops_with_shards_unread(source: Source) -> bool:
+    return isinstance(source, Stream) and source._shards is not None and source._sizes is None
 
 
 def _no_such_step(step: int, epoch: int, length: int) -> ValueError:

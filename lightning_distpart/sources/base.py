@@ -18,13 +18,17 @@ from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 Identity = dict[str, int | str | bool]
 
 
-class Source(ABC):
+class AnySource:
+    """One of our sources, or a user's `CustomSource`."""
+
+    dataset: Any
+
+
+class Source(AnySource, ABC):
     """What to draw, with no knowledge of devices or batches.
 
     Its methods stay out of the exported classes' public names. Users extend `CustomSource`.
     """
-
-    dataset: Any
 
     @abstractmethod
     def _identity(self) -> Identity:
@@ -58,6 +62,8 @@ class Source(ABC):
 class MapSource(Source):
     """A source that reads a dataset by index."""
 
+    _made_its_own_subset = False
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self._size = indexable_length(dataset)
@@ -68,6 +74,9 @@ class MapSource(Source):
         indices = subset_indices(self.dataset)
         known = indices is not None and indices.dtype.kind in "iu"
         return {"subset": digest(np.asarray(indices, dtype=np.int64))} if known else {}
+
+    def _names_of(self, drawn: list[Any]) -> list[Any]:
+        return [int(self.dataset.indices[index]) for index in drawn] if self._made_its_own_subset else drawn
 
     def _require_unchanged_size(self) -> None:
         if len(self.dataset) != self._size:
@@ -122,10 +131,12 @@ def indexable_length(dataset: Any) -> int:
     kind = type(dataset).__name__
     if isinstance(dataset, DataLoader):
         raise TypeError("Expected a dataset, but got a DataLoader. Pass its .dataset.")
-    if isinstance(dataset, Source):
+    if isinstance(dataset, AnySource):
         whole = isinstance(beneath_subsets(dataset.dataset), WholeBatches)
         remedy = "Give it to the DataModule or the loader as it is" if whole else "Pass its .dataset"
         raise TypeError(f"Expected a dataset, but got the source {kind}. {remedy}.")
+    if hasattr(dataset, "train_dataloader"):
+        raise TypeError(f"Expected a dataset or a source, but got {kind}. Pass its data, such as its .train.")
     if hasattr(dataset, "iloc"):
         raise TypeError(
             f"A pandas {kind} is indexed by label, not position. Pass .to_numpy(), or wrap it in a Dataset."

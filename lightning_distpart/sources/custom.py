@@ -1,26 +1,30 @@
 """An order of the user's own."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Ints, Order
-from lightning_distpart.sources.base import Identity, IndexedSource, digest
+from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.sources.base import AnySource, Identity, IndexedSource, digest, indexable_length
 
 _PROBED_POSITIONS = 1024
 
 
-class CustomSource(IndexedSource):
+class CustomSource(AnySource, ABC):
     """Subclass this and write `order`. Splitting among ranks, resume, seeding, the audit and preview then follow.
 
     ``num_samples`` is an epoch's draws over all ranks, and defaults to the dataset's length.
     """
 
     def __init__(self, dataset: Any, *, num_samples: int | None = None) -> None:
-        super().__init__(dataset, num_samples)
+        self.dataset, size = dataset, indexable_length(dataset)
+        self.num_samples = size if num_samples is None else whole_number("num_samples", num_samples, minimum=1)
 
     @abstractmethod
     def order(self, seed: int, epoch: int) -> Any:
@@ -28,6 +32,16 @@ class CustomSource(IndexedSource):
 
         The result must depend on ``seed``, ``epoch`` and what the source was made with, and on nothing else.
         """
+
+
+class CustomOrder(IndexedSource):
+    """Apart from the user's class, so that no name of theirs can collide with one of ours."""
+
+    def __init__(self, custom: CustomSource) -> None:
+        self._custom, self._name = custom, type(custom).__name__
+        if not (hasattr(custom, "dataset") and hasattr(custom, "num_samples")):
+            raise TypeError(f"{self._name} has no dataset or num_samples. Call super().__init__(dataset) in it.")
+        super().__init__(custom.dataset, custom.num_samples)
 
     @property
     def _repeats(self) -> bool:
@@ -37,37 +51,39 @@ class CustomSource(IndexedSource):
         return {"source": "CustomSource", **self._sizes(), "order": self._digest_of_order}
 
     def _why_not_for_evaluation(self) -> str:
-        return f"{type(self).__name__} has an order of its own"
+        return f"{self._name} has an order of its own"
 
     def _order(self, seed: int, epoch: int) -> Order:
-        self._identity()
+        self._identity()  # which refuses an order that is not a function of its arguments
         return self._checked_order(seed, epoch)
 
     @cached_property
     def _digest_of_order(self) -> str:
         """A sample of one order stands for the subclass's settings, which are not known here."""
-        positions = np.arange(0, self._num_samples, -(-self._num_samples // _PROBED_POSITIONS))
-        first, again = (digest(self._checked_order(0, 0)(positions)) for _ in range(2))
-        if first != again:
+        positions = np.sort(Permutation(self._num_samples, 0)(np.arange(min(self._num_samples, _PROBED_POSITIONS))))
+        indices, again, half = self._checked_order(0, 0)(positions), self._checked_order(0, 0), len(positions) // 2
+        later = again(positions[half:])
+        if not np.array_equal(indices, np.concatenate([again(positions[:half]) if half else later[:0], later])):
             raise ValueError(
-                f"{type(self).__name__}.order gave two different results for one seed and epoch, so the ranks would "
-                "not share one order. Draw from np.random.default_rng([seed, epoch]), not from a global generator."
+                f"{self._name}.order gave two different results for one seed, epoch and position, so the ranks would "
+                "not share one order. Draw the whole epoch from np.random.default_rng([seed, epoch]); a function of "
+                "positions must not draw from a generator at all."
             )
-        return first
+        return digest(indices)
 
     def _checked_order(self, seed: int, epoch: int) -> Order:
-        order = self.order(seed % 2**64, epoch)  # NumPy takes no negative seed
+        order = self._custom.order(seed % 2**32, epoch)  # the seeds that every library takes
         if not callable(order):
-            return self._checked(order, self._num_samples).take
+            return self._checked(list(order) if isinstance(order, Iterator) else order, self._num_samples).take
         return lambda positions: self._checked(order(positions.copy()), len(positions))
 
     def _checked(self, values: Any, count: int) -> Ints:
-        indices, name = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values), type(self).__name__
+        indices = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
         if indices.shape != (count,) or indices.dtype.kind not in "iu":
             raise ValueError(
-                f"{name}.order gave {indices.dtype} values of shape {indices.shape}, where {count} integers are "
+                f"{self._name}.order gave {indices.dtype} values of shape {indices.shape}, where {count} integers are "
                 "needed. Give one index for each position; num_samples sets an epoch's length."
             )
         if (outside := indices[(indices < 0) | (indices >= self._size)]).size:
-            raise ValueError(f"{name}.order gave the index {outside[0]}. The dataset's are 0 to {self._size - 1}.")
+            raise ValueError(f"{self._name}.order gave the index {outside[0]}, but must give 0 to {self._size - 1}.")
         return indices.astype(np.int64)

@@ -50,7 +50,7 @@ class Rebalance:
         if proportions is not None:
             if not hasattr(proportions, "items"):
                 raise TypeError(f"proportions must be a dict from class to share, not a {type(proportions).__name__}.")
-            given = {_plain(name): share for name, share in proportions.items()}
+            given = {plain_label(name): share for name, share in proportions.items()}
             shares = as_weights("proportions", list(given.values()), each="class")
             self._shares = dict(zip(given, shares.tolist(), strict=True))
 
@@ -62,7 +62,7 @@ class Rebalance:
         """Work in blocks. Each class is topped up to its share of all that is out so far, so errors do not add up."""
         seen, given, done = Counter[Hashable](), Counter[Hashable](), 0
         while block := list(islice(samples, _BLOCK)):
-            labels = [_plain(self._label(sample)) for sample in block]
+            labels = [plain_label(self._label(sample)) for sample in block]
             present = Counter(labels)
             seen.update(present)
             targets = self._targets(seen)
@@ -107,7 +107,7 @@ class Rebalance:
         return max(rate, 1.0) if self._method == "over" else max(min(rate, 1.0) if self._method == "under" else rate, 0)
 
 
-def _plain(label: Any) -> Hashable:
+def plain_label(label: Any) -> Hashable:
     # A tensor is hashed by its address, so each would be a class of its own.
     label = label.item() if isinstance(label, torch.Tensor | np.ndarray | np.generic) else label
     if label is None or label != label:

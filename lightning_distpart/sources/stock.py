@@ -40,7 +40,9 @@ def source_of_sampler(dataset: Any, sampler: Any) -> Source | None:
     if hasattr(sampler, "_source_for"):  # one of our drop-in samplers
         return sampler._source_for(dataset)  # type: ignore[no-any-return]
     if runs_as(sampler, SubsetRandomSampler):
-        return Uniform(Subset(dataset, sampler.indices))
+        source = Uniform(Subset(dataset, sampler.indices))
+        source._made_its_own_subset = True
+        return source
     if runs_as(sampler, WeightedRandomSampler):
         options = {"num_samples": sampler.num_samples, "replacement": sampler.replacement}
         return Weighted(_first(dataset, len(sampler.weights)), sampler.weights, **options)

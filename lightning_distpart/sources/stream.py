@@ -14,7 +14,7 @@ from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.sources.base import Identity, Source, digest
+from lightning_distpart.sources.base import AnySource, Identity, Source, digest
 from lightning_distpart.sources.columns import as_counts
 from lightning_distpart.sources.foreign import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
 from lightning_distpart.sources.rebalance import Rebalance
@@ -200,7 +200,7 @@ def _without_folders(shard: Any) -> Any:
 
 def _require_repeatable(iterable: Any) -> None:
     kind = type(iterable).__name__
-    if isinstance(iterable, DataLoader | Source):
+    if isinstance(iterable, DataLoader | AnySource):
         raise TypeError(f"Expected an iterable of samples, but got a {kind}. Pass its .dataset.")
     if isinstance(iterable, Iterator) and not isinstance(iterable, IterableDataset):
         raise TypeError(

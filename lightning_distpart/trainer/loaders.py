@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import Dataset
 
-from lightning_distpart.sources.base import Source
+from lightning_distpart.sources.base import AnySource
 from lightning_distpart.trainer.namespaces import in_each
 
 
@@ -22,7 +22,7 @@ def flatten(loaders: Any) -> list[Any]:
 
 
 def _datasets_among(data: Any) -> list[bool]:
-    return [isinstance(item, Source | Dataset) for item in data] if isinstance(data, list | tuple) else []
+    return [isinstance(item, AnySource | Dataset) for item in data] if isinstance(data, list | tuple) else []
 
 
 def single_source(data: Any) -> Any:

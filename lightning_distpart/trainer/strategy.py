@@ -18,6 +18,7 @@ from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.probes import probe_loader
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.loading.upgrade import draws_of, follows_a_sampler, sampler_of, upgraded, why_not_upgraded
+from lightning_distpart.sources.base import AnySource
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import NAMESPACES
@@ -108,7 +109,7 @@ class _Partitioning:
                 f"The {name} loader's {reason}. Give it the same data on all ranks, and draw from the global "
                 "generators or by set_epoch. If it splits by rank itself, set use_distributed_sampler=False."
             )
-        if source is loader.dataset:
+        if isinstance(loader.dataset, AnySource):
             installed = f"runs its {kind}"
         elif isinstance(source, Sampled | SampledBatches):
             installed = f"runs {kind} from one seed"

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_distpart import (
     CustomSource,
@@ -17,13 +18,13 @@ from tests.toys import fit, flat, joined
 class Given(CustomSource):
     def __init__(self, make_order, **options):
         super().__init__(range(12), **options)
-        self.make_order = make_order
+        self._order = make_order  # a name that the package uses too
 
     def order(self, seed, epoch):
-        return self.make_order(epoch)
+        return self._order(epoch)
 
 
-@pytest.mark.parametrize("form", [list, torch.tensor, np.uint8, lambda indices: np.array(indices).take])
+@pytest.mark.parametrize("form", [list, iter, torch.tensor, np.uint8, lambda indices: np.array(indices).take])
 def test_two_ranks_train_on_the_given_order(form):
     def job(rank):
         source = Given(lambda epoch: form([(5 * i + epoch) % 7 for i in range(8)]), num_samples=8)
@@ -32,11 +33,16 @@ def test_two_ranks_train_on_the_given_order(form):
     assert flat(joined(run_ranks(2, job))) == [0, 5, 3, 1, 6, 4, 2, 0, 1, 6, 4, 2, 0, 5, 3, 1]
 
 
+def drawing(generator):
+    return lambda positions: generator.integers(12, size=len(positions))
+
+
 @pytest.mark.parametrize(
     ("make_order", "kind", "message"),
     [
         (lambda rank, epoch: np.roll(np.arange(12), rank), RankMismatchError, "order is"),
         (lambda rank, epoch: torch.randperm(12), ValueError, "two different results"),
+        (lambda rank, epoch: drawing(np.random.default_rng(epoch)), ValueError, "two different results"),
         (lambda rank, epoch: range(11), ValueError, "shape (11,), where 12 integers"),
         (lambda rank, epoch: np.arange(12.0), ValueError, "float64 values"),
         (lambda rank, epoch: np.arange(12) + epoch, ValueError, "gave the index 12"),
@@ -54,3 +60,10 @@ def test_a_resume_notices_another_order():
     state = PartitionedLoader(Given(lambda _: range(12)), batch_size=2).state_dict() | {"position": 2}
     with pytest.raises(ResumeError, match="order was"):
         PartitionedLoader(Given(lambda _: range(11, -1, -1)), batch_size=2).load_state_dict(state)
+
+
+def test_the_strategy_takes_it_in_a_dataloader():
+    def job(rank):
+        return fit(DataLoader(Given(lambda _: range(11, -1, -1)), batch_size=2), strategy="ddp_partitioned").trained
+
+    assert flat(joined(run_ranks(2, job))) == list(range(11, -1, -1))

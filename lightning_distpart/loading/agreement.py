@@ -23,6 +23,7 @@ _PATIENCE = timedelta(days=1)
 # A rank that has failed may have left its peers in another collective. It soon gives up, and its exit ends them.
 _PATIENCE_AFTER_FAILURE = timedelta(seconds=20)
 _SETTLING_SECONDS = 0.02
+_ROOM_FOR_FACTS = 1024
 _DATA_TAG = 1  # apart from the meetings, which a rank that has its data goes on to
 # Weak both ways, so that destroy_process_group() really frees the groups.
 _side_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -82,24 +83,19 @@ class Team:
             result, note = work()
         except Exception as error:
             failure, note = error, None
-        message = b"" if failure else pickle.dumps(note)
-        with torch.inference_mode(False):
-            mine = bytearray(message.ljust(room, b"\0") if len(message) <= room else room)
-            slots = torch.empty((dist.get_world_size(), room), dtype=torch.uint8, device="cpu")
-            dist.all_gather(list(slots), torch.frombuffer(mine, dtype=torch.uint8), group=group)
-        if slots.numpy()[:, 0].all():
-            return result, [pickle.loads(slot) for slot in slots.numpy()]
+        if (notes := _gather_small(b"" if failure else pickle.dumps(note), room, group)) is not None:
+            return result, notes
         self.raise_first(failure)
         return result, self.gather(note)
 
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, on every rank."""
-        group = self._group()
-        if group is None:
+        if (group := self._group()) is None:
             return [value]
-        values: list[Any] = [None] * dist.get_world_size()
-        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-            dist.all_gather_object(values, value, group=group)
+        if (values := _gather_small(pickle.dumps(value), _ROOM_FOR_FACTS, group)) is None:
+            values = [None] * dist.get_world_size()
+            with torch.inference_mode(False):
+                dist.all_gather_object(values, value, group=group)
         return values
 
     def gather_on_first(self, value: Value) -> list[Value] | None:
@@ -177,6 +173,15 @@ def settle_before_fork() -> None:
     """Let gloo's threads finish with the last collective. A worker forked in that moment can hang, on Python 3.10."""
     if not Team.everyone().is_alone:
         time.sleep(_SETTLING_SECONDS)
+
+
+def _gather_small(message: bytes, room: int, group: Any) -> list[Any] | None:
+    """Gather pickles in one collective, not the usual two. Return None if any rank's is empty or too long."""
+    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
+        mine = bytearray(message.ljust(room, b"\0") if len(message) <= room else room)
+        slots = torch.empty((dist.get_world_size(), room), dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(slots), torch.frombuffer(mine, dtype=torch.uint8), group=group)
+    return [pickle.loads(slot) for slot in slots.numpy()] if slots.numpy()[:, 0].all() else None
 
 
 def _wait(requests: list[Any]) -> None:

@@ -1,8 +1,8 @@
 """Reading one batch from a dataset: seeded, and by the fastest way that is safe."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from itertools import count
+from operator import length_hint
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 from lightning_distpart.loading.schedule import IndexSchedule
 from lightning_distpart.loading.seeding import (
-    generators_preserved,
+    generator_states,
     position_seeds,
     reading,
     seed_generators,
     seeds_from_key,
+    set_generator_states,
     set_key_alone,
 )
 from lightning_distpart.order.keys import derive_key
@@ -42,25 +43,27 @@ class Request(NamedTuple):
 class Requests:
     """The schedule's batches, each with its seeds. Indices come through the batch sampler, which Lightning watches."""
 
-    def __init__(self, schedule: IndexSchedule, batches: Iterable[list[int]], *, seeded: bool) -> None:
-        self._schedule, self._batches, self._seeded = schedule, batches, seeded
+    def __init__(self, schedule: IndexSchedule, batches: Iterable[list[int]], fetcher: "Fetcher") -> None:
+        self._schedule, self._batches, self._fetcher = schedule, batches, fetcher
 
     def __iter__(self) -> Iterator[Request]:
-        schedule = self._schedule
+        schedule, fetcher, seed = self._schedule, self._fetcher, self._schedule.seed
         epoch, position = schedule.start[:2]
         batches = iter(self._batches)
-        if not self._seeded:
+        if not fetcher.needs_seeds:
             yield from (Request(indices, epoch) for indices in batches)
             return
         steps = schedule.steps_from(position)
-        purpose, seed_epoch = ("train", epoch) if schedule.training else ("eval", 0)
-        step_starts = count(position, steps.layout.global_batch_size)
+        layout, (purpose, seed_epoch) = steps.layout, ("train", epoch) if schedule.training else ("eval", 0)
+        step_starts, collate_key, key = count(position, layout.global_batch_size), 0, 0
         for positions in steps.blocks():
-            block_seeds = position_seeds(schedule.seed, purpose, seed_epoch, positions)
+            block_seeds = position_seeds(seed, purpose, seed_epoch, positions, key_alone=not fetcher.seeds_reads)
             for first, seeds in zip(positions[:, 0].tolist(), block_seeds, strict=True):
-                collate_key = derive_key(schedule.seed, f"{purpose} collate", seed_epoch, first, steps.layout.rank)
-                key = step_key(schedule.seed, epoch, next(step_starts), training=schedule.training)
-                yield Request(next(batches), epoch, seeds, collate_key, key, steps.layout.batch_size)
+                if fetcher.has_own_collate:
+                    collate_key = derive_key(seed, f"{purpose} collate", seed_epoch, first, layout.rank)
+                if fetcher.reads_whole_batches:
+                    key = step_key(seed, epoch, next(step_starts), training=schedule.training)
+                yield Request(next(batches), epoch, seeds, collate_key, key, layout.batch_size)
 
 
 def step_key(seed: int, epoch: int, position: int, *, training: bool) -> int:
@@ -80,57 +83,68 @@ class Fetcher(Dataset[Any]):
         self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
         self._tensors = plain_tensors(leaf)
         runs_user_code = self._tensors is None and type(leaf) not in (list, tuple, range, np.ndarray)
-        self._whole = isinstance(leaf, WholeBatches)
-        self._seeds_reads = seed_samples is not False and runs_user_code and not self._whole
-        self._seeds_collate = seed_samples is not False and collate_fn is not default_collate
-        self.needs_seeds = runs_user_code or collate_fn is not default_collate
+        self.reads_whole_batches = isinstance(leaf, WholeBatches)
+        self.has_own_collate = collate_fn is not default_collate
+        self.seeds_reads = seed_samples is not False and runs_user_code and not self.reads_whole_batches
+        self._seeds_collate = seed_samples is not False and self.has_own_collate
+        self.needs_seeds = runs_user_code or self.has_own_collate
 
     def __getitem__(self, request: Request) -> Any:
         indices = self._beneath(request.indices, request.epoch)
-        if self._tensors is not None and self._collate is default_collate:
-            numbers = np.array(indices)
-            rows = torch.from_numpy(numbers + len(self._leaf) * (numbers < 0))  # a Subset may count from the end
-            columns = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self._tensors]
-            return columns[0] if isinstance(self._leaf, torch.Tensor) else columns
+        if self._tensors is not None and not self.has_own_collate:
+            return self._rows_of(self._tensors, indices)
         if request.seeds is None:
             return self._collate([self._leaf[index] for index in indices])
-        shares_generators = (self._seeds_reads or self._seeds_collate) and get_worker_info() is None
-        outer_key = reading.key
+        shares_generators = (self.seeds_reads or self._seeds_collate) and get_worker_info() is None
+        outer_key, states = reading.key, generator_states() if shares_generators else None
         try:
-            with generators_preserved() if shares_generators else nullcontext():
-                if self._whole:
-                    batch = self._leaf.read_batch(indices, request.step_key, request.batch_size)
-                    return batch if self._collate is default_collate else self._collated(batch, request.collate_key)
-                return self._collated(self._read(indices, request.seeds.tolist()), request.collate_key)
+            if self.reads_whole_batches:
+                batch = self._leaf.read_batch(indices, request.step_key, request.batch_size)
+                return self._collated(batch, request.collate_key) if self.has_own_collate else batch
+            return self._collated(self._read(indices, request.seeds), request.collate_key)
         except StopIteration as error:
             raise RuntimeError("The dataset or collate_fn raised StopIteration, which would cut the epoch.") from error
         finally:
             reading.key = outer_key
+            if states is not None:
+                set_generator_states(states)
 
-    def samples(self, indices: list[int], epoch: int, seeds: list[list[int]] | None) -> list[Any]:
+    def samples(self, indices: list[int], epoch: int, seeds: NDArray[np.uint32] | None) -> list[Any]:
         """Read without collating. The caller looks after the model's generators."""
         indices = self._beneath(indices, epoch)
-        return self._read(indices, seeds) if seeds else [self._leaf[index] for index in indices]
+        return [self._leaf[index] for index in indices] if seeds is None else self._read(indices, seeds)
+
+    def _rows_of(self, tensors: tuple[torch.Tensor, ...], indices: list[int]) -> Any:
+        numbers = np.fromiter(indices, np.int64, len(indices))
+        if self._leaf is not self.dataset:  # a Subset may count from the end
+            numbers += len(self._leaf) * (numbers < 0)
+        rows = torch.from_numpy(numbers)
+        columns = [tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device)) for tensor in tensors]
+        return columns[0] if isinstance(self._leaf, torch.Tensor) else columns
 
     def _beneath(self, indices: list[int], epoch: int) -> list[Any]:
         if epoch != self.told[0]:  # a persistent worker has its own copy of the dataset
             self.told[0] = epoch
             announce_epoch(self.dataset, epoch)
-        return indices_beneath_subsets(self.dataset, indices)
+        return indices if self._leaf is self.dataset else indices_beneath_subsets(self.dataset, indices)
 
-    def _read(self, indices: list[Any], seeds: list[list[int]]) -> list[Any]:
-        prepare = seed_generators if self._seeds_reads else set_key_alone
+    def _read(self, indices: list[Any], seeds: NDArray[np.uint32]) -> list[Any]:
+        leaf, samples = self._leaf, list[Any]()
         if self._batched:
-            prepare(seeds[0])
-            return self._leaf.__getitems__(indices)
-        samples = []
-        for index, sample_seeds in zip(indices, seeds, strict=True):
-            prepare(sample_seeds)
-            samples.append(self._leaf[index])
-        return samples
+            (seed_generators if self.seeds_reads else set_key_alone)(seeds[0].tolist())
+            return leaf.__getitems__(indices)  # type: ignore[no-any-return]
+        if self.seeds_reads:
+            for index, sample_seeds in zip(indices, seeds.tolist(), strict=True):
+                seed_generators(sample_seeds)
+                samples.append(leaf[index])
+            return samples
+        # Looked up only if it is asked for, so that reading costs what it does in a stock loader.
+        unread = iter(indices)
+        reading.key = lambda: int(seeds[len(indices) - 1 - length_hint(unread), -1])
+        return [leaf[index] for index in unread]
 
     def _collated(self, samples: Any, key: int) -> Any:
-        if self._collate is not default_collate:
+        if self.has_own_collate:
             (seed_generators if self._seeds_collate else set_key_alone)(seeds_from_key(key))
         return self._collate(samples)
 

@@ -212,7 +212,9 @@ class PartitionedLoader(DataLoader[Any]):
             return iter(self._kept)
         assert self.batch_sampler is not None
         fetcher = Fetcher(self.dataset, self.collate_fn, self.seed_samples, schedule.start.epoch)
-        requests = Requests(schedule, self.batch_sampler, seeded=fetcher.needs_seeds)
+        requests = Requests(schedule, self.batch_sampler, fetcher)
+        if not (self.num_workers or self.pin_memory):
+            return (fetcher[request] for request in requests)
         loader = DataLoader(fetcher, sampler=requests, persistent_workers=self.persistent_workers, **self._options())
         if self.num_workers:
             settle_before_fork()

@@ -1,6 +1,6 @@
 """Drop-in replacements for PyTorch's samplers."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
 from typing import Any
 
@@ -57,11 +57,11 @@ class _StridedSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self._blocks())
 
-    def _blocks(self) -> Iterator[list[int]]:
+    def _blocks(self) -> Iterator[Iterable[int]]:
         self._source._require_unchanged_size()
         order = self._source._order(self.seed, self.epoch)
         for positions in training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last).blocks():
-            yield order(positions.ravel()).tolist()
+            yield order(positions.ravel()).data  # it gives plain ints one by one, quicker than a list of them
 
 
 class PartitionedSampler(_StridedSampler):
@@ -136,7 +136,7 @@ class DistributedWeightedSampler(_StridedSampler):
         super().set_epoch(epoch)
         self._counts_passes = False
 
-    def _blocks(self) -> Iterator[list[int]]:
+    def _blocks(self) -> Iterator[Iterable[int]]:
         blocks = super()._blocks()
         first = next(blocks, [])
         self.epoch += self._counts_passes  # at the start, because a pass need not be read to its end

@@ -165,6 +165,7 @@ class IndexSchedule(Schedule):
     """Of a source whose epoch is a known number of positions."""
 
     source: IndexedSource
+    _of_running_pass: tuple[Cursor, Steps] | None = None
 
     def steps_from(self, position: int) -> Steps:
         layout, size = self.placement.layout(), self.source.num_samples
@@ -180,7 +181,9 @@ class IndexSchedule(Schedule):
         return -(-cursor.position // self.placement.layout().global_batch_size)
 
     def cursor_after(self, start: Cursor, count: int) -> Cursor:
-        return Cursor(start.epoch, self.steps_from(start.position).position_after(count))
+        if self._of_running_pass is None or self._of_running_pass[0] is not start:
+            self._of_running_pass = start, self.steps_from(start.position)
+        return Cursor(start.epoch, self._of_running_pass[1].position_after(count))
 
     def at_end(self, cursor: Cursor) -> Cursor:
         return Cursor(cursor.epoch, self.source.num_samples)

@@ -3,7 +3,7 @@
 import ctypes
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,10 +17,12 @@ from lightning_distpart.order.permutation import Permutation
 # From one seed, torch and NumPy would draw the same numbers. The last is for `sample_seed`.
 _GENERATORS = ("torch", "numpy", "random", "private")
 _TWISTER_BYTES = 625 * 4  # its words, and its place among them
+_PYTHONS: Any = random.seed.__self__  # type: ignore[attr-defined]
+_seed_pythons_twister = super(random.Random, _PYTHONS).seed  # random.seed without its checks
 
 
 class _Reading(threading.local):
-    key: int | None = None
+    key: int | Callable[[], int] | None = None
     numpy_words = b""
     numpy_state: Any = None
 
@@ -34,22 +36,26 @@ def sample_seed() -> int:
     In a `PartitionedLoader` it depends on the seed, the epoch and the sample's position alone. Anywhere else it is a
     draw from torch's global generator, so the same dataset works in an ordinary DataLoader.
     """
-    return int(torch.randint(2**32, (), device="cpu")) if reading.key is None else reading.key
+    if (key := reading.key) is None:
+        return int(torch.randint(2**32, (), device="cpu"))
+    return key() if callable(key) else key
 
 
-def position_seeds(seed: int, purpose: str, epoch: int, positions: Ints) -> NDArray[np.uint32]:
+def position_seeds(
+    seed: int, purpose: str, epoch: int, positions: Ints, *, key_alone: bool = False
+) -> NDArray[np.uint32]:
     """Return a seed for each position and generator, of shape (*positions.shape, 4).
 
     The generators use only 32 bits of a seed, and hashes that short collide within an epoch. A permutation cannot.
     """
-    laps, offsets = np.divmod(positions, 2**32)
-    seeds = np.empty((*positions.shape, len(_GENERATORS)), dtype=np.uint32)
-    for lap in range(laps.min(), laps.max() + 1):
-        in_lap = laps == lap
-        for column, name in enumerate(_GENERATORS):
-            seeds[in_lap, column] = Permutation(2**32, derive_key(seed, f"{purpose} {name}", epoch, lap))(
-                offsets[in_lap]
-            )
+    seeds = np.zeros((*positions.shape, len(_GENERATORS)), dtype=np.uint32)
+    first, last = int(positions.min()) >> 32, int(positions.max()) >> 32
+    for lap in range(first, last + 1):
+        in_lap: Any = ... if first == last else positions >> 32 == lap
+        offsets = positions[in_lap] & (2**32 - 1)
+        for column in range(len(_GENERATORS))[-key_alone:]:
+            shuffle = Permutation(2**32, derive_key(seed, f"{purpose} {_GENERATORS[column]}", epoch, lap))
+            seeds[..., column][in_lap] = shuffle(offsets.ravel()).reshape(offsets.shape)
     return seeds
 
 
@@ -71,7 +77,8 @@ def seed_generators(seeds: Sequence[int]) -> None:
     # Not torch.manual_seed, which is twenty times slower and reseeds CUDA too.
     torch.default_generator.manual_seed(seeds[0])
     np.random.seed(seeds[1])
-    random.seed(seeds[2])
+    _seed_pythons_twister(seeds[2])
+    _PYTHONS.gauss_next = None
     reading.key = seeds[3]
 
 

@@ -9,6 +9,7 @@ MAX_SIZE = 2**62
 _LARGEST_SORTED = 4096
 _ROUND_PAIRS = 4
 _SWAP_ROUNDS = 32
+_FIRST_FACTOR, _FOLD, _SECOND_FACTOR = np.uint32(0x7FEB352D), np.uint32(15), np.uint32(0x846CA68B)
 
 
 class Permutation:
@@ -42,18 +43,26 @@ class Permutation:
         row = (cells >> self._column_bits).astype(np.uint32)
         column = (cells & ((1 << self._column_bits) - 1)).astype(np.uint32)
         rows, hashes_per_row = np.uint32(self._rows), np.uint32(-(-(2**32) // self._rows))
+        column_shift = np.uint32(32 - self._column_bits)
         for row_key, column_key in self._round_keys:
-            row += _round_hash(column, row_key) // hashes_per_row
-            np.minimum(row, row - rows, out=row)  # modulo: the difference wraps round unless row >= rows
-            column ^= _round_hash(row, column_key) >> np.uint32(32 - self._column_bits)
-        return (row.astype(np.int64) << self._column_bits) | column
+            bits = _round_hash(column, row_key)
+            bits //= hashes_per_row
+            row += bits
+            np.minimum(row, np.subtract(row, rows, out=bits), out=row)  # modulo: this wraps round unless row >= rows
+            bits = _round_hash(row, column_key)
+            bits >>= column_shift
+            column ^= bits
+        cells = row.astype(np.int64)
+        cells <<= self._column_bits
+        cells |= column
+        return cells
 
 
 def _round_hash(half: NDArray[np.uint32], key: np.uint32) -> NDArray[np.uint32]:
     bits = half ^ key
-    bits *= np.uint32(0x7FEB352D)
-    bits ^= bits >> np.uint32(15)
-    bits *= np.uint32(0x846CA68B)
+    bits *= _FIRST_FACTOR
+    bits ^= bits >> _FOLD
+    bits *= _SECOND_FACTOR
     return bits
 
 

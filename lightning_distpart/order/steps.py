@@ -8,7 +8,7 @@ import numpy as np
 from lightning_distpart.order.keys import Ints
 
 _FIRST_BLOCK = 2**10
-_LARGEST_BLOCK = 2**14
+_LARGEST_BLOCK = 2**15
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,28 @@ from lightning_distpart.order.keys import Floats, Ints, random_fractions
 _BLOCK = 2**15
 
 
-def draw_with_replacement(cumulative_weights: Floats, key: int, positions: Ints) -> Ints:
-    """Return the index drawn at each position. An index of zero weight is never drawn."""
-    targets = random_fractions(key, positions) * cumulative_weights[-1]
-    # A binary search of all targets in step overlaps its cache misses, which np.searchsorted takes one by one.
-    found = np.zeros(len(positions), dtype=np.int64)
-    span = len(cumulative_weights)
-    while span > 1:
-        half = span // 2
-        found += (cumulative_weights[half - 1 :].take(found) <= targets) * half
-        span -= half
-    return found
+class RunningTotals:
+    """Draws with replacement, by a search in the weights' running totals."""
+
+    def __init__(self, weights: Floats) -> None:
+        self.totals = np.cumsum(weights)
+        # Where each of many equal stretches of the whole begins, so that a search has only a few steps left.
+        self._stretches = 2 ** min(max(len(weights).bit_length() - 5, 0), 20)
+        marks = np.arange(self._stretches + 1) / self._stretches * self.totals[-1]
+        self._starts = np.searchsorted(self.totals, marks, "right")
+
+    def draw(self, key: int, positions: Ints) -> Ints:
+        """Return the index drawn at each position. An index of zero weight is never drawn."""
+        fractions = random_fractions(key, positions)
+        targets, stretches = fractions * self.totals[-1], (fractions * self._stretches).astype(np.int64)
+        found = self._starts.take(stretches)
+        span = int((self._starts[1:].take(stretches) - found).max(initial=0)) + 1
+        # A binary search of all targets in step overlaps its cache misses, which np.searchsorted takes one by one.
+        while span > 1:
+            half = span // 2
+            found += (self.totals[half - 1 :].take(found, mode="clip") <= targets) * half
+            span -= half
+        return found
 
 
 def draw_without_replacement(weights: Floats, key: int, count: int) -> Ints:

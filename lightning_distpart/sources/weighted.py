@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_distpart.arguments import flag
 from lightning_distpart.order.keys import Order, derive_key
-from lightning_distpart.order.weighted import draw_with_replacement, draw_without_replacement
+from lightning_distpart.order.weighted import RunningTotals, draw_without_replacement
 from lightning_distpart.sources.base import Identity, IndexedSource, digest
 from lightning_distpart.sources.columns import as_weights
 
@@ -28,7 +28,8 @@ class Weighted(IndexedSource):
                 f"Set num_samples to at most {drawable}, or replacement=True."
             )
         # Either way a new array, so that later changes to the caller's weights cannot reach one rank's order.
-        self._table = np.cumsum(weights) if replacement else weights.copy()
+        self._totals = RunningTotals(weights) if replacement else None
+        self._table = weights.copy() if self._totals is None else self._totals.totals
 
     @cached_property
     def _digest(self) -> str:
@@ -46,6 +47,6 @@ class Weighted(IndexedSource):
 
     def _order(self, seed: int, epoch: int) -> Order:
         key = derive_key(seed, "weighted", epoch)
-        if self._replacement:
-            return partial(draw_with_replacement, self._table, key)
+        if self._totals is not None:
+            return partial(self._totals.draw, key)
         return draw_without_replacement(self._table, key, self._num_samples).take

@@ -11,7 +11,7 @@ from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.schedule import IndexSchedule, Schedule
-from lightning_distpart.loading.state import Cursor, is_reshaped
+from lightning_distpart.loading.state import Bookmark, Cursor, is_reshaped
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import in_each
 from lightning_distpart.trainer.saved import Progress, find_progress
@@ -104,17 +104,15 @@ class ProgressTracker:
 
     def commit(self) -> None:
         """Move past the batches fetched so far, if an optimiser has stepped since the last move."""
-        if self._running is None or self._progress is None or self.trainer.global_step == self._global_step:
+        if self._running is None or self._progress is None or (step := self.trainer.global_step) == self._global_step:
             return
-        used = internals.batches_used(self.trainer)
+        used, before = internals.batches_used(self.trainer), self._progress.bookmark
         cursor = self._running.cursor_after(self._entered_at, used - self._first_batch)
         if internals.used_last_batch(self.trainer):  # limit_train_batches may end the epoch early
             cursor = self._running.at_end(cursor)
-        self._progress = Progress(
-            replace(self._progress.bookmark, cursor=cursor),
-            self._progress.total_batches + used - self._committed_batches,
-        )
-        self._global_step, self._committed_batches = self.trainer.global_step, used
+        total_batches = self._progress.total_batches + used - self._committed_batches
+        self._progress = Progress(Bookmark(cursor, before.seed, before.data), total_batches)
+        self._global_step, self._committed_batches = step, used
 
     def note_validation(self, state: str) -> None:
         if self._running is None or self._progress is None:

@@ -115,11 +115,7 @@ def test_tensors_are_fetched_in_one_call_where_that_is_safe(dataset, collate_fn,
     loader = small_loader(dataset, mode="eval", collate_fn=collate_fn)
     with torch.profiler.profile() as profile:
         batch = next(iter(loader))
-    calls = [
-        e
-        for e in profile.events()
-        if e.name in ("aten::select", "aten::index_select") and "Loader" in e.cpu_parent.name
-    ]
+    calls = [e for e in profile.events() if e.name in ("aten::select", "aten::index_select") and not e.cpu_parent]
     expected = default_collate([dataset[index] for index in range(4)])
     assert type(batch) is type(expected)
     torch.testing.assert_close(batch, expected)

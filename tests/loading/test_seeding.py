@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, Weighted, sample_seed
-from lightning_distpart.loading.seeding import position_seeds
+from lightning_distpart.loading.seeding import position_seeds, seed_generators
 from tests.ranks import run_ranks
 from tests.toys import Noisy, Recorder, fit, flat, joined
 
@@ -152,3 +152,22 @@ def test_numpys_stream_is_unbroken_also_with_a_spare_normal_draw():
 
     batches = iter(PartitionedLoader(Noisy(30), batch_size=1))
     assert draws(lambda: next(batches)) == draws(int)
+
+
+class Keys:
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return sample_seed()
+
+
+def test_sample_seed_is_the_same_with_seeding_off():
+    on, off = (torch.cat(list(PartitionedLoader(Keys(), batch_size=8, seed_samples=flag))) for flag in (True, False))
+    assert on.tolist() == off.tolist() and len(on.unique()) == 24
+
+
+def test_pythons_generator_is_seeded_as_by_random_seed():
+    random.gauss(0, 1)  # which leaves a spare draw behind
+    seed_generators([1, 2, 3, 4])
+    assert random.getstate() == random.Random(3).getstate()

@@ -7,7 +7,7 @@ from scipy import stats
 
 from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted
 from lightning_distpart.order.keys import random_fractions
-from lightning_distpart.order.weighted import _log, draw_with_replacement
+from lightning_distpart.order.weighted import RunningTotals, _log
 
 
 def epochs(source, count=1, seed=0):
@@ -40,11 +40,15 @@ def test_weighted_draws_follow_the_weights(scale):
     assert stats.chisquare(counts[weights > 0], weights[weights > 0] * 5000).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 1000, 1025])
-def test_the_search_agrees_with_numpy(size):
-    cumulative, positions = np.cumsum(np.arange(1.0, size + 1) % 3), np.arange(5000)
-    expected = np.searchsorted(cumulative, random_fractions(9, positions) * cumulative[-1], side="right")
-    assert np.array_equal(draw_with_replacement(cumulative, 9, positions), expected)
+@pytest.mark.parametrize("size", [1, 2, 3, 1000, 1025, 100_000])
+@pytest.mark.parametrize(
+    "weigh",
+    [lambda n: n % 3, lambda n: n**-2, lambda n: (n % 700 == 1) * 0.1, lambda n: (n == n[-1]) + 1e-6, np.ones_like],
+)
+def test_the_search_agrees_with_numpy(size, weigh):
+    weights, positions = weigh(np.arange(1.0, size + 1)), np.arange(50_000)
+    expected = np.searchsorted(weights.cumsum(), random_fractions(9, positions) * weights.cumsum()[-1], side="right")
+    assert np.array_equal(RunningTotals(weights).draw(9, positions), expected)
 
 
 def test_the_portable_logarithm_agrees_with_numpy():

@@ -108,12 +108,12 @@ class MixReader:
         for row, task in enumerate(order.tasks):
             rows_of.setdefault(task, []).append(row)
         samples, sightings = [None] * len(order.tasks), {}
-        seeds = stream_seeds(self._keys[order.tasks][:, None], order.positions).tolist() if self._seeded else None
+        seeds = stream_seeds(self._keys[order.tasks][:, None], order.positions) if self._seeded else None
         with self._finisher.apart_from_the_model(needed=self._seeded):
             for task, rows in rows_of.items():
                 indices = [order.indices[row] for row in rows]
                 if (stream := self._streams.get(task)) is None:
-                    read = self._fetchers[task].samples(indices, order.epoch, seeds and [seeds[row] for row in rows])
+                    read = self._fetchers[task].samples(indices, order.epoch, None if seeds is None else seeds[rows])
                 else:
                     read, sightings[task] = stream.read(indices, *order.spans[task])
                     read = stream.finisher.transformed(read, indices, int(self._keys[task]))

@@ -1,6 +1,7 @@
 """Sending each rank its part of a dataset, in bounded chunks."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -192,8 +193,15 @@ class _Sender:
             yield packer.chunk()
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """NumPy asks the system for huge pages, which take far less time to touch first than torch's small ones."""
+    if (size := math.prod(shape) * dtype.itemsize) < _CHUNK_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+
 def _receive(team: Team, src: int, manifest: Manifest, size: int) -> Any:
-    columns = [torch.empty((size, *shape), dtype=dtype, device="cpu") for dtype, shape in manifest.columns or ()]
+    columns = [_empty((size, *shape), dtype) for dtype, shape in manifest.columns or ()]
     samples, failure, done = list[Any](), None, 0
     while done < size:
         team.receive([header := torch.empty(2, dtype=torch.int64, device="cpu")], src)

@@ -52,7 +52,7 @@ class Neighbors(Uniform):
 
     def _identity(self) -> Identity:
         draws = {"edges": self._sampler.graph._digest, "fanouts": str(self._sampler.fanouts)}
-        return {"source": "Neighbors", **self._sizes(), **draws}
+        return {"source": "Neighbors", **self._size_facts(), **draws}
 
     def _classes(self) -> Classes | None:
         labels = self._sampler.graph.labels

@@ -116,8 +116,7 @@ class Fetcher(Dataset[Any]):
 
     def _rows_of(self, tensors: tuple[torch.Tensor, ...], indices: list[int]) -> Any:
         numbers = np.fromiter(indices, np.int64, len(indices))
-        if self._leaf is not self.dataset:  # a Subset may count from the end
-            numbers += len(self._leaf) * (numbers < 0)
+        numbers[numbers < 0] += len(self._leaf)  # a Subset or a user's sampler may count from the end
         rows = torch.from_numpy(numbers)
         columns = [tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device)) for tensor in tensors]
         return columns[0] if isinstance(self._leaf, torch.Tensor) else columns

@@ -24,8 +24,8 @@ from lightning_distpart.loading.fetch import (
     start_worker,
     unchanged,
 )
-from lightning_distpart.loading.foreign import SampledBatches, SampledBatchesSchedule
 from lightning_distpart.loading.ranks import Placement
+from lightning_distpart.loading.replay import SampledBatches, SampledBatchesSchedule
 from lightning_distpart.loading.scatter.schedule import ScatteredSchedule
 from lightning_distpart.loading.schedule import IndexSchedule, Schedule, ScheduledBatches
 from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
@@ -38,7 +38,7 @@ from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.wrappers import announce_epoch
 
-_PASSED_ON = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
+WORKER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
 _SCHEDULES: dict[type, Any] = {
     IndexedSource: IndexSchedule,
     Stream: StreamSchedule,
@@ -256,7 +256,7 @@ class PartitionedLoader(DataLoader[Any]):
                 derive_key(self.sampler.seed, "workers", *self.sampler.start[:2], self.rank)
             ),
             "worker_init_fn": partial(start_worker, self.worker_init_fn, as_only_one=as_only_worker),
-            **{name: getattr(self, name) for name in _PASSED_ON},
+            **{name: getattr(self, name) for name in WORKER_OPTIONS},
         }
 
 

@@ -15,9 +15,9 @@ from torch.utils.data import (
 
 from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.loading.fetch import Collate
-from lightning_distpart.loading.foreign import Sampled, SampledBatches
 from lightning_distpart.loading.inspection import has_own_iterator, length_of, place_of
-from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.loader import WORKER_OPTIONS, PartitionedLoader
+from lightning_distpart.loading.replay import Sampled, SampledBatches
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import AnySource, Source
@@ -26,15 +26,7 @@ from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
 
-_KEPT = (
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-)
+_KEPT = (*WORKER_OPTIONS, "persistent_workers", "worker_init_fn")
 
 
 def sampler_of(loader: DataLoader[Any]) -> Any:

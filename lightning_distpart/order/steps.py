@@ -23,6 +23,11 @@ class Layout:
     def global_batch_size(self) -> int:
         return self.world_size * self.batch_size
 
+    def own_positions(self, start: int, steps: int) -> Ints:
+        """Return this rank's part of full steps that begin at ``start``, of shape (steps, batch)."""
+        first_batch = start + self.rank * self.batch_size + np.arange(self.batch_size)
+        return np.arange(steps)[:, None] * self.global_batch_size + first_batch
+
     def too_few_for_a_batch(self, size: int) -> ValueError:
         product = f" ({self.world_size} x {self.batch_size})" * (self.world_size > 1)
         return ValueError(
@@ -101,11 +106,10 @@ class Steps:
     def blocks(self) -> Iterator[Ints]:
         """Yield this rank's positions, several steps at a time, each block of shape (steps, batch)."""
         layout = self.layout
-        first_batch = self.start + layout.rank * layout.batch_size + np.arange(layout.batch_size)
         step, block_size = 0, _FIRST_BLOCK
         while step < self.full:
             stop = min(step + max(block_size // layout.batch_size, 1), self.full)
-            yield np.arange(step, stop)[:, None] * layout.global_batch_size + first_batch
+            yield layout.own_positions(self.start + step * layout.global_batch_size, stop - step)
             # Blocks start small, so that the first batch is quick, and grow to what the cache holds.
             step, block_size = stop, min(4 * block_size, _LARGEST_BLOCK)
         for positions in self.short:

@@ -39,7 +39,7 @@ class Balanced(IndexedSource):
         return True
 
     def _identity(self) -> Identity:
-        return {"source": "Balanced", **self._sizes(), **self._digests}
+        return {"source": "Balanced", **self._size_facts(), **self._digests}
 
     def _why_not_for_evaluation(self) -> str:
         return "Balanced draws at random"

@@ -114,7 +114,7 @@ class IndexedSource(MapSource):
     def _known_size(self) -> int:
         return self._num_samples
 
-    def _sizes(self) -> Identity:
+    def _size_facts(self) -> Identity:
         return {"size": self._size, "num_samples": self._num_samples, **self._selection}
 
 

@@ -48,7 +48,7 @@ class CustomOrder(IndexedSource):
         return True
 
     def _identity(self) -> Identity:
-        return {"source": "CustomSource", **self._sizes(), "order": self._digest_of_order}
+        return {"source": "CustomSource", **self._size_facts(), "order": self._digest_of_order}
 
     def _why_not_for_evaluation(self) -> str:
         return f"{self._name} has an order of its own"

@@ -16,7 +16,7 @@ from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.sources.base import AnySource, Identity, Source, digest
 from lightning_distpart.sources.columns import as_counts
-from lightning_distpart.sources.foreign import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
+from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
 from lightning_distpart.sources.rebalance import Rebalance
 
 OnExhausted = Literal["stop", "repeat"]

@@ -21,7 +21,7 @@ class Uniform(IndexedSource):
         self._shuffle = flag("shuffle", shuffle)
 
     def _identity(self) -> Identity:
-        return {"source": "Uniform", **self._sizes(), "shuffle": self._shuffle}
+        return {"source": "Uniform", **self._size_facts(), "shuffle": self._shuffle}
 
     def _why_not_for_evaluation(self) -> str | None:
         if self._num_samples == self._size:

@@ -40,7 +40,7 @@ class Weighted(IndexedSource):
         return self._replacement
 
     def _identity(self) -> Identity:
-        return {"source": "Weighted", **self._sizes(), "replacement": self._replacement, "weights": self._digest}
+        return {"source": "Weighted", **self._size_facts(), "replacement": self._replacement, "weights": self._digest}
 
     def _why_not_for_evaluation(self) -> str:
         return "Weighted draws at random"

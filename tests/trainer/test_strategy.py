@@ -356,3 +356,10 @@ def test_the_datamodule_in_a_pytorch_lightning_trainer():
         return trainer.test(model, data, verbose=False)
 
     assert run_ranks(2, job) == [[{"mean": pytest.approx(110)}]] * 2
+
+
+def test_a_users_sampler_may_count_from_the_end_of_a_tensor():
+    def job(rank):
+        return fit(DataLoader(torch.arange(10), batch_size=2, sampler=[-1, 0, -2, 1]), **OURS).trained
+
+    assert joined(run_ranks(2, job)) == [[9, 0, 8, 1]]

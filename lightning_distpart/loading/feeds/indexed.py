@@ -150,9 +150,10 @@ class TaskSchedule(MapSchedule):
         layout, order = self.placement.layout(), RunningOrder(self.source, self.seed)
         step = layout.global_batch_size
         steps = max(min(_BLOCK // layout.batch_size, order.size // step), 1)  # each pass costs a new order
-        mine = np.arange(steps)[:, None] * step + layout.rank * layout.batch_size + np.arange(layout.batch_size)
+        mine = layout.own_positions(0, steps)
         for first in count(position, steps * step):
             positions = first + mine
-            for row, indices in enumerate(order(positions.ravel()).reshape(positions.shape).tolist()):
+            batches: Any = order(positions.ravel()).reshape(positions.shape).tolist()
+            for row, indices in enumerate(batches):
                 start = first + row * step
                 yield Planned(indices, positions[row], start // order.size, {"position": start + step})

@@ -208,7 +208,7 @@ class SampleMixer:
         behind = self._bases + menu.blend.counts_before(menu.done)
         for first in range(menu.done, menu.total, block := max(_BLOCK // size, 1) * step):
             starts = np.arange(first, min(first + block, menu.total), step)
-            tasks, ordinals = menu.blend((starts[:, None] + layout.rank * size + np.arange(size)).ravel())
+            tasks, ordinals = menu.blend(layout.own_positions(first, len(starts)).ravel())
             positions = self._bases[tasks] + ordinals
             indices = positions.copy()
             for task in np.unique(tasks).tolist():

@@ -14,7 +14,7 @@ from lightning_distpart.loading.feeds.pool import Call, Job, Ticket
 from lightning_distpart.loading.feeds.raw import Finisher, isolated, samples_of, skip
 from lightning_distpart.loading.state import read_count
 from lightning_distpart.order.steps import Layout, evaluation_steps, share
-from lightning_distpart.sources.foreign import is_hugging_face_stream
+from lightning_distpart.sources.libraries import is_hugging_face_stream
 from lightning_distpart.sources.stream import Stream
 
 SAME_STREAM_REMEDY = (

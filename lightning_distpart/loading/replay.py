@@ -73,7 +73,7 @@ class Sampled(IndexedSource):
         return not runs_as(sampler, SubsetRandomSampler) or len(set(as_ids(sampler.indices))) < len(sampler)
 
     def _identity(self) -> Identity:
-        return {"source": self.replay.name, **self._sizes()}
+        return {"source": self.replay.name, **self._size_facts()}
 
     def _why_not_for_evaluation(self) -> None:
         return None

@@ -1,30 +1,41 @@
-"""Prints the table in docs/performance.md."""
+"""Runs each case beside its peers, at its size and at ten times that."""
 
 import argparse
 import importlib
 import logging
-import platform
-from importlib.metadata import version
+from functools import partial
 
 import torch
 
-TOPICS = ("indexed", "resume", "audit", "streams", "mixing", "scatter")
+from benchmarks import page
+from benchmarks.measure import Row, Run, in_a_fork
+
+TOPICS = ("indices", "loading", "resume", "training", "audit", "streams", "mixing", "scatter", "graphs")
+
+
+def rows_of(topic: str, run: Run) -> list[Row]:
+    return list(importlib.import_module(f"benchmarks.{topic}").rows(run))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("topics", nargs="*", metavar="topic", help=f"any of {', '.join(TOPICS)}; all by default")
-    topics = parser.parse_args().topics or TOPICS
-    if unknown := set(topics) - set(TOPICS):
+    parser.add_argument("--quick", action="store_true", help="leave out ten times the size")
+    parser.add_argument("--pyg-python", metavar="PATH", help="an interpreter that has pyg-lib, for the graphs' peer")
+    options = parser.parse_args()
+    if unknown := set(options.topics) - set(TOPICS):
         parser.error(f"no such topic: {', '.join(sorted(unknown))}. Choose from {', '.join(TOPICS)}.")
+    runs = [Run(scale, options.pyg_python) for scale in ((1,) if options.quick else (1, 10))]
     torch.set_num_threads(1)
+    importlib.import_module("lightning_distpart")  # once, for all the forks
     logging.getLogger("lightning_distpart").setLevel(logging.ERROR)
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "numpy"))
-    print(f"Python {platform.python_version()}, {packages}\n")
-    print("| Case | Ours | Peer | Result |\n|---|---|---|---|")
-    for topic in topics:
-        for row in importlib.import_module(f"benchmarks.{topic}").rows():
-            print(f"| {' | '.join(row)} |", flush=True)
+    print(setting := page.setting(options.pyg_python), end="\n\n", flush=True)
+    results = {}
+    for topic in options.topics or TOPICS:
+        results[topic] = list(zip(*(in_a_fork(partial(rows_of, topic, run)) for run in runs), strict=True))
+        print(page.section(topic, results[topic]), flush=True)
+    if not options.topics and not options.quick:
+        page.write(setting, results)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """What the audit adds to a step of 10 ms, on two ranks."""
 
-import logging
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from benchmarks.measure import Row, duration
-from benchmarks.ranks import on_ranks
+from benchmarks.measure import Row, Run, duration
+from benchmarks.ranks import on_ranks, quiet_trainer
 from lightning_distpart import PartitionAudit
 
 STEPS, BATCH = 100, 64
@@ -35,39 +33,30 @@ class TenMilliseconds(L.LightningModule):
 
 
 class OwnShare(IterableDataset[Any]):
+    def __init__(self, size: int) -> None:
+        self.size = size
+
     def __iter__(self) -> Iterator[Any]:
-        return ((torch.full((32,), number), number) for number in range(dist.get_rank(), 2 * STEPS * BATCH, 2))
+        return ((torch.full((32,), number), number) for number in range(dist.get_rank(), self.size, 2))
 
 
-def fit(dataset: Any, callbacks: list[L.Callback]) -> tuple[float, float]:
+def fit(dataset: Any, *callbacks: L.Callback) -> tuple[float, float]:
     """Return the median step, and the time before the first."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, callbacks=callbacks, **quiet)
-    model, start = TenMilliseconds(), time.perf_counter()
+    trainer, model, start = quiet_trainer(*callbacks), TenMilliseconds(), time.perf_counter()
     trainer.fit(model, DataLoader(dataset, batch_size=BATCH))
     return float(np.median(np.diff(model.step_times))), model.step_times[0] - start
 
 
-def overhead(name: str, dataset: Any, **options: Any) -> Iterator[Row]:
-    turns = on_ranks(2, lambda: [(fit(dataset, [PartitionAudit(**options)]), fit(dataset, [])) for _ in range(25)])
+def overhead(name: str, dataset: Any, count: int, **options: Any) -> Iterator[Row]:
+    turns = on_ranks(2, lambda: [(fit(dataset, PartitionAudit(**options)), fit(dataset)) for _ in range(count)])
     (step, start), (plain_step, plain_start) = np.median(turns, axis=0)
-    yield Row(
-        f"Audited step, {name}, batch {BATCH}, 2 ranks",
-        duration(step),
-        f"no audit: {duration(plain_step)}",
-        f"{step / plain_step - 1:+.1%}",
-    )
-    yield Row(
-        f"Time to the first audited step, {name}",
-        duration(start),
-        f"no audit: {duration(plain_start)}",
-        f"{(start - plain_start) * 1e3:+.0f} ms",
-    )
+    more = float(np.median([audited[0] / plain[0] for audited, plain in turns])) - 1
+    yield Row(f"A step, {name}", "no audit", duration(step), duration(plain_step), f"{more:+.1%}", "+3%", more > 0.03)
+    later = f"{(start - plain_start) * 1e3:+.0f} ms"
+    yield Row(f"The time to the first step, {name}", "no audit", duration(start), duration(plain_start), later)
 
 
-def rows() -> Iterator[Row]:
-    size = 2 * STEPS * BATCH
-    yield from overhead("map-style", TensorDataset(torch.randn(size, 32), torch.arange(size)))
-    yield from overhead("stream with sample_id", OwnShare(), sample_id=1)
+def rows(run: Run) -> Iterator[Row]:
+    size, count = 2 * STEPS * BATCH * run.scale, 31 if run.scale == 1 else 5
+    yield from overhead("map-style", TensorDataset(torch.randn(size, 32), torch.arange(size)), count)
+    yield from overhead("a stream with sample_id", OwnShare(size), count, sample_id=1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from benchmarks.measure import Row, drain, duration, fastest, race
+from benchmarks.measure import Peer, Row, Run, drain, duration, fastest, race
 from lightning_distpart import Bucketed, MultiTask, PartitionedLoader
 
 SAMPLES, BATCH = 128_000, 64
@@ -23,7 +23,7 @@ def plain_loop(tasks: dict[str, Any], mix: str) -> None:
     """Draws a task for each step, or one for each sample of a batch, from shuffled lists."""
     orders = [cycle(np.random.permutation(len(task)).tolist()) for task in tasks.values()]
     datasets, shares = list(tasks.values()), np.full(len(tasks), 1 / len(tasks))
-    for _ in range(SAMPLES // BATCH):
+    for _ in range(sum(map(len, datasets)) // BATCH):
         if mix == "step":
             task = np.random.choice(len(tasks), p=shares)
             default_collate([datasets[task][index] for index in islice(orders[task], BATCH)])
@@ -40,27 +40,29 @@ def interleaved(tasks: dict[str, Any]) -> None:
     drain(default_collate(mixed.__getitems__(range(i, i + BATCH))) for i in range(0, len(mixed) - BATCH, BATCH))
 
 
-def rows() -> Iterator[Row]:
-    for count in (2, 100):
-        tasks: dict[str, Any] = {f"task {n}": list(range(SAMPLES // count)) for n in range(count)}
-        for mix in ("step", "sample"):
-            case = f"{count} tasks of ints, mix={mix!r}, {SAMPLES:,} samples, batch {BATCH}"
-            yield race(
-                case, partial(ours, tasks, mix), "loop over numpy.random.choice", partial(plain_loop, tasks, mix)
-            )
-        case = f"{count} Hugging Face datasets, mix='sample', the same sizes"
-        if importlib.util.find_spec("datasets") is None:
-            yield Row(case, "", "interleave_datasets: not installed", "")
-            continue
-        import datasets
+def as_hugging_face(tasks: dict[str, Any]) -> dict[str, Any]:
+    import datasets
 
-        tasks = {name: datasets.Dataset.from_dict({"id": ids}) for name, ids in tasks.items()}
-        yield race(case, partial(ours, tasks, "sample"), "interleave_datasets", partial(interleaved, tasks))
-    lengths = np.random.default_rng(0).integers(5, 201, 10**7)
+    return {name: datasets.Dataset.from_dict({"id": ids}) for name, ids in tasks.items()}
+
+
+def rows(run: Run) -> Iterator[Row]:
+    for count in (2, 100):
+        tasks: dict[str, Any] = {f"task {n}": list(range(SAMPLES * run.scale // count)) for n in range(count)}
+        for mix in ("step", "sample"):
+            loop = Peer("a loop over numpy.random.choice", partial(plain_loop, tasks, mix))
+            yield from race(f"{count} lists, mixed by {mix}", partial(ours, tasks, mix), loop)
+        case = f"{count} Hugging Face datasets, mixed by sample"
+        if importlib.util.find_spec("datasets") is None:
+            yield Row(case, "interleave_datasets", theirs="not installed")
+            continue
+        tasks = as_hugging_face(tasks)
+        yield from race(case, partial(ours, tasks, "sample"), Peer("interleave_datasets", partial(interleaved, tasks)))
+    lengths = np.random.default_rng(0).integers(5, 201, 10**7 * run.scale)
 
     def source() -> Bucketed:
         return Bucketed(range(len(lengths)), lengths, max_tokens=4096)
 
-    planned, epoch = fastest(source, lambda: drain(PartitionedLoader(source(), rank=0, world_size=8)))
-    yield Row("Bucketed, N=10^7, 4,096 tokens: planning", duration(planned), "", "")
-    yield Row("The same, with all the batches of one of 8 ranks", duration(epoch), "", "")
+    planned, epoch = fastest(source, lambda: drain(PartitionedLoader(source(), rank=0, world_size=8)), repeats=3)
+    yield Row("Planning Bucketed, N=10^7, 4,096 tokens", ours=duration(planned))
+    yield Row("The same, with all the batches of one of 8 ranks", ours=duration(epoch))

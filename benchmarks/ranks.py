@@ -1,11 +1,14 @@
 """Forked ranks over gloo on loopback."""
 
+import logging
 import multiprocessing
 import os
 import socket
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import lightning as L
 import torch.distributed as dist
 
 
@@ -34,3 +37,11 @@ def on_ranks(world_size: int, job: Callable[[], Any]) -> Any:
     finally:
         for process in processes:
             process.kill()
+
+
+def quiet_trainer(*callbacks: L.Callback) -> L.Trainer:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, callbacks=list(callbacks), **quiet)

@@ -1,52 +1,56 @@
-"""The cost of resuming, and of seeding each sample."""
+"""From a saved state to the next batch, at 90% of a shuffled epoch."""
 
+import warnings
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader
 
-from benchmarks.measure import Row, drain, duration, fastest, race
+from benchmarks.loading import Numbers
+from benchmarks.measure import Peer, Row, Run, drain, race
 from lightning_distpart import PartitionedLoader
 
-
-class Numbers(Dataset[int]):
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, index: int) -> int:
-        return index
+BATCH = 256
 
 
-def first_batch(position: int) -> None:
-    loader = PartitionedLoader(Numbers(10**9), batch_size=256, rank=0, world_size=8)
-    loader.load_state_dict({**loader.state_dict(), "position": position})
+def steps_done(size: int) -> int:
+    return size * 9 // 10 // BATCH
+
+
+def ours(size: int) -> None:
+    loader = PartitionedLoader(Numbers(size), batch_size=BATCH)
+    loader.load_state_dict({**loader.state_dict(), "position": steps_done(size) * BATCH})
     next(iter(loader))
 
 
-def seeding(batch_size: int) -> Row:
-    size = 51_200
-    seeded, unseeded = fastest(
-        lambda: drain(PartitionedLoader(Numbers(size), batch_size=batch_size, seed_samples=True)),
-        lambda: drain(PartitionedLoader(Numbers(size), batch_size=batch_size, seed_samples=False)),
-        repeats=5,
-    )
-    return Row(
-        f"Time for a sample with seeding, batch {batch_size}, no workers",
-        duration(seeded / size),
-        f"seed_samples=False: {duration(unseeded / size)}",
-        f"+{duration((seeded - unseeded) / size)}",
-    )
+def stateful_loader(size: int) -> Any:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    warnings.filterwarnings("ignore", module="torchdata")
+    return StatefulDataLoader(Numbers(size), BATCH, shuffle=True)
 
 
-def rows() -> Iterator[Row]:
-    yield race(
-        "First batch after resuming at 90% of 10^9",
-        lambda: first_batch(9 * 10**8),
-        "starting at 0",
-        lambda: first_batch(0),
-        repeats=50,
-    )
-    yield seeding(256)
-    yield seeding(32)
+def with_torchdata(size: int, state: dict[str, Any]) -> None:
+    loader = stateful_loader(size)
+    loader.load_state_dict(state)
+    next(iter(loader))
+
+
+def with_accelerate(size: int) -> None:
+    from accelerate import skip_first_batches
+
+    next(iter(skip_first_batches(DataLoader(Numbers(size), BATCH, shuffle=True), steps_done(size))))
+
+
+def rows(run: Run) -> Iterator[Row]:
+    size, state = 10**6 * run.scale, {}
+    torchdata = Peer("StatefulDataLoader", partial(with_torchdata, size, state), 1, "torchdata")
+    if not torchdata.obstacle():
+        drain(islice(stopped := stateful_loader(size), steps_done(size)))
+        state.update(stopped.state_dict())
+    accelerate = Peer("skip_first_batches", partial(with_accelerate, size), 1, "accelerate")
+    yield from race("Resume at 90%, N=10^6", partial(ours, size), torchdata, accelerate)
+    small = Peer("ours at 10^6", partial(ours, size))
+    yield from race("Resume at 90%, N=10^9", partial(ours, size * 1000), small, repeats=50)

@@ -2,64 +2,59 @@
 
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.measure import Row, duration
+from benchmarks.measure import Row, Run, compared, lack_of_memory, megabytes
 from benchmarks.ranks import on_ranks
 from lightning_distpart import distribute
 
-SHAPE = (250_000, 1000)
-Way = Callable[[torch.Tensor | None], object]
+ROWS, COLUMNS = 250_000, 1000
+Way = Callable[[torch.Tensor | None, int], object]
 
 
-def ours(data: torch.Tensor | None) -> object:
+def ours(data: torch.Tensor | None, rows: int) -> object:
     return distribute(None, data)
 
 
-def object_list(data: torch.Tensor | None) -> object:
+def object_list(data: torch.Tensor | None, rows: int) -> object:
     received = [None]
     # Cloned, or each half would be pickled with the whole storage.
     dist.scatter_object_list(received, None if data is None else [half.clone() for half in data.chunk(2)])
     return received
 
 
-def raw_send(data: torch.Tensor | None) -> object:
+def raw_send(data: torch.Tensor | None, rows: int) -> object:
     if data is not None:
         return dist.send(data.chunk(2)[1], 1)
-    dist.recv(half := torch.empty(SHAPE[0] // 2, SHAPE[1]), 0)
+    dist.recv(half := torch.empty(rows // 2, COLUMNS), 0)
     return half
 
 
-def megabytes(field: str) -> float:
-    return next(int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith(field)) / 1024
-
-
-def measure(way: Way) -> tuple[float, list[float]]:
+def measure(way: Way, rows: int) -> tuple[float, str]:
     """Return the time, and by how much each rank's peak memory grew."""
-    data = torch.ones(SHAPE) if dist.get_rank() == 0 else None
+    data = torch.ones(rows, COLUMNS) if dist.get_rank() == 0 else None
     dist.barrier()
     before, start = megabytes("VmRSS"), time.perf_counter()
-    kept = way(data)
+    kept = way(data, rows)
     dist.barrier()
     took, peaks = time.perf_counter() - start, [0.0, 0.0]
     dist.all_gather_object(peaks, megabytes("VmHWM") - before)
     del kept
-    return took, peaks
+    return took, "{:,.0f} and {:,.0f} MB".format(*peaks)
 
 
-def rows() -> Iterator[Row]:
-    ways = {"ours": ours, "scatter_object_list": object_list, "dist.send, unshuffled": raw_send}
-    turns = [{name: on_ranks(2, lambda way=way: measure(way)) for name, way in ways.items()} for _ in range(5)]
-    (our_time, our_peaks), *peers = (min(turn[name] for turn in turns) for name in ways)
-    for name, (took, peaks) in zip(list(ways)[1:], peers, strict=True):
-        yield Row(
-            "Scattering 1 GB of tensors to 2 ranks",
-            duration(our_time),
-            f"{name}: {duration(took)}",
-            f"{took / our_time:.3g}x",
-        )
-        memory = ["{:.0f} MB, {:.0f} MB".format(*values) for values in (our_peaks, peaks)]
-        yield Row("Its extra peak memory on the source, and on the receiver", memory[0], f"{name}: {memory[1]}", "")
+def rows(run: Run) -> Iterator[Row]:
+    def turn(way: Way, gigabytes: float) -> tuple[float | str, str]:
+        obstacle = lack_of_memory(gigabytes * run.scale)
+        return (obstacle, "not run") if obstacle else on_ranks(2, partial(measure, way, ROWS * run.scale))
+
+    turns = [[turn(ours, 1.6), turn(object_list, 7), turn(raw_send, 1.6)] for _ in range(5 if run.scale == 1 else 2)]
+    (our_time, our_peaks), *peers = map(min, zip(*turns, strict=True))
+    floors = {"scatter_object_list": 2, "dist.send, unshuffled": 1 / 1.5}
+    for (name, floor), (took, peaks) in zip(floors.items(), peers, strict=True):
+        case = "Scattering 1 GB to 2 ranks"
+        yield Row(case, name, our_time) if isinstance(our_time, str) else compared(case, name, our_time, took, floor)
+        yield Row("Its memory on the source and the receiver", name, our_peaks, peaks)

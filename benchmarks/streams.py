@@ -1,6 +1,5 @@
 """One of 8 ranks reading a stream, from raw items to collated batches."""
 
-import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from benchmarks.measure import Row, drain, peak_megabytes, race
+from benchmarks.measure import Peer, Row, Run, drain, race, traced_megabytes
 from lightning_distpart import PartitionedLoader, Stream
 
 RANKS, BATCH = 8, 64
@@ -52,14 +51,19 @@ def hugging_face(size: int, transform: Transform) -> None:
     drain(DataLoader(share if transform is None else share.map(transform), BATCH))
 
 
-def rows() -> Iterator[Row]:
-    peers = [("accelerate", "IterableDatasetShard", accelerate), ("datasets", "split_dataset_by_node", hugging_face)]
-    for name, size, transform in (("10^6 raw items", 10**6, None), ("20,000 items, 100 µs transform", 20_000, slow)):
-        case = f"Stream of {name}, one of {RANKS} ranks, batch {BATCH}"
-        for package, peer_name, peer in peers:
-            if importlib.util.find_spec(package) is None:
-                yield Row(case, "", f"{peer_name}: not installed", "")
-            else:
-                yield race(case, partial(ours, size, transform), peer_name, partial(peer, size, transform))
-    peaks = [peak_megabytes(partial(ours, size, shuffle_buffer=1000)) for size in (10**5, 10**6)]
-    yield Row("Memory of a stream of 10^6, shuffle buffer 1,000", f"{peaks[1]:.2f} MB", f"10^5: {peaks[0]:.2f} MB", "")
+def rows(run: Run) -> Iterator[Row]:
+    cases = {
+        "Stream of 10^6 raw items": (10**6, None, 1, 1),
+        "Stream of 10^4, 100 µs transform": (10**4, slow, 3, None),
+    }
+    for case, (size, transform, floor, other_floor) in cases.items():
+        arguments = size * run.scale, transform
+        yield from race(
+            case,
+            partial(ours, *arguments),
+            Peer("IterableDatasetShard", partial(accelerate, *arguments), floor, "accelerate"),
+            Peer("split_dataset_by_node", partial(hugging_face, *arguments), other_floor, "datasets"),
+            repeats=9,
+        )
+    peak = traced_megabytes(partial(ours, 10**5 * run.scale, shuffle_buffer=1000))
+    yield Row("Memory of a stream of 10^5, shuffle buffer 1,000", ours=f"{peak:.2f} MB")

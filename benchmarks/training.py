@@ -1,0 +1,73 @@
+"""A whole ``Trainer.fit`` of a small model on two ranks, set-up included."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from benchmarks.measure import Row, Run, compared, timed
+from benchmarks.ranks import on_ranks, quiet_trainer
+from lightning_distpart import PartitionAudit, PartitionedDataModule
+
+STEPS, BATCH = 200, 128
+
+
+class Small(L.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Rows(Dataset[Any]):
+    def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.x[index], self.y[index]
+
+
+class Stock(L.LightningDataModule):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self.dataset = dataset
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return DataLoader(self.dataset, BATCH, shuffle=True, drop_last=True)
+
+
+def stock(dataset: Any) -> float:
+    return timed(lambda: quiet_trainer().fit(Small(), Stock(dataset)))
+
+
+def ours(dataset: Any, seeded: bool, *callbacks: L.Callback) -> float:
+    data = PartitionedDataModule(dataset, batch_size=BATCH, seed_samples=seeded)
+    return timed(lambda: quiet_trainer(*callbacks).fit(Small(), data))
+
+
+def fits(name: str, dataset: Any, seeded: bool, floor: float | None, turns: int) -> Iterator[Row]:
+    def job() -> list[Any]:
+        return [(ours(dataset, seeded), ours(dataset, seeded, PartitionAudit()), stock(dataset)) for _ in range(turns)]
+
+    plain, audited, theirs = np.median(on_ranks(2, job), axis=0)
+    yield compared(f"Fit of {STEPS} steps, {name}", "stock Lightning", plain, theirs, floor)
+    yield compared(f"Audited fit, {name}", "stock Lightning", audited, theirs)
+
+
+def rows(run: Run) -> Iterator[Row]:
+    size, turns = 2 * STEPS * BATCH * run.scale, 21 if run.scale == 1 else 5
+    columns = torch.randn(size, 32), torch.arange(size) % 10
+    yield from fits("TensorDataset", TensorDataset(*columns), True, 1, turns)
+    yield from fits("a cheap Dataset, not seeded", Rows(*columns), False, 1, turns)
+    yield from fits("a cheap Dataset, seeded", Rows(*columns), True, None, turns)

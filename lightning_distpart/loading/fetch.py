@@ -1,5 +1,6 @@
 """Reading one batch from a dataset: seeded, and by the fastest way that is safe."""
 
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from operator import length_hint
@@ -115,7 +116,8 @@ class Fetcher(Dataset[Any]):
         return [self._leaf[index] for index in indices] if seeds is None else self._read(indices, seeds)
 
     def _rows_of(self, tensors: tuple[torch.Tensor, ...], indices: list[int]) -> Any:
-        numbers = np.fromiter(indices, np.int64, len(indices))
+        # Quicker than np.array, and unlike np.fromiter it refuses a float.
+        numbers = np.frombuffer(bytearray(struct.pack(f"{len(indices)}q", *indices)), np.int64)
         numbers[numbers < 0] += len(self._leaf)  # a Subset or a user's sampler may count from the end
         rows = torch.from_numpy(numbers)
         columns = [tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device)) for tensor in tensors]

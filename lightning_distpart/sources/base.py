@@ -135,7 +135,7 @@ def indexable_length(dataset: Any) -> int:
         whole = isinstance(beneath_subsets(dataset.dataset), WholeBatches)
         remedy = "Give it to the DataModule or the loader as it is" if whole else "Pass its .dataset"
         raise TypeError(f"Expected a dataset, but got the source {kind}. {remedy}.")
-    if hasattr(dataset, "train_dataloader"):
+    if hasattr(dataset, "train_dataloader") and not hasattr(dataset, "__getitem__"):
         raise TypeError(f"Expected a dataset or a source, but got {kind}. Pass its data, such as its .train.")
     if hasattr(dataset, "iloc"):
         raise TypeError(

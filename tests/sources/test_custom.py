@@ -28,7 +28,9 @@ class Given(CustomSource):
 def test_two_ranks_train_on_the_given_order(form):
     def job(rank):
         source = Given(lambda epoch: form([(5 * i + epoch) % 7 for i in range(8)]), num_samples=8)
-        return fit(PartitionedDataModule(source, batch_size=2), max_epochs=2, callbacks=[PartitionAudit()]).trained
+        return fit(
+            PartitionedDataModule(source, batch_size=2, num_workers=1), max_epochs=2, callbacks=[PartitionAudit()]
+        ).trained
 
     assert flat(joined(run_ranks(2, job))) == [0, 5, 3, 1, 6, 4, 2, 0, 1, 6, 4, 2, 0, 5, 3, 1]
 

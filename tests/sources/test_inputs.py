@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted
+from lightning_distpart import Balanced, PartitionedDataModule, PartitionedLoader, Uniform, Weighted
 
 WEIGHTS, CODES, DATA = [1, 0, 2, 4], [1, 0, 1, 1], range(4)
 FORMS = {
@@ -93,3 +93,12 @@ def test_proportions_from_a_series_go_by_label():
 def test_bad_input_names_its_cause(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_datamodule_is_refused_unless_it_is_a_dataset_too():
+    class Both(list):
+        def train_dataloader(self): ...
+
+    assert Uniform(Both([1, 2])).num_samples == 2
+    with pytest.raises(TypeError, match=r"such as its \.train"):
+        Uniform(PartitionedDataModule(range(4)))

@@ -363,3 +363,10 @@ def test_a_users_sampler_may_count_from_the_end_of_a_tensor():
         return fit(DataLoader(torch.arange(10), batch_size=2, sampler=[-1, 0, -2, 1]), **OURS).trained
 
     assert joined(run_ranks(2, job)) == [[9, 0, 8, 1]]
+
+
+def test_a_users_sampler_that_gives_fractions_is_not_rounded():
+    def job(rank):
+        fit(DataLoader(torch.arange(10), batch_size=2, sampler=[0.5, 1.5, 2.5, 3.5]), **OURS)
+
+    assert all("not an integer" in str(error) for error in errors_on_ranks(2, job))

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_distpart.sources.base import digest
+from lightning_distpart.sources.base import digest, digest_of_text
 
 FORMAT_VERSION = 1
 INDEX = "graph.json"
@@ -27,9 +27,7 @@ def write(folder: Path, arrays: dict[str, NDArray[Any]], edges: str) -> None:
     (folder / INDEX).unlink(missing_ok=True)
     for name, array in arrays.items():
         _replace(folder / str(entries[name]["file"]), partial(np.save, arr=array, allow_pickle=False))
-    contents = digest(
-        np.frombuffer(ascii([(name, digest(array)) for name, array in arrays.items()]).encode(), np.uint8)
-    )
+    contents = digest_of_text([(name, digest(array)) for name, array in arrays.items()])
     index = json.dumps({"version": FORMAT_VERSION, "edges": edges, "contents": contents, "arrays": entries}, indent=2)
     _replace(folder / INDEX, lambda file: file.write(index.encode()))
 

@@ -24,6 +24,7 @@ from lightning_distpart.graph.arrays import (
 from lightning_distpart.order.keys import Ints
 from lightning_distpart.sources.base import digest
 
+USUAL_SPLITS = ("train", "val", "test")
 _SPLIT = "splits/"
 
 
@@ -111,7 +112,7 @@ class Graph:
                 "pass data.to_homogeneous(); give an adj_t's row pointers and columns to Graph.from_csr."
             )
         splits: dict[str, Any] = {}
-        for name in ("train", "val", "test"):
+        for name in USUAL_SPLITS:
             if (mask := getattr(data, f"{name}_mask", None)) is not None:
                 columns = as_array(f"{name}_mask", mask).astype(bool).reshape(len(mask), -1).T
                 splits |= {f"{name} {n}" if len(columns) > 1 else name: column for n, column in enumerate(columns)}

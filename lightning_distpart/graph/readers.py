@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_distpart.graph.graph import Graph
+from lightning_distpart.graph.graph import USUAL_SPLITS, Graph
 
 _DGL_DATA, _DGL_GRAPH, _WITH_MASK = "reddit_data.npz", "reddit_graph.npz", "reddit_with_mask.npz"
-_SPLITS = ("train", "val", "test")
 
 
 def read_reddit(path: str | os.PathLike[str]) -> Graph:
@@ -40,7 +39,7 @@ def _read_dgl(folder: Path) -> Graph:
             f"{_DGL_GRAPH} has shape {tuple(shape.tolist())}, but {_DGL_DATA} has {len(features)} nodes. "
             "Take both files from one release."
         )
-    splits = {name: kinds == code for code, name in enumerate(_SPLITS, 1)}
+    splits = {name: kinds == code for code, name in enumerate(USUAL_SPLITS, 1)}
     return Graph(edges, features=features, labels=_flat(labels), splits=splits)
 
 
@@ -51,9 +50,9 @@ def _read_with_mask(file: Path) -> Graph:
         adj_csr_indices=np.int32,
         feat=np.float32,
         label=np.int64,
-        **{f"{name}_mask": np.bool_ for name in _SPLITS},
+        **{f"{name}_mask": np.bool_ for name in USUAL_SPLITS},
     )
-    splits = dict(zip(_SPLITS, masks, strict=True))
+    splits = dict(zip(USUAL_SPLITS, masks, strict=True))
     return Graph.from_csr(indptr, indices, features=features, labels=_flat(labels), splits=splits)
 
 

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from itertools import count
 from operator import length_hint
 from typing import Any, Literal, NamedTuple
@@ -13,12 +14,11 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 from lightning_distpart.loading.schedule import IndexSchedule
 from lightning_distpart.loading.seeding import (
-    generator_states,
+    generators_preserved,
     position_seeds,
     reading,
     seed_generators,
     seeds_from_key,
-    set_generator_states,
     set_key_alone,
 )
 from lightning_distpart.order.keys import derive_key
@@ -97,18 +97,17 @@ class Fetcher(Dataset[Any]):
         if request.seeds is None:
             return self._collate([self._leaf[index] for index in indices])
         shares_generators = (self.seeds_reads or self._seeds_collate) and get_worker_info() is None
-        outer_key, states = reading.key, generator_states() if shares_generators else None
+        outer_key = reading.key
         try:
-            if self.reads_whole_batches:
-                batch = self._leaf.read_batch(indices, request.step_key, request.batch_size)
-                return self._collated(batch, request.collate_key) if self.has_own_collate else batch
-            return self._collated(self._read(indices, request.seeds), request.collate_key)
+            with generators_preserved() if shares_generators else nullcontext():
+                if self.reads_whole_batches:
+                    batch = self._leaf.read_batch(indices, request.step_key, request.batch_size)
+                    return self._collated(batch, request.collate_key) if self.has_own_collate else batch
+                return self._collated(self._read(indices, request.seeds), request.collate_key)
         except StopIteration as error:
             raise RuntimeError("The dataset or collate_fn raised StopIteration, which would cut the epoch.") from error
         finally:
             reading.key = outer_key
-            if states is not None:
-                set_generator_states(states)
 
     def samples(self, indices: list[int], epoch: int, seeds: NDArray[np.uint32] | None) -> list[Any]:
         """Read without collating. The caller looks after the model's generators."""

@@ -53,7 +53,7 @@ def position_seeds(
     for lap in range(first, last + 1):
         in_lap: Any = ... if first == last else positions >> 32 == lap
         offsets = positions[in_lap] & (2**32 - 1)
-        for column in range(len(_GENERATORS))[-key_alone:]:
+        for column in (-1,) if key_alone else range(len(_GENERATORS)):
             shuffle = Permutation(2**32, derive_key(seed, f"{purpose} {_GENERATORS[column]}", epoch, lap))
             seeds[..., column][in_lap] = shuffle(offsets.ravel()).reshape(offsets.shape)
     return seeds

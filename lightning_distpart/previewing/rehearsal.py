@@ -1,10 +1,7 @@
 """The real schedules of all ranks, run in one process on stand-ins that read no indexed sample."""
 
 import copy
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, cycle, islice
@@ -19,6 +16,7 @@ from lightning_distpart.loading.feeds.streams import is_dealt
 from lightning_distpart.loading.feeds.whole import whole_pass
 from lightning_distpart.loading.ledger import Ledger
 from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.previewing.meeting import Meeting, Seat, one_by_one
 from lightning_distpart.sources.base import MapSource, Source, indexable_length
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask, sources_in
@@ -55,20 +53,20 @@ class Rehearsal:
         self._world_size = cluster.world_size
         leaves = sources_in(source)
         self._exchanges = any(isinstance(leaf, Stream) and is_dealt(leaf, training=True) for leaf in leaves)
-        if self._exchanges or any(isinstance(leaf, Bucketed | Scattered) for leaf in leaves):
+        if isinstance(source, Scattered):
+            stand_ins = list(_parts_of(source, cluster))
+        elif self._exchanges or any(isinstance(leaf, Bucketed) for leaf in leaves):
             stand_ins = [_stand_in(source, 1)] * cluster.world_size
         else:  # the global batches are those of one rank, which reads a stream once, not once for each
             stand_ins = [_stand_in(source, cluster.world_size)]
             batch_size = cluster.batch_size and cluster.batch_size * cluster.world_size
             cluster = replace(cluster, world_size=1, batch_size=batch_size, num_workers=0)
-        if isinstance(source, Scattered):
-            stand_ins = list(_parts_of(source, cluster))
         self._schedules = [cluster.schedule(stand_in, rank) for rank, stand_in in enumerate(stand_ins)]
-        self._meeting = _Meeting(cluster.world_size)
+        self._meeting = Meeting(cluster.world_size)
         for rank, schedule in enumerate(self._schedules):
             schedule.ledger = Ledger(quiet=True)
             for part in (schedule, *getattr(schedule, "parts", ())):
-                part.stand_in_team = _Seat(self._meeting, rank) if self._exchanges else Team(1)
+                part.stand_in_team = Seat(self._meeting, rank) if self._exchanges else Team(1)
         self._pools = [_local_pool(schedule, cluster.num_workers * self._exchanges) for schedule in self._schedules]
         self.ledger: Ledger = self._schedules[0].ledger
         self.length: int | None = self._schedules[0].length()
@@ -76,7 +74,7 @@ class Rehearsal:
     def epoch(self) -> Iterator[Step]:
         """Yield the next epoch's steps."""
         passes = [schedule.run(pool, depth=0) for schedule, pool in zip(self._schedules, self._pools, strict=True)]
-        with self._meeting.in_threads() if self._exchanges else _one_by_one() as each:
+        with self._meeting.in_threads() if self._exchanges else one_by_one() as each:
             while (batches := each([partial(next, one, None) for one in passes]))[0] is not None:
                 step = _joined(batches)
                 yield step if len(batches) == self._world_size else self._cut(step)
@@ -153,74 +151,3 @@ def _joined(batches: list[Any]) -> Step:
         task = [name for batch in batches for name in batch["task"]] if isinstance(task, list) else task
         batches = [batch["batch"] for batch in batches]
     return Step(list(chain.from_iterable(batches)), list(map(len, batches)), task)
-
-
-Each = Callable[[list[Callable[[], Any]]], list[Any]]
-
-
-@contextmanager
-def _one_by_one() -> Iterator[Each]:
-    yield lambda works: [work() for work in works]
-
-
-class _Meeting:
-    """Ranks as threads. Only one runs at a time, because readers borrow the global generators."""
-
-    def __init__(self, size: int) -> None:
-        self._baton, self._barrier = threading.Lock(), threading.Barrier(size, self._publish)
-        self._told: list[Any] = [None] * size
-        self._heard = self._told
-
-    @contextmanager
-    def in_threads(self) -> Iterator[Each]:
-        with ThreadPoolExecutor(self._barrier.parties) as threads:
-            try:
-                for started in [threads.submit(self._barrier.wait) for _ in self._told]:
-                    started.result()
-                yield partial(self._each, threads)
-            except BaseException:
-                self._barrier.abort()
-                raise
-
-    def gather(self, rank: int, value: Any) -> list[Any]:
-        self._told[rank] = value
-        self._baton.release()
-        try:
-            self._barrier.wait()
-        finally:
-            self._baton.acquire()
-        return self._heard
-
-    def _publish(self) -> None:
-        self._heard = list(self._told)
-
-    def _each(self, threads: ThreadPoolExecutor, works: list[Callable[[], Any]]) -> list[Any]:
-        futures = [threads.submit(self._in_turn, work) for work in works]
-        for error in [future.exception() for future in futures]:
-            if error is not None and not isinstance(error, threading.BrokenBarrierError):
-                raise error
-        return [future.result() for future in futures]
-
-    def _in_turn(self, work: Callable[[], Any]) -> Any:
-        with self._baton:
-            try:
-                return work()
-            except BaseException:
-                self._barrier.abort()
-                raise
-
-
-class _Seat(Team):
-    def __init__(self, meeting: _Meeting, rank: int) -> None:
-        self._meeting, self._rank = meeting, rank
-
-    @property
-    def is_alone(self) -> bool:
-        return False
-
-    def exchange(self, work: Callable[[], tuple[Any, Any]], *, room: int = 0) -> tuple[Any, list[Any]]:
-        result, note = work()
-        return result, self._meeting.gather(self._rank, note)
-
-    def _group(self) -> None:
-        return None

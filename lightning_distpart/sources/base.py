@@ -166,3 +166,8 @@ def _looks_like_columns(items: tuple[Any, ...]) -> bool:
 def digest(values: NDArray[Any]) -> str:
     """Return a short name for an array's contents, the same on every machine."""
     return hashlib.sha256(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data).hexdigest()[:16]
+
+
+def digest_of_text(plain_values: Any) -> str:
+    """The same for strings and numbers, and lists or tuples of them."""
+    return digest(np.frombuffer(ascii(plain_values).encode(), np.uint8))

@@ -14,7 +14,7 @@ from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.sources.base import AnySource, Identity, Source, digest
+from lightning_distpart.sources.base import AnySource, Identity, Source, digest, digest_of_text
 from lightning_distpart.sources.columns import as_counts
 from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
 from lightning_distpart.sources.rebalance import Rebalance
@@ -134,7 +134,7 @@ class Stream(Source):
             # The folder may differ between machines.
             names = [str(shard).replace("\\", "/") for shard in self._shards]
             folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
-            identity["shard names"] = digest(np.frombuffer(ascii([n[folder:] for n in names]).encode(), np.uint8))
+            identity["shard names"] = digest_of_text([name[folder:] for name in names])
         return identity if self._sizes is None else {**identity, "sizes": digest(self._sizes)}
 
     def _agreement(self) -> Identity:

@@ -1,0 +1,80 @@
+"""Ranks that take turns in one process, and meet where real ones would make a collective."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from lightning_distpart.loading.agreement import Team
+
+Each = Callable[[list[Callable[[], Any]]], list[Any]]
+
+
+@contextmanager
+def one_by_one() -> Iterator[Each]:
+    yield lambda works: [work() for work in works]
+
+
+class Meeting:
+    """Ranks as threads. Only one runs at a time, because readers borrow the global generators."""
+
+    def __init__(self, size: int) -> None:
+        self._baton, self._barrier = threading.Lock(), threading.Barrier(size, self._publish)
+        self._told: list[Any] = [None] * size
+        self._heard = self._told
+
+    @contextmanager
+    def in_threads(self) -> Iterator[Each]:
+        with ThreadPoolExecutor(self._barrier.parties) as threads:
+            try:
+                for started in [threads.submit(self._barrier.wait) for _ in self._told]:
+                    started.result()
+                yield partial(self._each, threads)
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+    def gather(self, rank: int, value: Any) -> list[Any]:
+        self._told[rank] = value
+        self._baton.release()
+        try:
+            self._barrier.wait()
+        finally:
+            self._baton.acquire()
+        return self._heard
+
+    def _publish(self) -> None:
+        self._heard = list(self._told)
+
+    def _each(self, threads: ThreadPoolExecutor, works: list[Callable[[], Any]]) -> list[Any]:
+        futures = [threads.submit(self._in_turn, work) for work in works]
+        for error in [future.exception() for future in futures]:
+            if error is not None and not isinstance(error, threading.BrokenBarrierError):
+                raise error
+        return [future.result() for future in futures]
+
+    def _in_turn(self, work: Callable[[], Any]) -> Any:
+        with self._baton:
+            try:
+                return work()
+            except BaseException:
+                self._barrier.abort()
+                raise
+
+
+class Seat(Team):
+    def __init__(self, meeting: Meeting, rank: int) -> None:
+        self._meeting, self._rank = meeting, rank
+
+    @property
+    def is_alone(self) -> bool:
+        return False
+
+    def exchange(self, work: Callable[[], tuple[Any, Any]], *, room: int = 0) -> tuple[Any, list[Any]]:
+        result, note = work()
+        return result, self._meeting.gather(self._rank, note)
+
+    def _group(self) -> None:
+        return None

@@ -1,0 +1,62 @@
+"""Ids, random draws and saved states are those of the release 05e306c. Never record its fixtures again."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import run_ranks
+from tests.released import cases
+from tests.released.record import runs_on
+
+FOLDER = Path(__file__).parent.parent / "fixtures" / "05e306c"
+
+
+def pinned(file):
+    return json.loads((FOLDER / file).read_text())
+
+
+@pytest.mark.parametrize(("ranks", "workers"), cases.LAYOUTS)
+def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
+    expected = pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
+    assert runs_on(ranks, workers, cases.run_source, cases.SOURCES) == expected
+
+
+@pytest.mark.parametrize(("ranks", "workers"), cases.LAYOUTS)
+def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
+    expected = pinned("trainers.json")[f"{ranks} ranks, {workers} workers"]
+    assert runs_on(ranks, workers, cases.run_trainer, cases.IN_A_TRAINER) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_released_states_go_on_with_the_same_samples(workers):
+    saved = {name: pinned("states.json")[f"{name}, {workers} workers"] for name in cases.SOURCES}
+
+    def job(rank):
+        return {name: cases.continuation(name, workers, entry["state"]) for name, entry in saved.items()}
+
+    results = run_ranks(2, job)
+    for name, entry in saved.items():
+        found = cases.digests([result[name] for result in results], ("ids", "draws"))
+        assert found == {"ids": entry["ids"], "draws": entry["draws"]}, name
+
+
+@pytest.mark.parametrize("name", cases.IN_A_TRAINER)
+def test_a_released_checkpoint_goes_on_as_the_unbroken_run(name):
+    path = FOLDER / f"trainer-{cases.IN_A_TRAINER.index(name)}.ckpt"
+
+    def job(rank):
+        return cases.run_trainer(name, 0)["train"], cases.run_trainer(name, 0, ckpt_path=path)["train"]
+
+    for unbroken, resumed in run_ranks(2, job):
+        assert resumed["ids"] == unbroken["ids"][cases.SAVED_AFTER :]
+        assert resumed["draws"] == unbroken["draws"][cases.SAVED_AFTER :]
+
+
+@pytest.mark.parametrize("name", cases.SOURCES)
+def test_a_source_that_the_release_pickled_still_runs(name):
+    """``save_hyperparameters`` puts a DataModule's sources into its checkpoints."""
+    source = pickle.loads((FOLDER / "sources.pickle").read_bytes())[name]
+    old, new = cases.make_loader(name, 0, source=source), cases.make_loader(name, 0)
+    assert cases.run_loader(old, 2) == cases.run_loader(new, 2)

@@ -16,16 +16,16 @@ from lightning_distpart.errors import (
 )
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
-from lightning_distpart.loading.scatter.distribute import distribute
-from lightning_distpart.loading.seeding import sample_seed
 from lightning_distpart.loading.tokens import token_weight
 from lightning_distpart.previewing.result import preview
+from lightning_distpart.runtime.seeding import sample_seed
 from lightning_distpart.sources.balanced import Balanced
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.custom import CustomSource
 from lightning_distpart.sources.multitask import MultiTask, Task
 from lightning_distpart.sources.partition import partition_dataset
 from lightning_distpart.sources.rebalance import Rebalance
+from lightning_distpart.sources.scatter.distribute import distribute
 from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform

@@ -15,7 +15,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_distpart import Balanced, PartitionAudit, PartitionedDataModule, sample_seed
 from lightning_distpart.audit.report import AuditReport
-from lightning_distpart.loading.agreement import Team
+from lightning_distpart.runtime.agreement import Team
 
 CLASSES = 10
 GLOBAL_BATCH_SIZE = 48

@@ -17,11 +17,11 @@ from unittest import mock
 import torch
 
 from lightning_distpart.arguments import whole_number
-from lightning_distpart.audit.batches import as_ids
 from lightning_distpart.audit.dataset_checks import dataset_difference
-from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.audit.observations import Probes
+from lightning_distpart.audit.probes import probe
 from lightning_distpart.audit.report import listed
+from lightning_distpart.audit.reseeding import read_from_seed, reseeded_generators
 from lightning_distpart.audit.tally import cross
 from lightning_distpart.errors import (
     AuditError,
@@ -33,9 +33,9 @@ from lightning_distpart.errors import (
 from lightning_distpart.graph import Subgraph
 from lightning_distpart.loading.feeds.streams import is_dealt
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.probes import probe
-from lightning_distpart.loading.reseeding import read_from_seed, reseeded_generators
-from lightning_distpart.loading.seeding import generators_preserved
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.ids import as_ids
+from lightning_distpart.runtime.seeding import generators_preserved
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import Source
 from lightning_distpart.sources.bucketed import Bucketed

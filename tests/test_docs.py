@@ -15,7 +15,17 @@ from tests.toys import Noisy, Recorder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = sorted((ROOT / "lightning_distpart").rglob("*.py"))
-FLOORS = {"order": 1, "errors": 1, "arguments": 1, "display": 1, "sources": 2, "audit": 2, "loading": 3, "graph": 3}
+FLOORS = {
+    "order": 1,
+    "errors": 1,
+    "arguments": 1,
+    "display": 1,
+    "runtime": 3,
+    "sources": 3,
+    "audit": 3,
+    "loading": 3,
+    "graph": 3,
+}
 
 
 def code_of(page):

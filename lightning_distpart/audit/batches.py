@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_distpart.audit.fingerprint import field_fingerprints, fingerprint, is_flat, leaves
+from lightning_distpart.runtime.fingerprint import field_fingerprints, fingerprint, is_flat, leaves
+from lightning_distpart.runtime.ids import as_ids
 
 SampleId = Callable[[Any], Any] | str | int
 
@@ -39,20 +40,6 @@ def ids_from(batch: Any, sample_id: SampleId) -> list[Hashable]:
     if ids is None:
         raise TypeError("it gave None")
     return as_ids(ids)
-
-
-def as_ids(values: Any) -> list[Any]:
-    """Return plain, hashable values: a tensor is hashed by its address."""
-    plain = _plain(values)
-    return list(plain) if isinstance(plain, tuple) else [plain]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple | range):
-        return tuple(value) if set(map(type, value)) <= {int, str} else tuple(map(_plain, value))
-    return value if isinstance(value, int | float | str | bytes) else fingerprint(value)
 
 
 def _length(leaf: Any) -> int | None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from lightning_distpart.audit.fingerprint import differing_fields
 from lightning_distpart.audit.observations import Identification, Opening, Probes
 from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked
+from lightning_distpart.runtime.fingerprint import differing_fields
 
 
 def check_determinism(loader: str, ranks: Sequence[Opening], *, strict: bool) -> Verdict:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lightning_distpart.audit.fingerprint import Fields
+from lightning_distpart.runtime.fingerprint import Fields
 
 Identification = Literal["indices", "root indices", "ids", "own indices", "contents"]
 """How samples are told apart. The first three mean the same on every rank."""

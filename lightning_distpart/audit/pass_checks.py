@@ -4,10 +4,10 @@ import math
 from collections.abc import Hashable, Sequence
 from itertools import chain, pairwise
 
-from lightning_distpart.audit.fingerprint import differing_fields
 from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Opening
 from lightning_distpart.audit.overlap import Shard, padding_allowance, tells_apart
 from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked, warning
+from lightning_distpart.runtime.fingerprint import differing_fields
 
 STEPS_REMEDY = (
     "Cut all ranks to the shortest with Trainer(limit_train_batches=...), or give the data to a PartitionedDataModule."

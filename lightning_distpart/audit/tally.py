@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from lightning_distpart.audit.batches import SampleId, as_ids, count_samples, ids_from, sample_fingerprints
-from lightning_distpart.audit.fingerprint import Fields, field_fingerprints
+from lightning_distpart.audit.batches import SampleId, count_samples, ids_from, sample_fingerprints
 from lightning_distpart.audit.idsets import Bitmap, Sketch
 from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Sampling, TasksSeen
+from lightning_distpart.runtime.fingerprint import Fields, field_fingerprints
+from lightning_distpart.runtime.ids import as_ids
 
 _HEAD_SAMPLES = 256
 _HEAD_OF_BATCH = 64

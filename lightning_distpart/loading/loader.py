@@ -9,13 +9,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
-from lightning_distpart.loading.agreement import settle_before_fork
 from lightning_distpart.loading.feeds.bucketed import BucketedSchedule
 from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
-from lightning_distpart.loading.feeds.pool import Pool, Server
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.feeds.streams import StreamSchedule
-from lightning_distpart.loading.fetch import (
+from lightning_distpart.loading.replay import SampledBatches, SampledBatchesSchedule
+from lightning_distpart.loading.scatter.schedule import ScatteredSchedule
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.agreement import settle_before_fork
+from lightning_distpart.runtime.datasets import announce_epoch
+from lightning_distpart.runtime.fetch import (
     SEEDING_CHOICES,
     Collate,
     Fetcher,
@@ -24,19 +27,16 @@ from lightning_distpart.loading.fetch import (
     start_worker,
     unchanged,
 )
-from lightning_distpart.loading.ranks import Placement
-from lightning_distpart.loading.replay import SampledBatches, SampledBatchesSchedule
-from lightning_distpart.loading.scatter.schedule import ScatteredSchedule
-from lightning_distpart.loading.schedule import IndexSchedule, Schedule, ScheduledBatches
-from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
-from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.ranks import Placement
+from lightning_distpart.runtime.schedule import IndexSchedule, Schedule, ScheduledBatches
+from lightning_distpart.runtime.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
+from lightning_distpart.runtime.workers import Pool, Server
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import IndexedSource, MapSource
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stream import Stream
-from lightning_distpart.sources.wrappers import announce_epoch
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
 _SCHEDULES: dict[type, Any] = {

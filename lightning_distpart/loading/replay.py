@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch.utils.data import SubsetRandomSampler
 
-from lightning_distpart.audit.batches import as_ids
 from lightning_distpart.loading.feeds.base import Services
 from lightning_distpart.loading.feeds.indexed import MapSchedule, Planned, saved_position
-from lightning_distpart.loading.seeding import generators_preserved, reading, seed_generators, seeds_from_key
-from lightning_distpart.loading.state import Cursor
 from lightning_distpart.order.keys import Order, derive_key
+from lightning_distpart.runtime.ids import as_ids
+from lightning_distpart.runtime.seeding import generators_preserved, reading, seed_generators, seeds_from_key
+from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.base import Identity, IndexedSource, MapSource
 from lightning_distpart.sources.stock import runs_as
 

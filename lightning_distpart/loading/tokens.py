@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from lightning_distpart.loading.agreement import Team
+from lightning_distpart.runtime.agreement import Team
 
 
 def _exchange(work: Callable[[], tuple[float, float]]) -> tuple[float, list[float]]:

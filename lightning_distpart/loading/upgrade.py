@@ -13,12 +13,12 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from lightning_distpart.audit.fingerprint import fingerprint
-from lightning_distpart.loading.fetch import Collate
 from lightning_distpart.loading.inspection import has_own_iterator, length_of, place_of
 from lightning_distpart.loading.loader import WORKER_OPTIONS, PartitionedLoader
 from lightning_distpart.loading.replay import Sampled, SampledBatches
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
+from lightning_distpart.runtime.fetch import Collate
+from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import AnySource, Source
 from lightning_distpart.sources.stock import runs_as, source_of_sampler

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from lightning_distpart.loading.agreement import Team
+from lightning_distpart.runtime.agreement import Team
 
 Each = Callable[[list[Callable[[], Any]]], list[Any]]
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.feeds.pool import Pool, Server
 from lightning_distpart.loading.feeds.raw import isolated
 from lightning_distpart.loading.feeds.streams import is_dealt
 from lightning_distpart.loading.feeds.whole import whole_pass
-from lightning_distpart.loading.ledger import Ledger
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.previewing.meeting import Meeting, Seat, one_by_one
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.workers import Pool, Server
 from lightning_distpart.sources.base import MapSource, Source, indexable_length
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask, sources_in

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Order
+from lightning_distpart.runtime.datasets import beneath_subsets, subset_indices
 from lightning_distpart.sources.columns import Classes
-from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
 
 Identity = dict[str, int | str | bool]
 

@@ -12,6 +12,7 @@ from lightning_distpart.arguments import check_batch_sizes, function, one_of, po
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import Floats
 from lightning_distpart.order.shares import by_capacity, by_temperature
+from lightning_distpart.runtime.datasets import beneath_subsets
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.base import Identity, Source, WholeBatches
 from lightning_distpart.sources.bucketed import Bucketed
@@ -19,7 +20,6 @@ from lightning_distpart.sources.columns import as_shares
 from lightning_distpart.sources.scattered import Scattered
 from lightning_distpart.sources.stock import source_behind
 from lightning_distpart.sources.stream import Stream
-from lightning_distpart.sources.wrappers import beneath_subsets
 
 
 class Task:

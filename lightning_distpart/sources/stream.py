@@ -10,10 +10,10 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_distpart.arguments import flag, function, one_of, whole_number
-from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.sources.base import AnySource, Identity, Source, digest, digest_of_text
 from lightning_distpart.sources.columns import as_counts
 from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, without_single_node_check

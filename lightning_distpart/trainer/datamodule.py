@@ -7,10 +7,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, whole_number
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
+from lightning_distpart.runtime.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals

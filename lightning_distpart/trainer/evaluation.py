@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
-from lightning_distpart.loading.schedule import Schedule
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
 

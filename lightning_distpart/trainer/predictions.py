@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.joining import Single, join_in_order
 from lightning_distpart.loading.upgrade import is_unbatched
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten

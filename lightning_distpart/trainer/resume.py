@@ -8,10 +8,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.schedule import IndexSchedule, Schedule
-from lightning_distpart.loading.state import Bookmark, Cursor, is_reshaped
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.schedule import IndexSchedule, Schedule
+from lightning_distpart.runtime.state import Bookmark, Cursor, is_reshaped
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import in_each
 from lightning_distpart.trainer.saved import Progress, find_progress

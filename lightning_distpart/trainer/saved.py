@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_distpart.loading.state import Bookmark, damaged, read_count, read_field
+from lightning_distpart.runtime.state import Bookmark, damaged, read_count, read_field
 
 STATE_KEY = "lightning_distpart"
 _COUNTS = ("total_batches", "global_step", "loaded_in_epoch")

@@ -9,15 +9,15 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_distpart.arguments import flag, one_of, whole_number
 from lightning_distpart.audit.dataset_checks import dataset_difference
+from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.errors import PartitionWarning, RankMismatchError
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.loading.inspection import is_map_style, place_of
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.probes import probe_loader
 from lightning_distpart.loading.replay import Sampled, SampledBatches
-from lightning_distpart.loading.state import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.loading.upgrade import draws_of, follows_a_sampler, sampler_of, upgraded, why_not_upgraded
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
+from lightning_distpart.runtime.state import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.sources.base import AnySource
 from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals

@@ -7,11 +7,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.tokens import token_sync
 from lightning_distpart.loading.upgrade import draws_of, follow_sampler, follows_a_sampler
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, gather_equal_shapes, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from lightning_distpart.audit.batches import count_samples
-from lightning_distpart.audit.fingerprint import field_fingerprints, fingerprint
 from lightning_distpart.audit.idsets import Bitmap, Sketch
 from lightning_distpart.audit.tally import cross
+from lightning_distpart.runtime.fingerprint import field_fingerprints, fingerprint
 
 
 @dataclasses.dataclass

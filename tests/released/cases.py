@@ -24,7 +24,7 @@ from lightning_distpart import (
     Weighted,
 )
 from lightning_distpart.graph import Graph, Neighbors, Subgraph
-from tests.streams.parts import Shuffling, noisy
+from tests.streams import Shuffling, noisy
 from tests.toys import Noisy, Recorder, make_trainer
 
 LAYOUTS = [(ranks, workers) for ranks in (1, 2, 3) for workers in (0, 2)]

@@ -19,7 +19,7 @@ from lightning_distpart import (
     Weighted,
     testing,
 )
-from tests.streams.parts import Shuffling, noisy
+from tests.streams import Shuffling, noisy
 from tests.toys import Noisy, flat, ids_of, joined
 
 

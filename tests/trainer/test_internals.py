@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
 from tests.ranks import run_python, run_ranks
-from tests.streams.parts import Counting
+from tests.streams import Counting
 from tests.toys import Recorder, fit, make_trainer
 
 

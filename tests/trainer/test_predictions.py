@@ -8,7 +8,7 @@ from lightning_distpart import Bucketed, MultiTask, PartitionedDataModule, gathe
 from lightning_distpart.loading.joining import join_in_order
 from tests.audit.projects import Listed
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import Counting, sharded, write_shards
+from tests.streams import Counting, sharded, write_shards
 from tests.toys import Recorder, make_trainer
 
 

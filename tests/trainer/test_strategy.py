@@ -32,8 +32,8 @@ from lightning_distpart import (
 )
 from tests.audit.projects import AnyBatch, Listed
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import Counting
-from tests.tasks.test_in_a_trainer import TwoHeads
+from tests.sources.multitask.test_in_a_trainer import TwoHeads
+from tests.streams import Counting
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 from tests.trainer.test_resume import assert_resumes_from_everywhere
 

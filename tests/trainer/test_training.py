@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 
 from lightning_distpart import Balanced, PartitionedDataModule, PartitionedLoader, RankMismatchError, Uniform, Weighted
-from lightning_distpart.loading import agreement
+from lightning_distpart.runtime import agreement
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.feeds.pool import Pool
-from lightning_distpart.loading.ledger import Ledger
 from lightning_distpart.order.steps import Layout
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.workers import Pool
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 
 from lightning_distpart.loading.feeds.base import Services
 from lightning_distpart.loading.feeds.indexed import MapSchedule, Planned, saved_position
-from lightning_distpart.loading.state import Cursor
 from lightning_distpart.order.buckets import split_batches
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.bucketed import Bucketed
 
 _BLOCK = 256

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.loading.feeds.base import Setting
-from lightning_distpart.loading.state import damaged, read_count, read_field
 from lightning_distpart.order.shards import Piece, Queue, Ruler, deal
 from lightning_distpart.order.steps import Steps, evaluation_steps
+from lightning_distpart.runtime.state import damaged, read_count, read_field
 from lightning_distpart.sources.stream import Stream
 
 

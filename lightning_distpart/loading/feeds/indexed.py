@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_distpart.loading.feeds.base import Feed, Services, Setting, Step
-from lightning_distpart.loading.feeds.pool import Call, Job, Ticket
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
-from lightning_distpart.loading.fetch import Collate, Fetcher, Request, SeedSamples, step_key
-from lightning_distpart.loading.seeding import stream_seeds
-from lightning_distpart.loading.state import Cursor, read_count
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.steps import Steps, checked_steps
+from lightning_distpart.runtime.fetch import Collate, Fetcher, Request, SeedSamples, step_key
+from lightning_distpart.runtime.seeding import stream_seeds
+from lightning_distpart.runtime.state import Cursor, read_count
+from lightning_distpart.runtime.workers import Call, Job, Ticket
 from lightning_distpart.sources.base import IndexedSource, MapSource
 
 _BLOCK = 1024

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import ResumeError, StreamError
 from lightning_distpart.loading.feeds.base import Setting
-from lightning_distpart.loading.feeds.pool import Job
 from lightning_distpart.loading.feeds.raw import Finisher, isolated, sample_id, samples_of, skip
 from lightning_distpart.order.shards import Piece, Queue, one_by_one
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.workers import Job
 from lightning_distpart.sources.stream import Stream
 
 Headway = tuple[int, list[tuple[Any, ...]]]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from lightning_distpart.loading.feeds.base import Setting
 from lightning_distpart.loading.feeds.dealing import Hand
 from lightning_distpart.loading.feeds.lanes import Drawn, Headway, LaneReader
-from lightning_distpart.loading.feeds.pool import Call, Pool, Ticket
 from lightning_distpart.loading.feeds.raw import Finisher
 from lightning_distpart.order.shards import Piece, count_shards
+from lightning_distpart.runtime.workers import Call, Pool, Ticket
 
 
 class Batch(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distpart.loading.state import damaged, read_count, read_field
 from lightning_distpart.order.blend import Blend
 from lightning_distpart.order.keys import Floats, Ints, derive_key
 from lightning_distpart.order.shares import apportion
+from lightning_distpart.runtime.state import damaged, read_count, read_field
 
 
 @dataclass(frozen=True)

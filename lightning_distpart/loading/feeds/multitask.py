@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.base import Feed, Services
 from lightning_distpart.loading.feeds.bucketed import BucketedSchedule
 from lightning_distpart.loading.feeds.indexed import TaskSchedule
 from lightning_distpart.loading.feeds.menu import Menu, make_menu, saved_places, turns_done
 from lightning_distpart.loading.feeds.mixers import EachInTurn, StepMixer, Tasks
-from lightning_distpart.loading.feeds.pool import Job
 from lightning_distpart.loading.feeds.samplemix import SampleMixer
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.feeds.streams import StreamSchedule
 from lightning_distpart.loading.feeds.whole import Place
-from lightning_distpart.loading.fetch import Collate, SeedSamples
-from lightning_distpart.loading.state import Cursor, read_count, read_field
 from lightning_distpart.order.keys import Floats, derive_key
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.datasets import beneath_subsets
+from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.state import Cursor, read_count, read_field
+from lightning_distpart.runtime.workers import Job
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.multitask import MultiTask, Task
 from lightning_distpart.sources.stream import Stream
-from lightning_distpart.sources.wrappers import beneath_subsets
 
 
 class MultiTaskSchedule(FeedSchedule):

@@ -12,8 +12,8 @@ from torch.utils.data._utils import worker
 
 from lightning_distpart.errors import StreamError
 from lightning_distpart.loading.feeds.base import Setting
-from lightning_distpart.loading.feeds.pool import Job
-from lightning_distpart.loading.seeding import (
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.seeding import (
     generator_states,
     generators_preserved,
     reading,
@@ -23,7 +23,7 @@ from lightning_distpart.loading.seeding import (
     set_key_alone,
     stream_seeds,
 )
-from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.workers import Job
 from lightning_distpart.sources.stream import Stream
 
 Item = TypeVar("Item")

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.loading.feeds.base import LazyLocation, Services, Setting, Step
 from lightning_distpart.loading.feeds.indexed import RunningOrder, fetcher_for, saved_position
 from lightning_distpart.loading.feeds.menu import Menu
-from lightning_distpart.loading.feeds.pool import Call, Job, Ticket
 from lightning_distpart.loading.feeds.raw import Finisher, isolated, skip
 from lightning_distpart.loading.feeds.whole import Place, empty_stream, mismatch, whole_pass
-from lightning_distpart.loading.seeding import stream_seeds
 from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.seeding import stream_seeds
+from lightning_distpart.runtime.workers import Call, Job, Ticket
 from lightning_distpart.sources.base import IndexedSource, Source
 
 _BLOCK = 2**13

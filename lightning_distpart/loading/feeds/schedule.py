@@ -7,13 +7,13 @@ from itertools import islice
 from typing import Any
 
 from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.base import Feed, Services, Setting
-from lightning_distpart.loading.feeds.pool import Job, Pool
-from lightning_distpart.loading.fetch import Collate, SeedSamples
-from lightning_distpart.loading.ledger import Ledger
-from lightning_distpart.loading.schedule import Schedule
-from lightning_distpart.loading.state import Cursor
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.schedule import Schedule
+from lightning_distpart.runtime.state import Cursor
+from lightning_distpart.runtime.workers import Job, Pool
 
 
 class FeedSchedule(Schedule):

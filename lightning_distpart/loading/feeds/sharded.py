@@ -7,13 +7,13 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from lightning_distpart.errors import PartitionWarning, RankMismatchError
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.base import LazyLocation, Services, Setting, Step
 from lightning_distpart.loading.feeds.dealing import Deal, Dealer, Hand
 from lightning_distpart.loading.feeds.lanes import Headway
 from lightning_distpart.loading.feeds.lap import Batch, Lap
 from lightning_distpart.loading.feeds.whole import EMPTY_REMEDY
 from lightning_distpart.order.shards import Piece, cut_shards
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.sources.stream import Stream
 
 

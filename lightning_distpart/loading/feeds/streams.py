@@ -3,15 +3,15 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.feeds.base import Feed, Services, Setting
 from lightning_distpart.loading.feeds.dealing import Dealer
-from lightning_distpart.loading.feeds.pool import Job
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.feeds.sharded import ShardedFeed
 from lightning_distpart.loading.feeds.whole import Place, WholeFeed
-from lightning_distpart.loading.fetch import Collate, SeedSamples
-from lightning_distpart.loading.state import Cursor
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.state import Cursor
+from lightning_distpart.runtime.workers import Job
 from lightning_distpart.sources.stream import Stream
 
 

@@ -7,13 +7,13 @@ from functools import partial
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
-from lightning_distpart.audit.fingerprint import fingerprint
 from lightning_distpart.errors import RankMismatchError, ResumeError
 from lightning_distpart.loading.feeds.base import Services, Setting, Step
-from lightning_distpart.loading.feeds.pool import Call, Job, Ticket
 from lightning_distpart.loading.feeds.raw import Finisher, isolated, samples_of, skip
-from lightning_distpart.loading.state import read_count
 from lightning_distpart.order.steps import Layout, evaluation_steps, share
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.state import read_count
+from lightning_distpart.runtime.workers import Call, Job, Ticket
 from lightning_distpart.sources.libraries import is_hugging_face_stream
 from lightning_distpart.sources.stream import Stream
 

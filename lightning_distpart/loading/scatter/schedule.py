@@ -10,14 +10,14 @@ from torch.utils.data import Dataset
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.loading.feeds.base import Feed, Services
 from lightning_distpart.loading.feeds.indexed import IndexFeed, Planned, fetcher_for, saved_position
-from lightning_distpart.loading.feeds.pool import Job
 from lightning_distpart.loading.feeds.schedule import FeedSchedule
-from lightning_distpart.loading.fetch import Collate, SeedSamples
-from lightning_distpart.loading.scatter.transfer import scatter
-from lightning_distpart.loading.state import Bookmark, Cursor, OnDataChange, read_count
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.order.steps import Steps, checked_steps, share
+from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.state import Bookmark, Cursor, OnDataChange, read_count
+from lightning_distpart.runtime.workers import Job
+from lightning_distpart.sources.scatter.transfer import scatter
 from lightning_distpart.sources.scattered import Scattered
 
 

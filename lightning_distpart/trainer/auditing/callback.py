@@ -13,7 +13,7 @@ from lightning_distpart import errors
 from lightning_distpart.arguments import flag, one_of
 from lightning_distpart.audit.batches import SampleId
 from lightning_distpart.audit.report import CHECKS, AuditReport, LoaderReport, not_checked
-from lightning_distpart.loading.ranks import in_process_group
+from lightning_distpart.runtime.ranks import in_process_group
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.leakage import LeakFinder
 from lightning_distpart.trainer.auditing.run import AuditRun

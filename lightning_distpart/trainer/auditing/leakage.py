@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, count_bits, first_bits
 from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked
-from lightning_distpart.sources.wrappers import beneath_subsets, indices_beneath_subsets, subset_indices
+from lightning_distpart.runtime.datasets import beneath_subsets, indices_beneath_subsets, subset_indices
 from lightning_distpart.trainer.auditing.watch import Watch
 
 

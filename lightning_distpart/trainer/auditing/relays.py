@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.report import PASSED, LoaderReport, Verdict, not_checked
-from lightning_distpart.loading.agreement import Team
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.watch import Options, Watch
 

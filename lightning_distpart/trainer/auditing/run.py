@@ -11,8 +11,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.overlap import Shard
 from lightning_distpart.audit.report import LoaderReport, Verdict, not_checked
-from lightning_distpart.loading.agreement import Team
 from lightning_distpart.loading.inspection import length_of
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.leakage import LeakFinder, Selection
 from lightning_distpart.trainer.auditing.relays import Conclude, EvaluationRelay, TrainingRelay

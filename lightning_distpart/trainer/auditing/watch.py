@@ -16,18 +16,16 @@ from lightning_distpart.audit.batches import SampleId
 from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, Sketch, count_bits, first_bits
 from lightning_distpart.audit.observations import COMPARABLE, Consumed, Crossing, Opening, Probes
 from lightning_distpart.audit.overlap import Shard, check_overlap
+from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.audit.report import LoaderReport, RankCounts, Verdict
+from lightning_distpart.audit.sampling import describe, indexed_tasks, reported_dropped, wanted_tasks
 from lightning_distpart.audit.tally import Tally, cross
-from lightning_distpart.audit.tasks import Wanted, check_same_task, count_tasks
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
-from lightning_distpart.loading.feeds.schedule import FeedSchedule
-from lightning_distpart.loading.inspection import describe, is_map_style
+from lightning_distpart.audit.tap import TappedLoader
+from lightning_distpart.audit.tasks import check_same_task, count_tasks
+from lightning_distpart.loading.inspection import is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader, Pass
-from lightning_distpart.loading.probes import probe_loader
-from lightning_distpart.loading.tap import TappedLoader
-from lightning_distpart.sources.base import MapSource
-from lightning_distpart.sources.wrappers import indices_beneath_subsets
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.datasets import indices_beneath_subsets
 from lightning_distpart.trainer import internals
 
 _NEED_PROBES = {"agreement", "determinism", "reseeding", "leakage"}
@@ -48,7 +46,7 @@ class Watch:
         self.name, self.loader, self._trainer, self._options, self._training = name, loader, trainer, options, training
         self.team = Team(trainer.world_size)
         self.sampling, self.chosen = describe(loader, internals.sampler_inside_wrapper)
-        tasks = _indexed_tasks(getattr(loader, "sampler", None))
+        tasks = indexed_tasks(loader)
         if tasks and not options.skip >= _NEED_PROBES:
             probes = probe_loader(loader, keyed=True, tasks=tasks)
         elif not is_map_style(loader) or not self.sampling.size:
@@ -105,15 +103,15 @@ class Watch:
         shards = self.shards = [Shard(self.openings[rank], consumed[rank]) for rank in self._leaders]
         crossing = self._cross(tally, shards, final=final)
         dropped = pass_checks.count_dropped(shards, self.identification, crossing)
-        if isinstance(schedule := getattr(self.loader, "sampler", None), FeedSchedule) and consumed[0].complete:
-            dropped = schedule.ledger.dropped
+        if (reported := reported_dropped(self.loader)) is not None and consumed[0].complete:
+            dropped = reported
         checks = {
             **self.checks,
             "overlap": check_overlap(name, shards, self.identification, crossing),
             "peers": pass_checks.check_peers(name, self.openings, consumed),
             "coverage": pass_checks.check_coverage(name, shards, dropped, training=self._training),
         }
-        tasks = count_tasks(shards, _wanted_tasks(schedule))
+        tasks = count_tasks(shards, wanted_tasks(self.loader))
         if tasks:
             checks["tasks"] = check_same_task(name, shards)
         if final and not self._training:
@@ -196,18 +194,6 @@ class StandIn:
             if late:
                 self._tally.record(batch, indices)
         self._tally.passes += 1
-
-
-def _indexed_tasks(schedule: Any) -> dict[Any, Any]:
-    tasks = schedule.source.tasks if isinstance(schedule, MultiTaskSchedule) else {}
-    return {name: task.source.dataset for name, task in tasks.items() if isinstance(task.source, MapSource)}
-
-
-def _wanted_tasks(schedule: Any) -> Wanted:
-    if not isinstance(schedule, MultiTaskSchedule):
-        return {}
-    shares = [None] * len(schedule.parts) if schedule.shares is None else schedule.shares.tolist()
-    return {part.task: (share, part.source._known_size()) for part, share in zip(schedule.parts, shares, strict=True)}
 
 
 def _alone(consumed: Consumed) -> Crossing:

@@ -6,9 +6,9 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_distpart.arguments import whole_number
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.scatter.packing import is_dense, raw_bytes
-from lightning_distpart.loading.scatter.transfer import scatter
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.sources.scatter.packing import is_dense, raw_bytes
+from lightning_distpart.sources.scatter.transfer import scatter
 
 
 def distribute(model: torch.nn.Module | None, dataset: Any, *, src: int = 0, seed: int = 0) -> Dataset[Any]:

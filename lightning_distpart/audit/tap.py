@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_distpart.audit.batches import as_ids
+from lightning_distpart.runtime.ids import as_ids
 
 
 class TappedLoader:

@@ -18,9 +18,9 @@ from lightning_distpart import (
 )
 from tests.audit.projects import Listed, Rows, audited, verdicts
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import Counting, noisy, sharded, write_shards
-from tests.tasks.test_bucketed import LENGTHS
-from tests.tasks.test_mixing import every_kind, samples_of
+from tests.sources.multitask.test_mixing import every_kind, samples_of
+from tests.sources.test_bucketed import LENGTHS
+from tests.streams import Counting, noisy, sharded, write_shards
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 from tests.trainer.test_resume import Scheduled, assert_resumes_from_everywhere
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, Weighted, sample_seed
-from lightning_distpart.loading.seeding import position_seeds, seed_generators
+from lightning_distpart.runtime.seeding import position_seeds, seed_generators
 from tests.ranks import run_ranks
 from tests.toys import Noisy, Recorder, fit, flat, joined
 

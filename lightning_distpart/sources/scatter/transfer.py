@@ -11,14 +11,14 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 from tqdm.auto import tqdm
 
-from lightning_distpart.audit.fingerprint import fingerprint
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.fetch import plain_tensors
-from lightning_distpart.loading.scatter.packing import Packer, is_dense, unpack
 from lightning_distpart.order.keys import Ints, Order
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.datasets import beneath_subsets, subset_indices
+from lightning_distpart.runtime.fetch import plain_tensors
+from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.sources.base import indexable_length
 from lightning_distpart.sources.partition import part_positions, partition_order
-from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
+from lightning_distpart.sources.scatter.packing import Packer, is_dense, unpack
 
 _CHUNK_BYTES = 2**23
 _INDEX_BLOCK = 2**16

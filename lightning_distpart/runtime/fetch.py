@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
 
-from lightning_distpart.loading.schedule import IndexSchedule
-from lightning_distpart.loading.seeding import (
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.datasets import announce_epoch, beneath_subsets, indices_beneath_subsets
+from lightning_distpart.runtime.schedule import IndexSchedule
+from lightning_distpart.runtime.seeding import (
     generators_preserved,
     position_seeds,
     reading,
@@ -21,9 +23,7 @@ from lightning_distpart.loading.seeding import (
     seeds_from_key,
     set_key_alone,
 )
-from lightning_distpart.order.keys import derive_key
 from lightning_distpart.sources.base import WholeBatches
-from lightning_distpart.sources.wrappers import announce_epoch, beneath_subsets, indices_beneath_subsets
 
 SeedSamples = bool | Literal["auto"]
 SEEDING_CHOICES = ("auto", True, False)

@@ -21,7 +21,7 @@ from lightning_distpart import (
     Stream,
     StreamError,
 )
-from tests.streams.parts import Counting, Shuffling, SplitsByWorker, epoch_of, noisy, ranks_of
+from tests.streams import Counting, Shuffling, SplitsByWorker, epoch_of, noisy, ranks_of
 from tests.toys import flat, ids_of
 
 

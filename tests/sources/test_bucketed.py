@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lightning_distpart import Bucketed, PartitionedLoader, testing, token_weight
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import epoch_of, ranks_of
+from tests.streams import epoch_of, ranks_of
 from tests.toys import Noisy, flat, ids_of
 
 LENGTHS = np.random.default_rng(0).integers(5, 201, 2000)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from lightning_distpart.loading.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.fetch import Collate, SeedSamples
 
 
 class Job(NamedTuple):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lightning_distpart import PartitionedLoader, RankMismatchError, Rebalance, ResumeError, Stream, StreamError
 from lightning_distpart.order.shards import Piece, Ruler, deal, one_by_one
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import epoch_of, noisy, opened, ranks_of, read_shard, sharded, write_shards
+from tests.streams import epoch_of, noisy, opened, ranks_of, read_shard, sharded, write_shards
 from tests.toys import flat, joined
 
 UNEVEN = [9, 0, 14, 3, 11, 7, 1, 16, 5]

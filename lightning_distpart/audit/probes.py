@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_distpart.audit.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
 from lightning_distpart.audit.observations import Probes
-from lightning_distpart.loading.agreement import settle_before_fork
-from lightning_distpart.loading.fetch import start_worker, unchanged
-from lightning_distpart.loading.reseeding import Read, read_from_seed, reseeded_generators
+from lightning_distpart.audit.reseeding import Read, read_from_seed, reseeded_generators
 from lightning_distpart.order.keys import random_bits
-from lightning_distpart.sources.wrappers import beneath_subsets, subset_indices
+from lightning_distpart.runtime.agreement import settle_before_fork
+from lightning_distpart.runtime.datasets import beneath_subsets, subset_indices
+from lightning_distpart.runtime.fetch import start_worker, unchanged
+from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
 
 _PROBES = 16
 _MOST_OBJECTS = 2000

@@ -23,12 +23,12 @@ from lightning_distpart import (
     gather_predictions,
     partition_dataset,
 )
-from lightning_distpart.audit.fingerprint import fingerprint
-from lightning_distpart.loading.agreement import Team
-from lightning_distpart.loading.scatter import transfer
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.sources.scatter import transfer
 from tests.audit.projects import verdicts
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import noisy
+from tests.streams import noisy
 from tests.toys import Recorder, fit, flat, ids_of, joined, make_trainer
 from tests.trainer.test_resume import assert_resumes_from_everywhere, stop_after
 

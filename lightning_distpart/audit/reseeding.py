@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from lightning_distpart.loading.seeding import generators_preserved, reading, seed_generators, seeds_from_key
+from lightning_distpart.runtime.seeding import generators_preserved, reading, seed_generators, seeds_from_key
 
 Value = TypeVar("Value")
 Twister = tuple[int, ...]

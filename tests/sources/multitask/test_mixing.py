@@ -24,7 +24,7 @@ from lightning_distpart import (
     testing,
 )
 from lightning_distpart.order.blend import Blend
-from tests.streams.parts import Counting, Shuffling, noisy, ranks_of
+from tests.streams import Counting, Shuffling, noisy, ranks_of
 from tests.toys import Noisy, flat, ids_of
 
 

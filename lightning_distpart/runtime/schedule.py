@@ -11,10 +11,10 @@ from torch.utils.data import DistributedSampler
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.loading.ledger import Ledger
-from lightning_distpart.loading.ranks import Placement
-from lightning_distpart.loading.state import Bookmark, Cursor, OnDataChange
 from lightning_distpart.order.steps import Steps, checked_steps
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.ranks import Placement
+from lightning_distpart.runtime.state import Bookmark, Cursor, OnDataChange
 from lightning_distpart.sources.base import IndexedSource, Source
 
 

@@ -21,7 +21,7 @@ from lightning_distpart import (
 )
 from tests.audit.projects import verdicts
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams.parts import Counting, Shuffling, epoch_of, noisy, ranks_of, sharded, write_shards
+from tests.streams import Counting, Shuffling, epoch_of, noisy, ranks_of, sharded, write_shards
 from tests.toys import Recorder, fit, flat, joined, make_trainer
 from tests.trainer.test_resume import (
     OneCycle,

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from lightning_distpart.errors import RankMismatchError
-from lightning_distpart.loading.ranks import in_process_group
+from lightning_distpart.runtime.ranks import in_process_group
 
 Value = TypeVar("Value")
 

@@ -1,0 +1,162 @@
+"""What any loader says of its own sampling."""
+
+from collections.abc import Callable, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_distpart.audit.observations import Sampling
+from lightning_distpart.audit.tasks import Wanted
+from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
+from lightning_distpart.loading.feeds.schedule import FeedSchedule
+from lightning_distpart.loading.inspection import has_own_iterator, is_map_style, length_of, place_of
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.samplers import _StridedSampler
+from lightning_distpart.runtime.ids import as_ids
+from lightning_distpart.runtime.schedule import IndexSchedule
+from lightning_distpart.sources.base import IndexedSource, MapSource
+from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.sources.stock import runs_as
+from lightning_distpart.sources.uniform import Uniform
+
+Unwrap = Callable[[Any], Any]
+"""Returns the user's sampler from inside a framework's wrapper, or None."""
+
+
+def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
+    """Return the sampling, and the indices that its sampler chooses from, where that is known."""
+    if not isinstance(loader, DataLoader):
+        return Sampling(type(loader).__name__, length=length_of(loader), batch_size=2**31), None
+    basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
+    if isinstance(loader.sampler, FeedSchedule):
+        return _describe_fed(loader.sampler, basics["length"])
+    if not is_map_style(loader):
+        return Sampling(type(loader.dataset).__name__, batch_size=loader.batch_size, **basics), None
+    size, batches = length_of(loader.dataset), loader.batch_sampler
+    ours = isinstance(loader, PartitionedLoader)
+    plain_batches = ours or batches is None or runs_as(batches, BatchSampler)
+    sampler = loader.sampler if ours or batches is None else getattr(batches, "sampler", None)
+    if plain_batches:
+        sampling, chosen = _describe_sampler(sampler, size, unwrap)
+        drops_tail = sampling.drops_tail or bool(getattr(batches, "drop_last", False))
+    else:
+        sampling, chosen = _describe_unknown(batches, size), None
+        sampling, drops_tail = replace(sampling, place=sampling.place or place_of(sampler)), True
+    own_iterator = has_own_iterator(loader)
+    return replace(
+        sampling,
+        indexed=not own_iterator,
+        steady=sampling.steady and not own_iterator,
+        size=size,
+        drops_tail=drops_tail,
+        batch_size=None if batches is None else loader.batch_size or 2**31,
+        **basics,
+    ), chosen
+
+
+def _describe_fed(schedule: FeedSchedule, length: int | None) -> tuple[Sampling, Sized | None]:
+    """Its workers' turns are not the stream's own, and its ranks end together by themselves."""
+    source, layout = schedule.source, schedule.placement.layout()
+    sampling = Sampling(
+        type(source).__name__,
+        has_ids=schedule.has_true_ids(),
+        length=length,
+        steady=True,
+        batch_size=2**31 if schedule.sizes_its_own_batches else layout.batch_size,
+        place=(layout.rank, layout.world_size),
+        repeats=schedule.repeats(),
+        drops_tail=True,
+        mixes_samples=isinstance(schedule, MultiTaskSchedule) and schedule.source._mix == "sample",
+    )
+    if isinstance(source, MapSource):
+        size = len(source.dataset)
+        return replace(sampling, indexed=True, size=size), range(size) if isinstance(source, Bucketed) else None
+    return sampling, None
+
+
+def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
+    name, place = type(sampler).__name__, place_of(sampler)
+    if isinstance(sampler, IndexSchedule):
+        steps = sampler.steps_from(0)
+        sampling, chosen = _describe_source(sampler.source)
+        place = (steps.layout.rank, steps.layout.world_size)
+        return replace(sampling, place=place, padding=steps.repeated, drops_tail=steps.dropped > 0), chosen
+    if (inner := unwrap(sampler)) is not None:
+        sampling, chosen = _describe_sampler(inner, size, unwrap)
+        sampling = replace(sampling, wrapped=True, split_twice=(sampling.place or (0, 1))[1] > 1)
+    elif isinstance(sampler, _StridedSampler):
+        sampling, chosen = _describe_source(sampler._source)
+        sampling, inner = replace(sampling, name=name, seed=sampler.seed), range(sampler._source.num_samples)
+    elif runs_as(sampler, DistributedSampler):
+        inner = chosen = range(len(sampler.dataset))
+        sampling = Sampling(name, steady=True, repeats=False, draws=len(inner), seed=sampler.seed)
+    else:
+        return _describe_undivided(sampler, size)
+    padding = max(sampler.total_size - len(inner), 0)
+    return replace(sampling, place=place, padding=padding, drops_tail=sampler.drop_last), chosen
+
+
+def _describe_undivided(sampler: Any, size: int | None) -> tuple[Sampling, Sized | None]:
+    chosen: Any
+    listed = isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor)
+    if listed or runs_as(sampler, SubsetRandomSampler):
+        chosen = as_ids(sampler if listed else sampler.indices)
+        repeats = len(set(chosen)) < len(chosen)
+    elif runs_as(sampler, WeightedRandomSampler):
+        chosen, repeats = None, sampler.replacement
+    elif runs_as(sampler, RandomSampler) or runs_as(sampler, SequentialSampler):
+        chosen = range(len(sampler.data_source))
+        repeats = getattr(sampler, "replacement", False) or len(sampler) > len(chosen)
+    else:
+        return _describe_unknown(sampler, size), None
+    fixed = listed or isinstance(sampler, SequentialSampler)
+    return Sampling(type(sampler).__name__, steady=True, repeats=repeats, draws=len(sampler), fixed_order=fixed), chosen
+
+
+def _describe_unknown(sampler: Any, size: int | None) -> Sampling:
+    seed, with_replacement = getattr(sampler, "seed", None), getattr(sampler, "replacement", None) is True
+    return Sampling(
+        type(sampler).__name__,
+        place=place_of(sampler),
+        seed=seed if isinstance(seed, int) else None,
+        repeats=True if with_replacement else None,
+        draws=None if with_replacement else size,
+        drops_tail=True,
+    )
+
+
+def _describe_source(source: IndexedSource) -> tuple[Sampling, Sized | None]:
+    sampling = Sampling(type(source).__name__, steady=True, repeats=source._repeats, draws=source.num_samples)
+    return sampling, range(len(source.dataset)) if isinstance(source, Uniform) else None
+
+
+def indexed_tasks(loader: object) -> dict[Any, Any]:
+    """Return the map-style datasets of a mixture, by task."""
+    schedule = getattr(loader, "sampler", None)
+    tasks = schedule.source.tasks if isinstance(schedule, MultiTaskSchedule) else {}
+    return {name: task.source.dataset for name, task in tasks.items() if isinstance(task.source, MapSource)}
+
+
+def wanted_tasks(loader: object) -> Wanted:
+    schedule = getattr(loader, "sampler", None)
+    if not isinstance(schedule, MultiTaskSchedule):
+        return {}
+    shares = [None] * len(schedule.parts) if schedule.shares is None else schedule.shares.tolist()
+    return {part.task: (share, part.source._known_size()) for part, share in zip(schedule.parts, shares, strict=True)}
+
+
+def reported_dropped(loader: object) -> int | None:
+    """Return the samples that the loader says it has left out of this epoch, if it keeps that count."""
+    schedule = getattr(loader, "sampler", None)
+    return schedule.ledger.dropped if isinstance(schedule, FeedSchedule) else None

@@ -1,0 +1,22 @@
+"""Indices and sample ids as plain values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_distpart.runtime.fingerprint import fingerprint
+
+
+def as_ids(values: Any) -> list[Any]:
+    """Return plain, hashable values: a tensor is hashed by its address."""
+    plain = _plain(values)
+    return list(plain) if isinstance(plain, tuple) else [plain]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(value) if set(map(type, value)) <= {int, str} else tuple(map(_plain, value))
+    return value if isinstance(value, int | float | str | bytes) else fingerprint(value)

@@ -31,17 +31,11 @@ from lightning_distpart.errors import (
     UnevenStepsError,
 )
 from lightning_distpart.graph import Subgraph
-from lightning_distpart.loading.feeds.streams import is_dealt
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.ids import as_ids
 from lightning_distpart.runtime.seeding import generators_preserved
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import Source
-from lightning_distpart.sources.bucketed import Bucketed
-from lightning_distpart.sources.multitask import MultiTask
-from lightning_distpart.sources.scattered import Scattered
-from lightning_distpart.sources.stream import Stream
 
 __all__ = [
     "DatasetDistributedNondeterministic",
@@ -186,14 +180,23 @@ def assert_source_conforms(
     def loaders(world_size: int, workers: int = 0) -> list[PartitionedLoader]:
         options: dict[str, Any] = {"global_batch_size": global_batch_size, "world_size": world_size, "seed": seed}
         made = [
-            PartitionedLoader(_digesting(make_source()), rank=rank, num_workers=workers, collate_fn=_digests, **options)
+            PartitionedLoader(
+                as_source(make_source())._without_collate_fns(),
+                rank=rank,
+                num_workers=workers,
+                collate_fn=_digests,
+                **options,
+            )
             for rank in range(world_size)
         ]
         for loader in made:
-            loader.sampler.ledger.logged = logged
+            loader.sampler.ledger.share_lines(logged)
         return made
 
-    same_on_any_layout = _keeps_global_batches(as_source(make_source()))
+    facts = as_source(make_source())._facts()
+    if facts.own_share:
+        raise TypeError("Shards, presplit streams and Scattered need real ranks. Fit them under PartitionAudit.")
+    same_on_any_layout = facts.slices_global_batches and not facts.own_device_batch_size
     for world_size in world_sizes:
         reference = loaders(1 if same_on_any_layout else world_size)
         expected = [_global_batches(reference) for _ in range(3)]
@@ -218,24 +221,6 @@ def assert_source_conforms(
             _require(_global_batches(resumed), expected[2], f"The epoch after one resumed after step {step}")
             for batches in passes:
                 next(batches, None)
-
-
-def _keeps_global_batches(source: Source) -> bool:
-    if isinstance(source, MultiTask):
-        return all(task.batch_size is None and _keeps_global_batches(task.source) for task in source.tasks.values())
-    if isinstance(source, Scattered) or (isinstance(source, Stream) and is_dealt(source, training=True)):
-        raise TypeError("Shards, presplit streams and Scattered need real ranks. Fit them under PartitionAudit.")
-    return not isinstance(source, Bucketed)
-
-
-def _digesting(source: Any) -> Any:
-    """Have tasks leave the collating to the loader."""
-    if isinstance(source, MultiTask):
-        source = copy.copy(source)
-        source.tasks = {name: copy.copy(task) for name, task in source.tasks.items()}
-        for task in source.tasks.values():
-            task.collate_fn = None
-    return source
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
@@ -276,7 +261,7 @@ def _global_batches(ranks: list[PartitionedLoader], *, whole: bool = True) -> li
     counts = {len(shard) for shard in shards}
     if len(counts) > 1:
         raise UnevenStepsError(f"The ranks take from {min(counts)} to {max(counts)} steps.")
-    if whole and ranks[0].sampler.length() not in (None, *counts):
+    if whole and ranks[0].sampler.plan.length() not in (None, *counts):
         raise AuditError(f"The loader's length is {len(ranks[0])}, but it delivers {len(shards[0])} batches.")
     return [list(itertools.chain(*step)) for step in zip(*shards, strict=True)]
 

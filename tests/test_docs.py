@@ -15,17 +15,8 @@ from tests.toys import Noisy, Recorder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = sorted((ROOT / "lightning_distpart").rglob("*.py"))
-FLOORS = {
-    "order": 1,
-    "errors": 1,
-    "arguments": 1,
-    "display": 1,
-    "runtime": 3,
-    "sources": 3,
-    "audit": 3,
-    "loading": 3,
-    "graph": 3,
-}
+FLOORS = {"order": 1, "errors": 1, "arguments": 1, "display": 1, "runtime": 2, "sources": 3, "graph": 3}
+FLOORS |= {"loading": 4, "audit": 4, "trainer": 5, "previewing": 5}
 
 
 def code_of(page):
@@ -79,11 +70,11 @@ def test_docstring_examples():
 
 def test_imports_point_downwards():
     for path in MODULES:
-        floor = FLOORS.get(path.relative_to(ROOT).with_suffix("").parts[1], 4)
+        floor = FLOORS.get(path.relative_to(ROOT).with_suffix("").parts[1], 6)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package, _, inner = (getattr(node, "module", None) or node.names[0].name).partition(".")
-                needed = FLOORS.get(inner.split(".")[0], 4) if package == "lightning_distpart" else 0
-                assert floor >= {"torch": 2, "lightning": 4, "pytorch_lightning": 4}.get(package, needed), (
+                needed = FLOORS.get(inner.split(".")[0], 6) if package == "lightning_distpart" else 0
+                assert floor >= {"torch": 2, "lightning": 5, "pytorch_lightning": 5}.get(package, needed), (
                     f"{path}:{node.lineno}"
                 )

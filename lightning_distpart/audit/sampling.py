@@ -18,17 +18,16 @@ from torch.utils.data import (
 
 from lightning_distpart.audit.observations import Sampling
 from lightning_distpart.audit.tasks import Wanted
-from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
-from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.inspection import has_own_iterator, is_map_style, length_of, place_of
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import _StridedSampler
+from lightning_distpart.order.steps import checked_steps
+from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.ids import as_ids
-from lightning_distpart.runtime.schedule import IndexSchedule
-from lightning_distpart.sources.base import IndexedSource, MapSource
-from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.runtime.plan import Plan
+from lightning_distpart.runtime.schedule import Schedule
+from lightning_distpart.runtime.source import Source, TaskName, facts_of
 from lightning_distpart.sources.stock import runs_as
-from lightning_distpart.sources.uniform import Uniform
 
 Unwrap = Callable[[Any], Any]
 """Returns the user's sampler from inside a framework's wrapper, or None."""
@@ -39,8 +38,8 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     if not isinstance(loader, DataLoader):
         return Sampling(type(loader).__name__, length=length_of(loader), batch_size=2**31), None
     basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
-    if isinstance(loader.sampler, FeedSchedule):
-        return _describe_fed(loader.sampler, basics["length"])
+    if isinstance(loader.sampler, Schedule) and not loader.sampler.plan.random_access:
+        return _describe_feed(loader.sampler.plan, basics["length"])
     if not is_map_style(loader):
         return Sampling(type(loader.dataset).__name__, batch_size=loader.batch_size, **basics), None
     size, batches = length_of(loader.dataset), loader.batch_sampler
@@ -65,31 +64,32 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     ), chosen
 
 
-def _describe_fed(schedule: FeedSchedule, length: int | None) -> tuple[Sampling, Sized | None]:
+def _describe_feed(plan: Plan, length: int | None) -> tuple[Sampling, Sized | None]:
     """Its workers' turns are not the stream's own, and its ranks end together by themselves."""
-    source, layout = schedule.source, schedule.placement.layout()
+    facts, layout = plan.source._facts(), plan.layout()
     sampling = Sampling(
-        type(source).__name__,
-        has_ids=schedule.has_true_ids(),
+        type(plan.source).__name__,
+        has_ids=not facts.presplit,
         length=length,
         steady=True,
-        batch_size=2**31 if schedule.sizes_its_own_batches else layout.batch_size,
+        batch_size=2**31 if facts.own_batches else layout.batch_size,
         place=(layout.rank, layout.world_size),
-        repeats=schedule.repeats(),
+        repeats=plan.repeats_ids(),
         drops_tail=True,
-        mixes_samples=isinstance(schedule, MultiTaskSchedule) and schedule.source._mix == "sample",
+        mixes_samples=facts.mixes_samples,
     )
-    if isinstance(source, MapSource):
-        size = len(source.dataset)
-        return replace(sampling, indexed=True, size=size), range(size) if isinstance(source, Bucketed) else None
-    return sampling, None
+    if not facts.indexed:
+        return sampling, None
+    size = len(plan.source.dataset)
+    return replace(sampling, indexed=True, size=size), range(size) if facts.covers_dataset else None
 
 
 def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     name, place = type(sampler).__name__, place_of(sampler)
-    if isinstance(sampler, IndexSchedule):
-        steps = sampler.steps_from(0)
+    if isinstance(sampler, Schedule):
         sampling, chosen = _describe_source(sampler.source)
+        options = {"training": sampler.training, "drop_last": sampler.drop_last}
+        steps = checked_steps(sampler.plan.layout(), sampling.draws or 0, start=0, **options)
         place = (steps.layout.rank, steps.layout.world_size)
         return replace(sampling, place=place, padding=steps.repeated, drops_tail=steps.dropped > 0), chosen
     if (inner := unwrap(sampler)) is not None:
@@ -136,27 +136,27 @@ def _describe_unknown(sampler: Any, size: int | None) -> Sampling:
     )
 
 
-def _describe_source(source: IndexedSource) -> tuple[Sampling, Sized | None]:
-    sampling = Sampling(type(source).__name__, steady=True, repeats=source._repeats, draws=source.num_samples)
-    return sampling, range(len(source.dataset)) if isinstance(source, Uniform) else None
+def _describe_source(source: Source) -> tuple[Sampling, Sized | None]:
+    facts = source._facts()
+    sampling = Sampling(facts.name, steady=True, repeats=facts.repeats, draws=facts.size)
+    return sampling, range(len(source.dataset)) if facts.covers_dataset else None
 
 
-def indexed_tasks(loader: object) -> dict[Any, Any]:
+def indexed_tasks(loader: object) -> dict[TaskName, Indexable]:
     """Return the map-style datasets of a mixture, by task."""
-    schedule = getattr(loader, "sampler", None)
-    tasks = schedule.source.tasks if isinstance(schedule, MultiTaskSchedule) else {}
-    return {name: task.source.dataset for name, task in tasks.items() if isinstance(task.source, MapSource)}
+    tasks = facts.tasks if (facts := facts_of(loader)) else {}
+    return {name: source.dataset for name, source in tasks.items() if source._facts().indexed}
 
 
 def wanted_tasks(loader: object) -> Wanted:
-    schedule = getattr(loader, "sampler", None)
-    if not isinstance(schedule, MultiTaskSchedule):
+    if not isinstance(loader, PartitionedLoader):
         return {}
-    shares = [None] * len(schedule.parts) if schedule.shares is None else schedule.shares.tolist()
-    return {part.task: (share, part.source._known_size()) for part, share in zip(schedule.parts, shares, strict=True)}
+    shares = loader.sampler.plan.task_shares()
+    return {name: (shares.get(name), source._facts().size) for name, source in loader.source._facts().tasks.items()}
 
 
 def reported_dropped(loader: object) -> int | None:
     """Return the samples that the loader says it has left out of this epoch, if it keeps that count."""
-    schedule = getattr(loader, "sampler", None)
-    return schedule.ledger.dropped if isinstance(schedule, FeedSchedule) else None
+    if isinstance(loader, PartitionedLoader) and not loader.sampler.plan.random_access:
+        return loader.sampler.ledger.dropped
+    return None

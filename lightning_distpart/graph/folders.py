@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_distpart.sources.base import digest, digest_of_text
+from lightning_distpart.runtime.source import digest, digest_of_text
 
 FORMAT_VERSION = 1
 INDEX = "graph.json"

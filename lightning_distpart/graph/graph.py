@@ -22,7 +22,7 @@ from lightning_distpart.graph.arrays import (
     require_ids_below,
 )
 from lightning_distpart.order.keys import Ints
-from lightning_distpart.sources.base import digest
+from lightning_distpart.runtime.source import digest
 
 USUAL_SPLITS = ("train", "val", "test")
 _SPLIT = "splits/"

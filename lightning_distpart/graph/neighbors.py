@@ -13,8 +13,9 @@ from lightning_distpart.graph.padding import Shape, bucket_shapes, largest_shape
 from lightning_distpart.graph.sampling import NeighborSampler
 from lightning_distpart.graph.subgraph import Subgraph, subgraph_of
 from lightning_distpart.order.keys import Ints
-from lightning_distpart.sources.base import Identity, WholeBatches
-from lightning_distpart.sources.columns import Classes, as_classes
+from lightning_distpart.runtime.datasets import WholeBatches
+from lightning_distpart.runtime.source import Classes, Identity, source_repr
+from lightning_distpart.sources.columns import as_classes
 from lightning_distpart.sources.uniform import Uniform
 
 Pad = Literal["buckets", "max"] | None
@@ -50,9 +51,12 @@ class Neighbors(Uniform):
         # As a Subset of all nodes, the audit compares seeds by their ids, and finds those that leak between splits.
         super().__init__(Subset(_Nodes(self._sampler, ids, one_of("pad", pad, (None, "buckets", "max"))), ids))  # type: ignore[arg-type]
 
+    def __repr__(self) -> str:
+        return source_repr(self, repr(self._sampler.graph), f"<{self._size} nodes>", fanouts=self._sampler.fanouts)
+
     def _identity(self) -> Identity:
         draws = {"edges": self._sampler.graph._digest, "fanouts": str(self._sampler.fanouts)}
-        return {"source": "Neighbors", **self._size_facts(), **draws}
+        return {"source": "Neighbors", **self._sizes(), **draws}
 
     def _classes(self) -> Classes | None:
         labels = self._sampler.graph.labels
@@ -61,6 +65,8 @@ class Neighbors(Uniform):
 
 
 class _Nodes(WholeBatches):
+    """All the nodes of a graph. A batch of them is read as one sampled subgraph."""
+
     def __init__(self, sampler: NeighborSampler, seeds: Ints, pad: Pad) -> None:
         self._sampler, self._seeds, self._pad = sampler, seeds, pad
         self._shapes: dict[int, list[Shape]] = {}

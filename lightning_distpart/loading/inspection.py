@@ -8,7 +8,7 @@ from torch.utils.data import (
 )
 
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.sources.base import AnySource
+from lightning_distpart.runtime.source import AnySource
 from lightning_distpart.sources.stock import runs_as
 
 
@@ -19,7 +19,7 @@ def length_of(value: Any) -> int | None:
         return None
 
 
-def is_map_style(loader: Any) -> bool:
+def is_map_style(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset | AnySource)
 
 
@@ -29,7 +29,7 @@ def has_own_iterator(loader: DataLoader[Any]) -> bool:
     return not runs_as(loader, kind) or type(loader)._get_iterator is not DataLoader._get_iterator
 
 
-def place_of(sampler: Any) -> tuple[int, int] | None:
+def place_of(sampler: object) -> tuple[int, int] | None:
     rank = getattr(sampler, "rank", None)
     size = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
     return (rank, size) if isinstance(rank, int) and isinstance(size, int) else None

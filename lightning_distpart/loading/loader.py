@@ -1,52 +1,21 @@
 """One rank's DataLoader."""
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-import torch
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
-from lightning_distpart.loading.feeds.bucketed import BucketedSchedule
-from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
-from lightning_distpart.loading.feeds.schedule import FeedSchedule
-from lightning_distpart.loading.feeds.streams import StreamSchedule
-from lightning_distpart.loading.replay import SampledBatches, SampledBatchesSchedule
-from lightning_distpart.loading.scatter.schedule import ScatteredSchedule
+from lightning_distpart.loading.driver import Driver
 from lightning_distpart.order.keys import derive_key
-from lightning_distpart.runtime.agreement import settle_before_fork
-from lightning_distpart.runtime.datasets import announce_epoch
-from lightning_distpart.runtime.fetch import (
-    SEEDING_CHOICES,
-    Collate,
-    Fetcher,
-    Requests,
-    SeedSamples,
-    start_worker,
-    unchanged,
-)
+from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
+from lightning_distpart.runtime.fetch import SEEDING_CHOICES, Collate, SeedSamples
+from lightning_distpart.runtime.plan import Batch, Context
 from lightning_distpart.runtime.ranks import Placement
-from lightning_distpart.runtime.schedule import IndexSchedule, Schedule, ScheduledBatches
-from lightning_distpart.runtime.state import DATA_CHANGE_POLICIES, Bookmark, Cursor, OnDataChange
-from lightning_distpart.runtime.workers import Pool, Server
+from lightning_distpart.runtime.schedule import Schedule, ScheduledBatches
+from lightning_distpart.runtime.state import SavedState
+from lightning_distpart.runtime.workers import WORKER_OPTIONS, LoadOptions, Workers
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import IndexedSource, MapSource
-from lightning_distpart.sources.bucketed import Bucketed
-from lightning_distpart.sources.multitask import MultiTask
-from lightning_distpart.sources.scattered import Scattered
-from lightning_distpart.sources.stream import Stream
-
-WORKER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
-_SCHEDULES: dict[type, Any] = {
-    IndexedSource: IndexSchedule,
-    Stream: StreamSchedule,
-    Bucketed: BucketedSchedule,
-    MultiTask: MultiTaskSchedule,
-    SampledBatches: SampledBatchesSchedule,
-    Scattered: ScatteredSchedule,
-}
 
 
 class PartitionedLoader(DataLoader[Any]):
@@ -115,18 +84,19 @@ class PartitionedLoader(DataLoader[Any]):
         if rebuilt and isinstance(batch_sampler.sampler, Schedule):  # for predict
             schedule = batch_sampler.sampler
         else:
-            schedule = next(kind for base, kind in _SCHEDULES.items() if isinstance(self.source, base))(
-                self.source,
+            context = Context(
                 Placement(rank, world_size, batch_size, global_batch_size),
                 seed=whole_number("seed", seed),
                 training=mode == "train",
                 drop_last=flag("drop_last", drop_last),
-                frozen=rebuilt,  # for overfit_batches
                 workers=whole_number("num_workers", num_workers, minimum=0),
+                frozen=rebuilt,  # for overfit_batches
             )
+            schedule = Schedule(self.source, context)
             batch_sampler = ScheduledBatches(schedule, batch_size, drop_last)
+        self._workers, self._driver = Workers(), Driver()
         super().__init__(
-            self.source.dataset if isinstance(self.source, MapSource) else self.source,  # type: ignore[arg-type]
+            self.source.dataset if self.source._facts().indexed else self.source,  # type: ignore[arg-type]
             batch_sampler=batch_sampler,
             num_workers=num_workers,
             collate_fn=collate_fn,
@@ -140,24 +110,22 @@ class PartitionedLoader(DataLoader[Any]):
         # Lightning rebuilds a loader from its __dict__, so that holds the arguments as given; properties resolve them.
         vars(self).update(sampler=schedule, seed=seed, drop_last=drop_last and mode == "train")
         vars(self).update(rank=rank, world_size=world_size, batch_size=batch_size, global_batch_size=global_batch_size)
-        self._kept: Any = None
-        """The inner loader or pool, if it outlives a pass."""
 
     @property
     def rank(self) -> int:
-        return self.sampler.placement.layout().rank
+        return self.sampler.plan.layout().rank
 
     @property
     def world_size(self) -> int:
-        return self.sampler.placement.layout().world_size
+        return self.sampler.plan.layout().world_size
 
     @property
     def global_batch_size(self) -> int | None:
-        return None if self.sampler.sizes_its_own_batches else self.sampler.placement.layout().global_batch_size
+        return None if self.sampler.plan.own_batches else self.sampler.plan.layout().global_batch_size
 
     @property
     def batch_size(self) -> int | None:
-        return None if self.sampler.sizes_its_own_batches else self.sampler.placement.layout().batch_size
+        return None if self.sampler.plan.own_batches else self.sampler.plan.layout().batch_size
 
     @batch_size.setter
     def batch_size(self, _: int | None) -> None:
@@ -174,102 +142,52 @@ class PartitionedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out: a few plain values, the same on all ranks."""
-        return self.sampler.bookmark(self.sampler.reached).to_dict()
+        return self.sampler.saved_state(self.sampler.reached).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of ranks and workers."""
-        self.sampler.restore(self.sampler.cursor_from(Bookmark.from_dict(state_dict), self.on_data_change))
+        self.sampler.restore(self.sampler.cursor_from(SavedState.from_dict(state_dict), self.on_data_change))
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Generators, so nothing is read before the first next(): Lightning calls iter() before it restores the epoch.
-        schedule: Any = self.sampler
-        if isinstance(schedule, IndexSchedule):
-            return Pass(self._indexed_batches(schedule))
-        if schedule.is_peek is not None and schedule.is_peek():
-            return Pass(schedule.peek(self._new_pool(schedule, lambda _: None)))
-        return Pass(iter(()) if schedule.parked else self._fed_batches(schedule))
+        purpose = "run" if self.sampler.plan.random_access else self._driver.purpose()
+        if purpose == "too early":
+            return Pass(iter(()))
+        return Pass(self._peek() if purpose == "peek" else self._run())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_kept": None}
+        return {**vars(self), "_driver": Driver()}
 
-    def _indexed_batches(self, schedule: IndexSchedule) -> Iterator[Any]:
-        start = schedule.reached = schedule.start
-        steps = schedule.steps_from(start.position)
-        if schedule.training or schedule.epoch_was_set:  # or it would reset a dataset that training shares
-            announce_epoch(self.dataset, start.epoch)
-        schedule.source._require_unchanged_size()
-        schedule.report_tail(start)
-        if not steps:
-            schedule.record(start, schedule.at_end(start))
-        for count, batch in enumerate(self._fetch(schedule) if steps else (), 1):
-            schedule.record(start, Cursor(start.epoch, steps.position_after(count)))
-            yield batch
-        schedule.reached = schedule.start
+    @property
+    def _iterator(self) -> Any:
+        """Lightning ends persistent workers through this attribute of a DataLoader, and then clears it."""
+        return self._workers.iterator
 
-    def _fetch(self, schedule: IndexSchedule) -> Iterator[Any]:
-        # Lightning stops persistent workers through `_iterator`, and clears it.
-        if self._iterator is not None and self._kept is not None:
-            return iter(self._kept)
+    @_iterator.setter
+    def _iterator(self, _: object) -> None:
+        self._workers.release()
+
+    def _drive_by(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def _run(self) -> Iterator[Batch]:
         assert self.batch_sampler is not None
-        fetcher = Fetcher(self.dataset, self.collate_fn, self.seed_samples, schedule.start.epoch)
-        requests = Requests(schedule, self.batch_sampler, fetcher)
-        if not (self.num_workers or self.pin_memory):
-            return (fetcher[request] for request in requests)
-        loader = DataLoader(fetcher, sampler=requests, persistent_workers=self.persistent_workers, **self._options())
-        if self.num_workers:
-            settle_before_fork()
-        iterator = iter(loader)
-        if self.persistent_workers:
-            self._kept, self._iterator = loader, iterator
-        return iterator
+        exact_means = self._driver.exact_means
+        yield from self.sampler.run(self._options(), self._workers, self.batch_sampler, exact_means=exact_means)
 
-    def _fed_batches(self, schedule: FeedSchedule) -> Iterator[Any]:
-        # Readers that an epoch leaves mid-stream are kept, or the next epoch would have to read its way back.
-        keeps = self.persistent_workers or schedule.runs_on
-        pool, self._kept = self._kept, None
-        if pool is None or (self.num_workers and self._iterator is None):
-            pool = self._new_pool(schedule, partial(_keep_workers, weakref.ref(self)) if keeps else lambda _: None)
-        watched = iter(self.batch_sampler)  # type: ignore[arg-type]
-        for batch in schedule.run(pool, depth=self.num_workers * ((self.prefetch_factor or 0) + 1)):
-            next(watched)
-            self._kept = pool if keeps else None
-            yield batch
-            self._kept = None  # an error must not leave a broken pool behind
-        self._kept = pool if keeps else None
+    def _peek(self) -> Iterator[Batch]:
+        yield from self.sampler.peek(self._options())
 
-    def _new_pool(self, schedule: FeedSchedule, on_launch: Callable[[Any], None]) -> Pool:
-        jobs = schedule.jobs(self.collate_fn, self.seed_samples)
-        server = Server(self.source.dataset, jobs)
-        return Pool(
-            server,
-            self.num_workers,
-            partial(_launch, self._options(as_only_worker=isinstance(self.source, Stream)), on_launch),
-        )
-
-    def _options(self, *, as_only_worker: bool = False) -> dict[str, Any]:
-        """Return the arguments of the DataLoader that does the work."""
-        return {
-            "batch_size": None,
-            "collate_fn": unchanged,
-            # Without a generator of its own, a DataLoader draws its workers' seed from the model's.
-            "generator": torch.Generator().manual_seed(
-                derive_key(self.sampler.seed, "workers", *self.sampler.start[:2], self.rank)
-            ),
-            "worker_init_fn": partial(start_worker, self.worker_init_fn, as_only_one=as_only_worker),
+    def _options(self) -> LoadOptions:
+        return LoadOptions(
+            self.collate_fn,
+            self.seed_samples,
+            worker_seed=derive_key(self.sampler.seed, "workers", *self.sampler.start[:2], self.rank),
+            steps_ahead=self.num_workers * ((self.prefetch_factor or 0) + 1),
+            persistent_workers=self.persistent_workers,
+            worker_init_fn=self.worker_init_fn,
             **{name: getattr(self, name) for name in WORKER_OPTIONS},
-        }
-
-
-def _launch(options: dict[str, Any], on_launch: Callable[[Any], None], server: Server, calls: Iterable[Any]) -> Any:
-    settle_before_fork()
-    workers = iter(DataLoader(server, sampler=calls, **options))
-    on_launch(workers)
-    return workers
-
-
-def _keep_workers(owner: "weakref.ref[PartitionedLoader]", workers: Any) -> None:
-    if (loader := owner()) is not None:
-        loader._iterator = workers
+        )
 
 
 class Pass(Iterator[Any]):

@@ -9,8 +9,8 @@ from torch.utils.data import DistributedSampler
 from lightning_distpart.arguments import flag, whole_number
 from lightning_distpart.order.steps import Layout, training_steps
 from lightning_distpart.runtime.ranks import resolve_rank
-from lightning_distpart.sources.base import IndexedSource
 from lightning_distpart.sources.columns import as_weights
+from lightning_distpart.sources.indexed import IndexedSource
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
 

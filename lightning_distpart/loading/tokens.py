@@ -3,19 +3,18 @@
 import math
 from collections.abc import Callable
 from numbers import Real
-from types import SimpleNamespace
 
 import torch
 
 from lightning_distpart.runtime.agreement import Team
 
-
-def _exchange(work: Callable[[], tuple[float, float]]) -> tuple[float, list[float]]:
-    return Team.everyone().exchange(work)
+_sync_checks: list[Callable[[], None]] = []
 
 
-token_sync = SimpleNamespace(exchange=_exchange)
-"""An object, so that a Trainer's guard against syncs in uneven steps can wrap it."""
+def check_before_syncing(check: Callable[[], None]) -> Callable[[], None]:
+    """Have `token_weight` call ``check`` before its collective. Return the function that undoes this."""
+    _sync_checks.append(check)
+    return lambda: _sync_checks.remove(check)
 
 
 def token_weight(num_tokens: int | float | torch.Tensor) -> float:
@@ -34,6 +33,8 @@ def token_weight(num_tokens: int | float | torch.Tensor) -> float:
             raise ValueError(f"num_tokens must be one count of 0 or more, such as mask.sum(), not {num_tokens!r}.")
         return float(tokens), float(tokens)
 
-    mine, counts = token_sync.exchange(count)
+    for check in _sync_checks:
+        check()
+    mine, counts = Team.everyone().exchange(count)
     total = math.fsum(counts)
     return mine * len(counts) / total if total else 1.0

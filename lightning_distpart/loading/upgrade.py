@@ -14,13 +14,14 @@ from torch.utils.data import (
 )
 
 from lightning_distpart.loading.inspection import has_own_iterator, length_of, place_of
-from lightning_distpart.loading.loader import WORKER_OPTIONS, PartitionedLoader
-from lightning_distpart.loading.replay import Sampled, SampledBatches
+from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
 from lightning_distpart.runtime.fetch import Collate
-from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.source import AnySource, Identity, Source
+from lightning_distpart.runtime.state import Cursor
+from lightning_distpart.runtime.workers import WORKER_OPTIONS
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import AnySource, Source
+from lightning_distpart.sources.samplers import Sampled, SampledBatches, SamplerWeights
 from lightning_distpart.sources.stock import runs_as, source_of_sampler
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
@@ -32,10 +33,12 @@ _KEPT = (*WORKER_OPTIONS, "persistent_workers", "worker_init_fn")
 def sampler_of(loader: DataLoader[Any]) -> Any:
     """Return what chooses the loader's order: its sampler, or a batch sampler of the user's own."""
     batches: Any = loader.batch_sampler
-    return loader.sampler if batches is None else batches.sampler if runs_as(batches, BatchSampler) else batches
+    if batches is None:
+        return loader.sampler
+    return batches.sampler if runs_as(batches, BatchSampler) else batches
 
 
-def why_not_upgraded(loader: Any, world_size: int, *, training: bool) -> str | None:
+def why_not_upgraded(loader: object, world_size: int, *, training: bool) -> str | None:
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is not a DataLoader"
     if has_own_iterator(loader) or type(loader).__len__ is not DataLoader.__len__:
@@ -62,7 +65,7 @@ def upgraded(
 ) -> PartitionedLoader:
     """``options`` are `PartitionedLoader`'s, with the seed among them."""
     batches: Any = loader.batch_sampler
-    ours = PartitionedLoader(
+    return PartitionedLoader(
         _source(loader, training, presplit, options["seed"], epoch if training else 0),
         mode="train" if training else "eval",
         batch_size=batches.batch_size if runs_as(batches, BatchSampler) else 1,
@@ -71,35 +74,14 @@ def upgraded(
         **{name: getattr(loader, name) for name in _KEPT},
         **options,
     )
-    if training and isinstance(ours.source, Weighted) and ours.source is not loader.dataset:
-        vars(ours)["_weighted_sampler"] = sampler_of(loader)
-    return ours
 
 
-def follows_a_sampler(loader: PartitionedLoader) -> bool:
-    return isinstance(loader.source, Sampled | SampledBatches) or "_weighted_sampler" in vars(loader)
-
-
-def follow_sampler(loader: PartitionedLoader) -> None:
-    """Have the next pass draw from the user's sampler as it is now."""
-    if isinstance(loader.source, Sampled | SampledBatches):
-        loader.source.replay.forget()
-    elif (source := source_of_sampler(loader.dataset, vars(loader)["_weighted_sampler"])) is not None:
-        if source._known_size() != loader.source._known_size():
-            raise ValueError("The sampler's num_samples has changed. Set reload_dataloaders_every_n_epochs=1.")
-        loader.source = loader.sampler.source = source
-
-
-def draws_of(loader: PartitionedLoader, epoch: int) -> dict[str, Any]:
+def draws_of(loader: PartitionedLoader, epoch: int) -> Identity:
     """Return what fixes the loader's order in an epoch, for comparing ranks."""
-    source, schedule = loader.source, loader.sampler
-    if not isinstance(source, Sampled | SampledBatches):
-        return dict(source._agreement())
-    draws = source.replay(schedule.seed, epoch if schedule.training and not schedule.frozen else 0)
-    return {f"the digest of {source.replay.name}'s indices": fingerprint(draws).hex()}
+    return loader.source._draws(loader.sampler.seed, loader.sampler.plan.first_pass(Cursor(epoch, 0)))
 
 
-def is_unbatched(loader: Any) -> bool:
+def is_unbatched(loader: object) -> bool:
     return getattr(getattr(loader, "collate_fn", None), "func", None) is _unbatched
 
 
@@ -113,10 +95,15 @@ def _source(loader: DataLoader[Any], training: bool, presplit: bool, seed: int, 
     if sampler is loader.batch_sampler:
         return SampledBatches(dataset, sampler, seed, epoch)
     source = None if isinstance(sampler, SubsetRandomSampler) else source_of_sampler(dataset, sampler)
-    # In evaluation, a sampler that shuffles or repeats is followed draw by draw.
-    if source is None or (not training and (source._why_not_for_evaluation() or isinstance(sampler, RandomSampler))):
-        return source if source is not None and place_of(sampler) else Sampled(dataset, sampler)
-    if training and isinstance(sampler, DistributedSampler) and sampler.drop_last and isinstance(source, Uniform):
+    if source is None:
+        return Sampled(dataset, sampler)
+    if not training:
+        # A sampler that shuffles or repeats is followed draw by draw, unless it splits by rank.
+        draws_at_random = source._facts().not_for_evaluation or isinstance(sampler, RandomSampler)
+        return Sampled(dataset, sampler) if draws_at_random and not place_of(sampler) else source
+    if isinstance(source, Weighted):
+        return SamplerWeights(sampler, source)
+    if isinstance(sampler, DistributedSampler) and sampler.drop_last:
         return Uniform(source.dataset, shuffle=sampler.shuffle, num_samples=sampler.total_size)
     return source
 

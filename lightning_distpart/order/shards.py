@@ -1,4 +1,4 @@
-"""Dealing shards to readers. What is left of a pass is a list of pieces, so it can be dealt again on any layout."""
+"""Assigning shards to readers. What is left of a pass is a list of pieces, which any layout can share out again."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -59,9 +59,9 @@ def cut_shards(queue: Queue, start: int, stop: int | None = None) -> Queue:
     return cut
 
 
-def deal(queue: Queue, world_size: int, lanes: int) -> list[list[Queue]]:
-    """Deal shards of unknown sizes to each rank's readers. Too few to go round are shared by sample."""
-    readers, count = world_size * lanes, count_shards(queue)
+def assign(queue: Queue, world_size: int, workers: int) -> list[list[Queue]]:
+    """Assign shards of unknown sizes to each rank's readers. Too few to go round are shared by sample."""
+    readers, count = world_size * workers, count_shards(queue)
     if 0 < count < readers and all(piece.is_whole for piece in queue):
         queues = _equal_fractions(list(one_by_one(queue)), readers)
     else:
@@ -69,7 +69,7 @@ def deal(queue: Queue, world_size: int, lanes: int) -> list[list[Queue]]:
             queue = [part for piece in one_by_one(queue) for part in piece.split(-(-readers // count))]
             count = len(queue)
         queues = [cut_shards(queue, count * r // readers, count * (r + 1) // readers) for r in range(readers)]
-    return [queues[rank * lanes : (rank + 1) * lanes] for rank in range(world_size)]
+    return [queues[rank * workers : (rank + 1) * workers] for rank in range(world_size)]
 
 
 def _equal_fractions(shards: Queue, readers: int) -> list[Queue]:
@@ -84,7 +84,7 @@ def _equal_fractions(shards: Queue, readers: int) -> list[Queue]:
     return queues
 
 
-class Ruler:
+class SizedShards:
     """Measures and cuts pieces when the shards' sizes are known."""
 
     def __init__(self, sizes: Ints) -> None:
@@ -93,7 +93,7 @@ class Ruler:
     def count(self, queue: Queue) -> int:
         return sum(stop - start for start, stop in map(self._span, queue))
 
-    def deal(self, queue: Queue, quotas: Sequence[int]) -> list[Queue]:
+    def assign(self, queue: Queue, quotas: Sequence[int]) -> list[Queue]:
         """Cut the queue into runs of so many samples. The last run takes what is over."""
         spans = [self._span(piece) for piece in queue]
         ends = np.cumsum([0, *(stop - start for start, stop in spans)])

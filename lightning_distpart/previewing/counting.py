@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from lightning_distpart.order.keys import Ints
-from lightning_distpart.previewing.rehearsal import Step
-from lightning_distpart.sources.base import MapSource, Source
-from lightning_distpart.sources.bucketed import Bucketed
-from lightning_distpart.sources.columns import Classes, as_classes, as_counts
-from lightning_distpart.sources.multitask import MultiTask, sources_in
+from lightning_distpart.previewing.simulation import GlobalBatch
+from lightning_distpart.runtime.source import Classes, Source, TaskName
+from lightning_distpart.sources.columns import as_classes, as_counts
 from lightning_distpart.sources.rebalance import plain_label
-from lightning_distpart.sources.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -26,26 +23,24 @@ class Traits:
 
     @classmethod
     def of(cls, source: Source, labels: Any, lengths: Any) -> "Traits":
-        if isinstance(source, MultiTask) and not (labels is None and lengths is None):
-            raise ValueError("A MultiTask's shares are its tasks'. For labels or lengths, preview one task alone.")
-        if isinstance(source, Stream):
+        facts = source._facts()
+        if facts.tasks:
+            if not (labels is None and lengths is None):
+                raise ValueError("A MultiTask's shares are its tasks'. For labels or lengths, preview one task alone.")
+            return cls(None, None)
+        if (size := facts.dataset_size) is None:
             if not all(given is None or callable(given) for given in (labels, lengths)):
                 raise TypeError("For a stream, labels and lengths must be functions of a raw sample, such as len.")
-            own_labels = None if source._rebalance is None else source._rebalance._label
-            return cls(labels or own_labels, lengths)
-        if isinstance(source, MultiTask):
-            return cls(None, None)
-        own_lengths = source._lengths if isinstance(source, Bucketed) else None
-        size = source._size  # type: ignore[attr-defined]
+            return cls(labels or facts.label, lengths)
         return cls(
             source._classes() if labels is None else as_classes(labels, size),
-            own_lengths if lengths is None else as_counts("lengths", lengths, size, each="sample"),
+            facts.lengths if lengths is None else as_counts("lengths", lengths, size, each="sample"),
         )
 
 
 def shares_in_the_data(source: Source, traits: Traits) -> dict[Any, float]:
-    if isinstance(source, MultiTask):
-        sizes = {name: _size_of(task.source) for name, task in source.tasks.items()}
+    if tasks := source._facts().tasks:
+        sizes = {name: task._facts().dataset_size or task._facts().size for name, task in tasks.items()}
         return as_fractions(sizes) if all(sizes.values()) else {}
     if not isinstance(traits.classes, tuple):
         return {}
@@ -61,38 +56,28 @@ def _by_kind(label: Any) -> tuple[bool, Any]:
     return (False, label) if isinstance(label, int | float) else (True, str(label))
 
 
-def _size_of(source: Source) -> int | None:
-    return source._size if isinstance(source, MapSource) else source._known_size()
-
-
 class Counts:
     """One epoch's distinct samples, shares and padding."""
 
     def __init__(self, source: Source, traits: Traits) -> None:
-        self._source, self._traits = source, traits
-        self._turns = Counter[Any](dict.fromkeys(source.tasks, 0) if isinstance(source, MultiTask) else {})
+        self._facts, self._traits = source._facts(), traits
+        self._tasks = {name: task._facts() for name, task in self._facts.tasks.items()}
+        self._turns = Counter[Any](dict.fromkeys(self._tasks, 0))
         self._drawn: dict[Any, list[Ints]] = {}
         self._real_tokens = self._padded_tokens = 0
 
     def add_indices(self, indices: Ints, sizes: Ints, task: Any = None) -> None:
         """Count batches of these sizes, one after another."""
         self._drawn.setdefault(task, []).append(indices)
-        source = self._source.tasks[task].source if isinstance(self._source, MultiTask) else self._source
-        lengths = source._lengths if task is not None and isinstance(source, Bucketed) else self._traits.lengths
+        lengths = self._traits.lengths if task is None else self._tasks[task].lengths
         if isinstance(lengths, np.ndarray):
             self._add_lengths(lengths[indices], sizes)
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: GlobalBatch) -> None:
         samples, sizes = step.samples, np.array(step.sizes)
-        if isinstance(self._source, MultiTask):
-            by_task = {} if (mixed := isinstance(step.task, list)) else {step.task: samples}
-            for task, sample in zip(step.task if mixed else (), samples, strict=False):
-                by_task.setdefault(task, []).append(sample)
-            for task, drawn in by_task.items():
-                self._turns[task] += len(drawn) if mixed else 1
-                if isinstance(self._source.tasks[task].source, MapSource):
-                    self.add_indices(np.array(drawn), sizes, task)
-        elif not isinstance(self._source, Stream):
+        if self._tasks:
+            self._add_tasks(step, sizes)
+        elif not self._facts.streamed:
             self.add_indices(np.array(samples), sizes)
         else:
             if callable(label_of := self._traits.classes):
@@ -102,14 +87,14 @@ class Counts:
 
     def unique(self) -> int | None:
         """A stream's samples have no names to tell repeats by."""
-        if any(isinstance(leaf, Stream) for leaf in sources_in(self._source)):
+        if self._facts.streamed:
             return None
         sorted_draws = (np.sort(np.concatenate(blocks)) for blocks in self._drawn.values())
         return sum(1 + int(np.count_nonzero(np.diff(draws))) for draws in sorted_draws)
 
     def shares(self) -> dict[Any, float]:
         if not isinstance(self._traits.classes, tuple):
-            by_name = self._turns if isinstance(self._source, MultiTask) else sorted(self._turns, key=_by_kind)
+            by_name = self._turns if self._tasks else sorted(self._turns, key=_by_kind)
             return as_fractions({name: self._turns[name] for name in by_name})
         names, codes = self._traits.classes
         drawn = np.bincount(codes[np.concatenate(self._drawn[None])], minlength=len(names))
@@ -117,6 +102,18 @@ class Counts:
 
     def padding(self) -> float | None:
         return 1 - self._real_tokens / self._padded_tokens if self._padded_tokens else None
+
+    def _add_tasks(self, step: GlobalBatch, sizes: Ints) -> None:
+        by_task: dict[TaskName, list[Any]] = {}
+        if self._facts.mixes_samples:
+            for task, sample in zip(step.task, step.samples, strict=True):
+                by_task.setdefault(task, []).append(sample)
+        else:
+            by_task[step.task] = step.samples
+        for task, drawn in by_task.items():
+            self._turns[task] += len(drawn) if self._facts.mixes_samples else 1
+            if self._tasks[task].indexed:
+                self.add_indices(np.array(drawn), sizes, task)
 
     def _add_lengths(self, lengths: Ints, sizes: Ints) -> None:
         self._real_tokens += int(lengths.sum())

@@ -15,14 +15,11 @@ from lightning_distpart.display import (
     panels,
     stack,
 )
+from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.previewing.counting import Traits, shares_in_the_data
-from lightning_distpart.previewing.rehearsal import Cluster, sized
-from lightning_distpart.previewing.runs import EpochPreview, FedRun, IndexedRun
+from lightning_distpart.previewing.runs import EpochPreview, RandomAccessRun, SimulatedRun
+from lightning_distpart.previewing.simulation import Cluster
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import IndexedSource
-from lightning_distpart.sources.multitask import MultiTask, sources_in
-from lightning_distpart.sources.scattered import Scattered
-from lightning_distpart.sources.stream import Stream
 
 _MOST_EPOCHS = 6
 
@@ -45,7 +42,7 @@ def preview(
 
     Args:
         seed: The run's, which in a DataModule defaults to the one given to ``seed_everything``.
-        num_workers: The run's. Only the deal of shards depends on it.
+        num_workers: The run's. Only the assignment of shards depends on it.
         labels, lengths: For class shares and padding waste: a value for each sample, or for a stream a function of a
             raw sample. A source that has its own needs none.
         max_samples: The most draws of an epoch to go through.
@@ -55,15 +52,17 @@ def preview(
     (244140, 2560, 8)
     """
     source = as_source(source)
-    if any(isinstance(leaf, Stream) and leaf._presplit for leaf in sources_in(source)):
+    if source._facts().presplit:
         raise ValueError("A presplit stream takes its share from the real rank, so it cannot be previewed. Audit it.")
     epochs, max_samples = whole_number("epochs", epochs, minimum=1), whole_number("max_samples", max_samples, minimum=1)
     world_size = whole_number("world_size", world_size, minimum=1)
-    cluster = Cluster(world_size, batch_size, global_batch_size, seed, drop_last, num_workers)
-    cluster.schedule(source, 0)  # refuses what the run would refuse
-    source = sized(source) if isinstance(source, Scattered) else source
-    run = IndexedRun(source, cluster) if isinstance(source, IndexedSource) else FedRun(source, cluster)
-    traits, group = Traits.of(source, labels, lengths), "task" if isinstance(source, MultiTask) else "class"
+    sizes: dict[str, Any] = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+    # A real loader refuses what the run would refuse.
+    plan = PartitionedLoader(
+        source, rank=0, world_size=world_size, seed=seed, drop_last=drop_last, num_workers=num_workers, **sizes
+    ).sampler.plan
+    run = RandomAccessRun(plan) if plan.random_access else SimulatedRun(source, Cluster(plan.context, world_size))
+    traits, group = Traits.of(run.source, labels, lengths), "task" if source._facts().tasks else "class"
     return Preview(run, list(run.epochs(epochs, traits, max_samples)), group, shares_in_the_data(source, traits))
 
 
@@ -71,7 +70,7 @@ class Preview(Tabular):
     """Prints as a table, renders in a notebook and plots. ``epochs`` holds the numbers."""
 
     def __init__(
-        self, run: IndexedRun | FedRun, epochs: list[EpochPreview], group: str, in_the_data: dict[Any, float]
+        self, run: RandomAccessRun | SimulatedRun, epochs: list[EpochPreview], group: str, in_the_data: dict[Any, float]
     ) -> None:
         self.epochs = epochs
         self._run, self._group, self._in_the_data = run, group, in_the_data
@@ -103,7 +102,9 @@ class Preview(Tabular):
         stack(axes[1], "Samples over all ranks", "epoch", layers)
         if names:
             before = {"in the data": [self._in_the_data[name] for name in names]} if self._in_the_data else {}
-            title = f"Share of each {self._group}" + f" ({len(names)} of {len(drawn)})" * (len(names) < len(drawn))
+            title = f"Share of each {self._group}"
+            if len(names) < len(drawn):
+                title += f" ({len(names)} of {len(drawn)})"
             label = "drawn" if len(epochs) == 1 else f"drawn, mean of {len(epochs)} epochs"
             compare_shares(axes[2], title, names, {**before, label: [drawn[name] for name in names]})
         if padded:
@@ -147,4 +148,6 @@ def _row(epoch: EpochPreview) -> Sequence[str]:
 
 
 def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
+    if share is None:
+        return "-"
+    return f"{100 * share:.2g}%" if 0 < share < 0.001 else f"{share:.1%}"

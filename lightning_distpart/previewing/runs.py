@@ -10,12 +10,9 @@ import numpy as np
 
 from lightning_distpart.order.steps import training_steps
 from lightning_distpart.previewing.counting import Counts, Traits
-from lightning_distpart.previewing.rehearsal import Cluster, Rehearsal, Step
-from lightning_distpart.sources.base import IndexedSource, Source
-from lightning_distpart.sources.bucketed import Bucketed
-from lightning_distpart.sources.multitask import MultiTask, sources_in
-from lightning_distpart.sources.stream import Stream
-from lightning_distpart.sources.uniform import Uniform
+from lightning_distpart.previewing.simulation import Cluster, GlobalBatch, Simulation
+from lightning_distpart.runtime.plan import Plan
+from lightning_distpart.runtime.source import Source
 
 _BLOCK = 2**15
 
@@ -42,22 +39,23 @@ class EpochPreview:
         return sum(self.samples_by_rank)
 
 
-class IndexedRun:
+class RandomAccessRun:
     """Any step is worked out by itself."""
 
-    def __init__(self, source: IndexedSource, cluster: Cluster) -> None:
-        self._source, self._seed, layout = source, cluster.seed, cluster.schedule(source, 0).placement.layout()
+    def __init__(self, plan: Plan) -> None:
+        self.source, self._plan, layout = plan.source, plan, plan.layout()
         self._ranks = [
-            training_steps(replace(layout, rank=rank), source.num_samples, drop_last=cluster.drop_last)
-            for rank in range(cluster.world_size)
+            training_steps(replace(layout, rank=rank), self.source._facts().size or 0, drop_last=plan.context.drop_last)
+            for rank in range(layout.world_size)
         ]
         self.notes = list(filter(None, [self._ranks[0].tail_line()]))
         self.cut: str | None = None
         """What ``max_samples`` has cut short."""
 
     def epochs(self, count: int, traits: Traits, max_samples: int) -> Iterator[EpochPreview]:
-        source, steps, by_rank = self._source, self._ranks[0], [rank.num_samples for rank in self._ranks]
-        by_rule = isinstance(source, Uniform)
+        source, steps, by_rank = self.source, self._ranks[0], [rank.num_samples for rank in self._ranks]
+        facts = source._facts()
+        by_rule = facts.covers_dataset  # then the distinct samples need not be counted
         counted = not by_rule or traits.classes is not None or traits.lengths is not None
         most_steps = max(max_samples // steps.layout.global_batch_size, 1)
         if cut := counted and most_steps < len(steps):
@@ -66,24 +64,26 @@ class IndexedRun:
             counts = Counts(source, traits)
             if counted:
                 self._count(epoch, most_steps, counts)
-            unique = min(source._size, steps.size - steps.dropped) if by_rule else None if cut else counts.unique()
+            unique = None if cut or by_rule else counts.unique()
+            if by_rule:
+                unique = min(facts.dataset_size or 0, steps.size - steps.dropped)
             repeated = None if unique is None else sum(by_rank) - unique
             yield EpochPreview(
                 epoch, len(steps), by_rank, unique, repeated, steps.dropped, counts.shares(), counts.padding()
             )
 
-    def step(self, step: int, epoch: int | None) -> Step:
+    def step(self, step: int, epoch: int | None) -> GlobalBatch:
         length = len(self._ranks[0])
         if epoch is None:
             epoch, step = divmod(step, length)
         elif step >= length:
             raise _no_such_step(step, epoch, length)
         runs = [rank.positions(step) for rank in self._ranks]
-        indices = self._source._order(self._seed, epoch)(np.fromiter(itertools.chain(*runs), np.int64))
-        return Step(self._source._names_of(indices.tolist()), list(map(len, runs)))
+        indices = self._plan.order(epoch)(np.fromiter(itertools.chain(*runs), np.int64))
+        return GlobalBatch(self.source._names_of(indices.tolist()), list(map(len, runs)))
 
     def _count(self, epoch: int, most_steps: int, counts: Counts) -> None:
-        steps, order = self._ranks[0], self._source._order(self._seed, epoch)
+        steps, order = self._ranks[0], self._plan.order(epoch)
         size, stop = steps.layout.batch_size, min(steps.full, most_steps) * steps.layout.global_batch_size
         for start in range(0, stop, block := max(_BLOCK // size, 1) * size):
             positions = np.arange(start, min(start + block, stop))
@@ -93,44 +93,46 @@ class IndexedRun:
             counts.add_indices(order(np.fromiter(itertools.chain(*runs), np.int64)), np.array(list(map(len, runs))))
 
 
-class FedRun:
+class SimulatedRun:
     """A step is reached by going through those before it."""
 
     def __init__(self, source: Source, cluster: Cluster) -> None:
-        self._source, self._cluster = source, cluster
+        self.source, self._with_data, self._cluster = source._without_data(), source, cluster
+        self._facts = self.source._facts()
         self.notes: list[str] = []
         self.cut: str | None = None
 
     def epochs(self, count: int, traits: Traits, max_samples: int) -> Iterator[EpochPreview]:
-        rehearsal, cut = Rehearsal(self._source, self._cluster), False
+        simulation, cut = Simulation(self.source, self._cluster), False
         for epoch in range(count):
-            counts, by_rank, steps = Counts(self._source, traits), np.zeros(self._cluster.world_size, np.int64), 0
-            with closing(rehearsal.epoch()) as coming:  # type: ignore[type-var]
+            counts, by_rank, steps = Counts(self.source, traits), np.zeros(self._cluster.world_size, np.int64), 0
+            with closing(simulation.epoch()) as coming:  # type: ignore[type-var]
                 for step in coming:
                     if cut := by_rank.sum() >= max_samples:
                         break
                     counts.add_step(step)
                     by_rank += step.sizes
                     steps += 1
-            unique, samples, ledger = counts.unique(), int(by_rank.sum()), rehearsal.ledger
-            if self._only_the_ending_repeats():
+            unique, samples, ledger = counts.unique(), int(by_rank.sum()), simulation.ledger
+            if self._facts.streamed and not (self._facts.tasks or self._facts.repeats):  # only its ending repeats
                 unique = samples - ledger.repeated
             repeated = None if unique is None else samples - unique
-            dropped = None if cut else self._dropped(rehearsal, epoch, samples, max_samples)
+            dropped = None if cut else self._dropped(simulation, epoch, samples, max_samples)
             yield EpochPreview(
                 epoch, steps, by_rank.tolist(), unique, repeated, dropped, counts.shares(), counts.padding()
             )
             if cut:
-                rest = f"of the {rehearsal.length:,} steps" if rehearsal.length else "steps"
+                rest = f"of the {length:,} steps" if (length := simulation.plan.length()) else "steps"
                 self.cut = f"The preview stops after {steps:,} {rest} of epoch {epoch}. Raise max_samples."
                 break
-        self.notes += sorted(rehearsal.ledger.logged)
+        self.notes += sorted(simulation.ledger.logged)
 
-    def step(self, step: int, epoch: int | None) -> Step:
-        rehearsal, behind = Rehearsal(self._source, self._cluster), 0
-        for current in itertools.count(rehearsal.skip_to(epoch or 0)):
-            behind *= epoch is None
-            with closing(rehearsal.epoch()) as coming:  # type: ignore[type-var]
+    def step(self, step: int, epoch: int | None) -> GlobalBatch:
+        simulation, behind = Simulation(self.source, self._cluster), 0
+        for current in itertools.count(simulation.skip_to(epoch or 0)):
+            if epoch is not None:
+                behind = 0
+            with closing(simulation.epoch()) as coming:  # type: ignore[type-var]
                 for found in coming:
                     if behind == step and epoch in (None, current):
                         return self._named(found)
@@ -139,31 +141,21 @@ class FedRun:
                 break
         raise _no_such_step(step, current, behind)
 
-    def _dropped(self, rehearsal: Rehearsal, epoch: int, samples: int, max_samples: int) -> int | None:
-        source, dropped = self._source, rehearsal.ledger.dropped
-        if isinstance(source, Bucketed):
-            return dropped + source._skipped
-        if not (dropped and any(map(_stops_with_shards_unread, sources_in(source)))):
-            return dropped
-        if not isinstance(source, Stream) or source._steps_per_epoch is not None:
-            return None
-        size = rehearsal.size_of_pass(epoch, max_samples)
+    def _dropped(self, simulation: Simulation, epoch: int, samples: int, max_samples: int) -> int | None:
+        facts, dropped = self._facts, simulation.ledger.dropped
+        leaves = [task._facts() for task in facts.tasks.values()] or [facts]
+        if not (dropped and any(leaf.own_share and leaf.size is None for leaf in leaves)):
+            return dropped + facts.skipped
+        # Shards of unknown sizes were left unread, so the ledger knows only a part of the loss.
+        size = None if simulation.plan.runs_on else simulation.plan.count_pass(epoch, max_samples)
         return None if size is None else size - samples
 
-    def _named(self, step: Step) -> Step:
-        if not isinstance(source := self._source, MultiTask):
+    def _named(self, step: GlobalBatch) -> GlobalBatch:
+        if not (sources := self._with_data._facts().tasks):
             return step
         tasks = step.task if isinstance(step.task, list) else itertools.repeat(step.task)
         pairs = zip(tasks, step.samples, strict=False)
-        return Step([(task, *source.tasks[task].source._names_of([one])) for task, one in pairs], step.sizes)
-
-    def _only_the_ending_repeats(self) -> bool:
-        source = self._source
-        return isinstance(source, Stream) and source._rebalance is None and source._steps_per_epoch is None
-
-
-def _stops_with_shards_unread(source: Source) -> bool:
-    return isinstance(source, Stream) and source._shards is not None and source._sizes is None
+        return GlobalBatch([(task, *sources[task]._names_of([one])) for task, one in pairs], step.sizes)
 
 
 def _no_such_step(step: int, epoch: int, length: int) -> ValueError:

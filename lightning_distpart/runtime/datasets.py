@@ -1,14 +1,71 @@
-"""Seeing through PyTorch's dataset wrappers."""
+"""Map-style datasets: what counts as one, and seeing through PyTorch's wrappers."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+
+from lightning_distpart.runtime.source import AnySource
 
 
-def is_plain_subset(dataset: Any) -> bool:
+class Indexable(Protocol):
+    """A map-style dataset, or anything else with a length and the indices 0, 1, 2, ..."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class WholeBatches(Dataset[Any], ABC):
+    """A dataset whose samples cannot be read apart and collated, as in a graph, where they share neighbours."""
+
+    @abstractmethod
+    def read_batch(self, indices: list[int], step_key: int, batch_size: int) -> Any:
+        """``step_key`` is the same on all ranks. ``batch_size`` is that of a full batch."""
+
+
+def indexable_length(dataset: Any) -> int:
+    """Return the length of a dataset that is indexed by position, and refuse anything else."""
+    kind = type(dataset).__name__
+    if isinstance(dataset, DataLoader):
+        raise TypeError("Expected a dataset, but got a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, AnySource):
+        whole = isinstance(beneath_subsets(dataset.dataset), WholeBatches)
+        remedy = "Give it to the DataModule or the loader as it is" if whole else "Pass its .dataset"
+        raise TypeError(f"Expected a dataset, but got the source {kind}. {remedy}.")
+    if hasattr(dataset, "train_dataloader") and not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"Expected a dataset or a source, but got {kind}. Pass its data, such as its .train.")
+    if hasattr(dataset, "iloc"):
+        raise TypeError(
+            f"A pandas {kind} is indexed by label, not position. Pass .to_numpy(), or wrap it in a Dataset."
+        )
+    if isinstance(dataset, IterableDataset):
+        raise TypeError(f"{kind} is an IterableDataset, which cannot be indexed. Use Stream(dataset).")
+    # A dict with the keys 0 to n-1 is a dataset to PyTorch too.
+    unsuitable = isinstance(dataset, str | bytes) or (isinstance(dataset, Mapping) and 0 not in dataset)
+    if unsuitable or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise TypeError(
+            f"Expected a dataset with a length and the indices 0, 1, 2, ..., but got {kind}. "
+            "Pass a map-style Dataset, a list, a range, an array or a tensor; for an iterable, use Stream(...)."
+        )
+    if isinstance(dataset, tuple) and _looks_like_columns(dataset):
+        raise TypeError(f"A tuple of {len(dataset)} arrays would be {len(dataset)} samples. Pass TensorDataset(X, y).")
+    if not len(dataset):
+        raise ValueError(f"The dataset ({kind}) is empty. It needs at least one sample.")
+    return len(dataset)
+
+
+def _looks_like_columns(items: tuple[Any, ...]) -> bool:
+    """As ``(X, y)`` does: a few arrays of one length, with rows of different shapes."""
+    shapes = {tuple(getattr(item, "shape", ())) for item in items} if len(items) <= 3 else set()
+    return len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1
+
+
+def is_plain_subset(dataset: object) -> bool:
     """Whether this is a `Subset` that only maps indices."""
     methods = ("__getitem__", "__getitems__")
     return isinstance(dataset, Subset) and all(getattr(type(dataset), m) is getattr(Subset, m) for m in methods)
@@ -39,7 +96,8 @@ def subset_indices(dataset: Any) -> NDArray[Any] | None:
     indices = None
     while is_plain_subset(dataset):
         chosen = np.asarray(dataset.indices.cpu() if isinstance(dataset.indices, torch.Tensor) else dataset.indices)
-        indices, dataset = chosen if indices is None or not len(indices) else chosen[indices], dataset.dataset
+        indices = chosen if indices is None or not len(indices) else chosen[indices]
+        dataset = dataset.dataset
     return indices
 
 

@@ -1,9 +1,9 @@
 """Reading one batch from a dataset: seeded, and by the fastest way that is safe."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import count
+from dataclasses import dataclass
 from operator import length_hint
 from typing import Any, Literal, NamedTuple
 
@@ -13,17 +13,20 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
 
 from lightning_distpart.order.keys import derive_key
-from lightning_distpart.runtime.datasets import announce_epoch, beneath_subsets, indices_beneath_subsets
-from lightning_distpart.runtime.schedule import IndexSchedule
+from lightning_distpart.runtime.datasets import (
+    Indexable,
+    WholeBatches,
+    announce_epoch,
+    beneath_subsets,
+    indices_beneath_subsets,
+)
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
-    position_seeds,
     reading,
     seed_generators,
     seeds_from_key,
     set_key_alone,
 )
-from lightning_distpart.sources.base import WholeBatches
 
 SeedSamples = bool | Literal["auto"]
 SEEDING_CHOICES = ("auto", True, False)
@@ -41,30 +44,11 @@ class Request(NamedTuple):
     batch_size: int = 0
 
 
-class Requests:
-    """The schedule's batches, each with its seeds. Indices come through the batch sampler, which Lightning watches."""
+@dataclass
+class ToldEpoch:
+    """The epoch that a dataset was last told. Readers that share a dataset share this."""
 
-    def __init__(self, schedule: IndexSchedule, batches: Iterable[list[int]], fetcher: "Fetcher") -> None:
-        self._schedule, self._batches, self._fetcher = schedule, batches, fetcher
-
-    def __iter__(self) -> Iterator[Request]:
-        schedule, fetcher, seed = self._schedule, self._fetcher, self._schedule.seed
-        epoch, position = schedule.start[:2]
-        batches = iter(self._batches)
-        if not fetcher.needs_seeds:
-            yield from (Request(indices, epoch) for indices in batches)
-            return
-        steps = schedule.steps_from(position)
-        layout, (purpose, seed_epoch) = steps.layout, ("train", epoch) if schedule.training else ("eval", 0)
-        step_starts, collate_key, key = count(position, layout.global_batch_size), 0, 0
-        for positions in steps.blocks():
-            block_seeds = position_seeds(seed, purpose, seed_epoch, positions, key_alone=not fetcher.seeds_reads)
-            for first, seeds in zip(positions[:, 0].tolist(), block_seeds, strict=True):
-                if fetcher.has_own_collate:
-                    collate_key = derive_key(seed, f"{purpose} collate", seed_epoch, first, layout.rank)
-                if fetcher.reads_whole_batches:
-                    key = step_key(seed, epoch, next(step_starts), training=schedule.training)
-                yield Request(next(batches), epoch, seeds, collate_key, key, layout.batch_size)
+    epoch: int = -1
 
 
 def step_key(seed: int, epoch: int, position: int, *, training: bool) -> int:
@@ -75,10 +59,8 @@ def step_key(seed: int, epoch: int, position: int, *, training: bool) -> int:
 class Fetcher(Dataset[Any]):
     """Turns a `Request` into a collated batch, in a worker or in the training process."""
 
-    def __init__(self, dataset: Any, collate_fn: Collate, seed_samples: SeedSamples, epoch: int) -> None:
-        self.dataset, self._collate = dataset, collate_fn
-        self.told = [epoch]
-        """The epoch that the dataset was last told. Tasks that share a dataset share this."""
+    def __init__(self, dataset: Indexable, collate_fn: Collate, seed_samples: SeedSamples, told: ToldEpoch) -> None:
+        self.dataset, self._collate, self._told = dataset, collate_fn, told
         self._leaf = leaf = beneath_subsets(dataset)
         # Looked up on the type: a wrapper that forwards unknown attributes must not have its __getitem__ skipped.
         self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
@@ -123,8 +105,8 @@ class Fetcher(Dataset[Any]):
         return columns[0] if isinstance(self._leaf, torch.Tensor) else columns
 
     def _beneath(self, indices: list[int], epoch: int) -> list[Any]:
-        if epoch != self.told[0]:  # a persistent worker has its own copy of the dataset
-            self.told[0] = epoch
+        if epoch != self._told.epoch:  # a persistent worker has its own copy of the dataset
+            self._told.epoch = epoch
             announce_epoch(self.dataset, epoch)
         return indices if self._leaf is self.dataset else indices_beneath_subsets(self.dataset, indices)
 

@@ -16,9 +16,19 @@ class Ledger:
     quiet: bool = False
     """Whether the lines are only kept."""
 
-    def say(self, line: str, *, rank: int, dropped: int = 0, repeated: int = 0) -> None:
+    def start_epoch(self) -> None:
+        self.dropped = self.repeated = 0
+
+    def share_lines(self, logged: set[str]) -> None:
+        """Say nothing that another ledger with this set has said, as that of a loader that was reloaded."""
+        self.logged = logged
+
+    def count(self, *, dropped: int = 0, repeated: int = 0) -> None:
         self.dropped += dropped
         self.repeated += repeated
+
+    def say(self, line: str, *, rank: int, dropped: int = 0, repeated: int = 0) -> None:
+        self.count(dropped=dropped, repeated=repeated)
         if rank == 0 and line not in self.logged:
             self.logged.add(line)
             if not self.quiet:

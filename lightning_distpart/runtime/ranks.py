@@ -1,6 +1,6 @@
 """Which rank this process is, and what batch size that gives it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
@@ -41,12 +41,17 @@ class Placement:
     world_size: int | None
     batch_size: int | None
     global_batch_size: int | None
+    ranks_in_one: int = 1
+    """The ranks whose batches this one takes together, as in a preview."""
+
+    def resized(self, batch_size: int | None, global_batch_size: int | None) -> "Placement":
+        return replace(self, batch_size=batch_size, global_batch_size=global_batch_size)
 
     def layout(self) -> Layout:
         check_batch_sizes(self.batch_size, self.global_batch_size)
         rank, world_size = resolve_rank(self.rank, self.world_size)
         if self.batch_size is not None:
-            return Layout(rank, world_size, int(self.batch_size))
+            return Layout(rank, world_size, int(self.batch_size) * self.ranks_in_one)
         if self.global_batch_size is None:
             raise ValueError(
                 "No batch size. Give batch_size for each device, global_batch_size for all together, "

@@ -1,8 +1,7 @@
-"""One rank's steps through a source, and how far it has come."""
+"""How far one rank has come through a source."""
 
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,106 +10,107 @@ from torch.utils.data import DistributedSampler
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.order.steps import Steps, checked_steps
+from lightning_distpart.runtime.changes import OnDataChange, resume_cursor
 from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.ranks import Placement
-from lightning_distpart.runtime.state import Bookmark, Cursor, OnDataChange
-from lightning_distpart.sources.base import IndexedSource, Source
+from lightning_distpart.runtime.plan import Batch, Context, Runtime
+from lightning_distpart.runtime.source import Source
+from lightning_distpart.runtime.state import Cursor, SavedState
+from lightning_distpart.runtime.workers import LoadOptions, Workers
 
 
-class Schedule(DistributedSampler[int], ABC):
-    """The sampler of a `PartitionedLoader`. Being a `DistributedSampler` keeps Lightning from sharding it again."""
+class Schedule(DistributedSampler[int]):
+    """The sampler of a `PartitionedLoader`: a source's plan, and the position in it.
 
-    sizes_its_own_batches = False
-    checks_when_made = True
+    Being a `DistributedSampler` keeps Lightning from sharding it again.
+    """
 
-    def __init__(
-        self,
-        source: Source,
-        placement: Placement,
-        *,
-        seed: int,
-        training: bool,
-        drop_last: bool,
-        frozen: bool,
-        workers: int,
-        task: str | int | None = None,
-    ) -> None:
-        if not training:
+    def __init__(self, source: Source, context: Context, ledger: Ledger | None = None) -> None:
+        if not context.training:
             source._require_exact_evaluation()
-        self.source, self.given_placement, self.workers = source, placement, workers
-        self.placement = (
-            replace(placement, batch_size=1, global_batch_size=None) if self.sizes_its_own_batches else placement
-        )
-        self.task = task
-        """Its name, if this is part of a mixture."""
-        self.seed, self.training, self.drop_last = seed, training, drop_last
-        self.frozen = frozen
-        """Whether every epoch has the first one's order, as ``overfit_batches`` asks."""
+        self.source, self.plan, self.ledger = source, source._plan(context), ledger or Ledger()
+        self.seed, self.training, self.drop_last = context.seed, context.training, context.drop_last
         self.start = Cursor(0, 0)
         """Where the next pass begins. A pass that is abandoned leaves it as it was."""
         self.reached = self.start
-        self.ledger = Ledger()
-        self.epoch_was_set = self.means_are_exact = self._just_restored = False
+        self._epoch_was_set = self._just_restored = False
         self._epoch_offset = 0
-        if self.checks_when_made:
-            self.length()
+        self._last_steps: tuple[tuple[int, Cursor], ...] = ()
+        self._last_ids: Sequence[Any] | None = None
+        self.plan.check()
 
-    @property
-    def runs_on(self) -> bool:
-        """Whether an epoch goes on in the data where the last one stopped."""
-        return self.training and self.task is not None
+    def replan(self, **changes: Any) -> None:
+        """Go on with another `Context`."""
+        self.plan = self.source._plan(replace(self.plan.context, **changes))
 
-    @abstractmethod
-    def length(self) -> int | None:
-        """Return a whole epoch's steps, if they are known. Data that cannot fill one step is refused here."""
+    def run(
+        self, options: LoadOptions, workers: Workers, batch_sampler: Iterable[list[Any]], *, exact_means: bool = False
+    ) -> Iterator[Batch]:
+        """Yield the rest of the epoch, and move the position along."""
+        start = cursor = self.reached = self.start
+        self.ledger.start_epoch()
+        self._last_steps, watched = (), None
+        runtime = Runtime(options, workers, self.ledger, batch_sampler, False, exact_means, self._epoch_was_set)
+        for count, (batch, ids, cursor) in enumerate(self.plan.run(start, runtime), 1):
+            if ids is not None:
+                # Lightning is at most one batch behind.
+                self._last_steps, self._last_ids = (*self._last_steps[-1:], (count, cursor)), ids
+                watched = watched or iter(batch_sampler)
+                next(watched)
+            self._record(start, cursor)
+            yield batch
+        self._record(start, self.plan.at_end(cursor))
+        self.reached = self.start
 
-    @abstractmethod
-    def steps_left(self, cursor: Cursor) -> int | None: ...
+    def peek(self, options: LoadOptions) -> Iterator[Batch]:
+        """Yield this rank's batches of an epoch without the other ranks, and without moving."""
+        runtime = Runtime(options, Workers(), Ledger(logged=self.ledger.logged), (), alone=True)
+        for batch, _, _ in self.plan.run(self.start, runtime):
+            yield batch
 
-    @abstractmethod
-    def steps_taken(self, cursor: Cursor) -> int: ...
-
-    @abstractmethod
-    def cursor_after(self, start: Cursor, count: int) -> Cursor:
-        """Return the place after ``count`` steps of the running pass."""
-
-    @abstractmethod
-    def at_end(self, cursor: Cursor) -> Cursor: ...
-
-    @abstractmethod
-    def is_end(self, cursor: Cursor) -> bool: ...
-
-    @abstractmethod
-    def near(self, epoch: int, steps: int) -> Cursor:
-        """Return the best place to go on from when only a count of steps is known."""
-
-    @abstractmethod
-    def batches(self) -> Iterator[list[Any]]: ...
-
-    @abstractmethod
-    def why_uneven(self) -> str | None:
-        """Return why ranks may take different numbers of evaluation steps, and the remedy, ending in "or sync"."""
-
-    def start_of(self, epoch: int, after: Cursor) -> Cursor:
-        return Cursor(epoch, 0)
-
-    def report_tail(self, cursor: Cursor) -> None:
-        """Say what the rest of the epoch leaves out or repeats, if that is known beforehand."""
+    def batches(self) -> Iterator[list[Any]]:
+        """Yield the ids of each batch: those of the step that was just taken, where they are not known beforehand."""
+        while self._last_ids is not None:
+            ids, self._last_ids = self._last_ids, None
+            yield list(ids)
+        yield from self.plan.batches(self.start)
 
     def __iter__(self) -> Iterator[int]:
-        raise TypeError(f"A {type(self.source).__name__} has no indices to list. Iterate its loader.")
+        if not self.plan.random_access:
+            raise TypeError(f"A {type(self.source).__name__} has no indices to list. Iterate its loader.")
+        return chain.from_iterable(self.batches())
 
     def __len__(self) -> int:
-        raise TypeError(f"A {type(self.source).__name__} has no number of indices.")
+        return self.plan.num_indices()
 
-    def bookmark(self, cursor: Cursor) -> Bookmark:
-        return Bookmark(cursor, self.seed, self.source._identity())
+    def why_uneven(self) -> str | None:
+        return self.plan.why_uneven()
 
-    def cursor_from(self, saved: Bookmark, on_data_change: OnDataChange) -> Cursor:
-        cursor = saved.cursor_for(self.seed, self.source._identity(), on_data_change, runs_on=self.runs_on)
-        self.steps_left(cursor)
+    def description(self) -> dict[str, object]:
+        """Return what all ranks must have in common."""
+        self.plan.prepare()
+        self.plan.length()
+        return self.plan.description()
+
+    def saved_state(self, cursor: Cursor) -> SavedState:
+        self.plan.prepare()
+        return SavedState(cursor, self.seed, self.source._identity())
+
+    def cursor_from(self, saved: SavedState, on_data_change: OnDataChange) -> Cursor:
+        """Return where to go on with the present data."""
+        self.plan.prepare()
+        cursor = resume_cursor(saved, self.plan, on_data_change)
+        self.plan.steps_left(cursor)  # which refuses a damaged location before any step
         return cursor
+
+    def cursor_after(self, start: Cursor, count: int) -> Cursor:
+        """Return the place after ``count`` steps of the running pass."""
+        if (cursor := self.plan.cursor_at(start, count)) is not None:
+            return cursor
+        return dict(self._last_steps)[count] if count else start
+
+    def start_of(self, epoch: int, after: Cursor) -> Cursor:
+        carried = self.plan.runs_on and not self.plan.context.frozen and epoch > after.epoch
+        return Cursor(epoch, 0, after.location if carried else None)
 
     def seek(self, cursor: Cursor) -> None:
         self.start = self.reached = cursor
@@ -123,14 +123,14 @@ class Schedule(DistributedSampler[int], ABC):
     def go_to_epoch(self, epoch: int) -> None:
         """Start at ``epoch``. A restored position in that same epoch is kept."""
         epoch = whole_number("epoch", epoch, minimum=0)
-        self.epoch_was_set = True
+        self._epoch_was_set = True
         if epoch == self.start.epoch:
             self.reached = self.start
             return
-        if self._just_restored and self.start.position and self.steps_left(self.start) != 0:
+        if self._just_restored and self.start.position and self.plan.steps_left(self.start) != 0:
             warnings.warn(
-                f"set_epoch({epoch}) discards the restored position, {self.steps_taken(self.start)} steps into epoch "
-                f"{self.start.epoch}. To go on from there, start your loop at loader.epoch.",
+                f"set_epoch({epoch}) discards the restored position, {self.plan.steps_taken(self.start)} steps into "
+                f"epoch {self.start.epoch}. To go on from there, start your loop at loader.epoch.",
                 PartitionWarning,
                 stacklevel=3,
             )
@@ -139,89 +139,26 @@ class Schedule(DistributedSampler[int], ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Follow a framework's count of epochs. Fabric's starts from 0 again after a restore."""
+        # Only a Trainer's prefetch takes a step before the epoch is set, and only a DataModule holds that back.
+        has_begun = epoch == self.start.epoch and self.reached is not self.start
+        if self.training and has_begun and self.plan.length() is None:
+            warnings.warn(
+                "The Trainer fetches one batch ahead from this stream, so a mid-epoch resume would skip that batch. "
+                "For an exact resume, give the stream to a PartitionedDataModule.",
+                PartitionWarning,
+                stacklevel=2,
+            )
         if self._just_restored:
             self._epoch_offset = max(self.start.epoch - epoch, 0)
         self.go_to_epoch(epoch + self._epoch_offset)
 
-    def record(self, start: Cursor, reached: Cursor) -> None:
-        """Note how far the pass from ``start`` has handed out batches."""
+    def _record(self, start: Cursor, reached: Cursor) -> None:
+        """Note how far the pass from ``start`` has handed out batches, unless the position has been set since."""
         self._just_restored = False
         if self.start is start:
             self.reached = reached
-            if self.is_end(reached):
-                self.start = self.start_of(start.epoch + self.training, reached)
-
-    def description(self) -> dict[str, Any]:
-        """Return what all ranks must have in common."""
-        return {
-            **self.source._agreement(),
-            "seed": self.seed,
-            "batch size": self.placement.layout().batch_size,
-            "drop_last": self.drop_last and self.training,
-        }
-
-
-class IndexSchedule(Schedule):
-    """Of a source whose epoch is a known number of positions."""
-
-    source: IndexedSource
-    _of_running_pass: tuple[Cursor, Steps] | None = None
-
-    def steps_from(self, position: int) -> Steps:
-        layout, size = self.placement.layout(), self.source.num_samples
-        return checked_steps(layout, size, start=position, training=self.training, drop_last=self.drop_last)
-
-    def length(self) -> int:
-        return len(self.steps_from(0))
-
-    def steps_left(self, cursor: Cursor) -> int:
-        return len(self.steps_from(cursor.position))
-
-    def steps_taken(self, cursor: Cursor) -> int:
-        return -(-cursor.position // self.placement.layout().global_batch_size)
-
-    def cursor_after(self, start: Cursor, count: int) -> Cursor:
-        if self._of_running_pass is None or self._of_running_pass[0] is not start:
-            self._of_running_pass = start, self.steps_from(start.position)
-        return Cursor(start.epoch, self._of_running_pass[1].position_after(count))
-
-    def at_end(self, cursor: Cursor) -> Cursor:
-        return Cursor(cursor.epoch, self.source.num_samples)
-
-    def is_end(self, cursor: Cursor) -> bool:
-        return cursor.position >= self.source.num_samples
-
-    def near(self, epoch: int, steps: int) -> Cursor:
-        return Cursor(epoch, steps * self.placement.layout().global_batch_size)
-
-    def why_uneven(self) -> str | None:
-        return self.steps_from(0).why_uneven()
-
-    def report_tail(self, cursor: Cursor) -> None:
-        steps = self.steps_from(cursor.position)
-        layout = steps.layout
-        if line := steps.tail_line():
-            self.ledger.say(line, rank=layout.rank)
-        elif not self.training and steps.size % layout.world_size and not self.means_are_exact:
-            self.ledger.say(
-                f"The {layout.world_size} ranks evaluate unequal shares of {steps.size} samples, so weight each "
-                "rank's mean by its count. self.log(..., sync_dist=True) does that exactly only if the Trainer is "
-                "given a PartitionedDataModule itself, not its loaders.",
-                rank=layout.rank,
-            )
-
-    def batches(self) -> Iterator[list[int]]:
-        epoch, position = self.start[:2]
-        source, epoch = self.source, 0 if self.frozen else epoch
-        order = source._order(self.seed, epoch) if self.training else source._evaluation_order(self.seed)
-        for positions in self.steps_from(position).blocks():
-            yield from (order(positions.ravel()).reshape(positions.shape) if order else positions).tolist()
-
-    def __iter__(self) -> Iterator[int]:
-        return chain.from_iterable(self.batches())
-
-    def __len__(self) -> int:
-        return self.steps_from(0).num_samples
+            if self.plan.is_end(reached):
+                self.start = self.start_of(start.epoch + 1 if self.training else start.epoch, reached)
 
 
 class ScheduledBatches:
@@ -234,6 +171,6 @@ class ScheduledBatches:
         return self.sampler.batches()
 
     def __len__(self) -> int:
-        if (length := self.sampler.length()) is None:
+        if (length := self.sampler.plan.length()) is None:
             raise TypeError("A stream has no length. Give it steps_per_epoch, or give its shards' sizes.")
         return length

@@ -1,105 +1,120 @@
-"""Calls to readers that live in a DataLoader's workers."""
+"""A loader's worker processes. They are always those of an ordinary DataLoader."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset
+import torch
+from torch.utils.data import DataLoader
 
-from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.agreement import settle_before_fork
+from lightning_distpart.runtime.fetch import Collate, Fetcher, Request, SeedSamples, start_worker, unchanged
+from lightning_distpart.runtime.pool import Call, Pool, Server
+from lightning_distpart.runtime.state import Location
+
+WORKER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "timeout", "multiprocessing_context")
 
 
-class Job(NamedTuple):
-    """The user's objects behind one feed. Workers get them when they start, so no request has to carry them."""
+@dataclass(frozen=True)
+class LoadOptions:
+    """A loader's options as they stand when a pass begins."""
 
-    source: Any
     collate: Collate
     seed_samples: SeedSamples
-    told: list[int] | None = None
-    """The epoch that the dataset was last told, where other jobs may read it too."""
+    worker_seed: int = 0
+    steps_ahead: int = 0
+    """The steps that a feed asks for before they are needed."""
+    persistent_workers: bool = False
+    worker_init_fn: Callable[[int], None] | None = None
+    num_workers: int = 0
+    pin_memory: bool = False
+    prefetch_factor: int | None = None
+    timeout: float = 0
+    multiprocessing_context: object = None
+
+    def for_dataloader(self, *, as_only_one: bool = False) -> dict[str, Any]:
+        return {
+            "batch_size": None,
+            "collate_fn": unchanged,
+            # Without a generator of its own, a DataLoader draws its workers' seed from the model's.
+            "generator": torch.Generator().manual_seed(self.worker_seed),
+            "worker_init_fn": partial(start_worker, self.worker_init_fn, as_only_one=as_only_one),
+            **{name: getattr(self, name) for name in WORKER_OPTIONS},
+        }
 
 
-Reader = Callable[[Any], tuple[Any, Any]]
-"""Answers a request with a batch, which may be pinned, and with facts about it."""
+class IdlePool(NamedTuple):
+    """A pool between two steps, with the feed that can go on from ``location``, if there is one."""
+
+    pool: Pool
+    feed: Any
+    location: Location | None
 
 
-@dataclass
-class Call:
-    key: Hashable
-    start_reader: Callable[[Job], Reader] | None
-    request: Any
+class Workers:
+    """Starts workers, and holds those that outlive a pass."""
+
+    def __init__(self) -> None:
+        self._idle: IdlePool | None = None
+        self._persistent: DataLoader[Any] | None = None
+        self._requests = _PassRequests()
+
+    @property
+    def iterator(self) -> Iterator[Any] | None:
+        """The DataLoader iterator that owns the processes that are being kept."""
+        if self._persistent is not None:
+            return self._persistent._iterator
+        return None if self._idle is None else self._idle.pool.iterator
+
+    def release(self) -> None:
+        """Let go of the processes, which ends them. A reader in this process is kept."""
+        if self.iterator is not None:
+            self._idle = self._persistent = None
+
+    def fetch(self, fetcher: Fetcher, requests: Iterator[Request], options: LoadOptions) -> Iterator[Any]:
+        """Return the batches that answer the requests, in order."""
+        if not (options.num_workers or options.pin_memory):
+            return (fetcher[request] for request in requests)
+        if not options.persistent_workers:
+            return _started(DataLoader(fetcher, sampler=requests, **options.for_dataloader()))
+        self._requests.current = requests
+        if self._persistent is not None:
+            return iter(self._persistent)
+        loader = DataLoader(fetcher, sampler=self._requests, persistent_workers=True, **options.for_dataloader())
+        iterator = _started(loader)
+        self._persistent = loader
+        return iterator
+
+    def new_pool(self, server: Server, options: LoadOptions, *, as_only_one: bool) -> Pool:
+        return Pool(server, options.num_workers, partial(_launch, options.for_dataloader(as_only_one=as_only_one)))
+
+    def keep(self, idle: IdlePool | None) -> None:
+        self._idle = idle
+
+    def take_idle_pool(self) -> IdlePool | None:
+        idle, self._idle = self._idle, None
+        return idle
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
-@dataclass
-class Ticket:
-    call: Call
-    answer: Any = None
+class _PassRequests:
+    """The sampler of persistent workers, which keep the one that they started with."""
+
+    def __init__(self) -> None:
+        self.current: Iterator[Request] = iter(())
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.current
 
 
-class Server(Dataset[Any]):
-    """Keeps one reader for each job."""
-
-    def __init__(self, dataset: Any, jobs: Mapping[Hashable, Job]) -> None:
-        self.dataset, self.jobs = dataset, jobs
-        self._readers: dict[Hashable, Reader] = {}
-
-    def __getitem__(self, call: Call | None) -> Any:
-        if call is None:
-            return None
-        if call.start_reader is not None:
-            self._readers[call.key] = call.start_reader(self.jobs[call.key])
-        try:
-            return self._readers[call.key](call.request)
-        except StopIteration as error:
-            raise RuntimeError(
-                "The transform or collate_fn raised StopIteration, which would cut the epoch."
-            ) from error
+def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+    if loader.num_workers:
+        settle_before_fork()
+    return iter(loader)
 
 
-class Pool:
-    """Each lane is one worker, which answers its calls in order. Without workers, the one lane is this process."""
-
-    def __init__(self, server: Server, workers: int, launch: Callable[[Server, Iterable[Any]], Iterator[Any]]) -> None:
-        self.jobs, self.lanes = server.jobs, max(workers, 1)
-        self._server, self._launch = server, launch if workers else None
-        self._slots = _Slots(self.lanes)
-        self.next_lane = cycle(range(self.lanes)).__next__
-        self._answers: Iterator[Any] | None = None
-
-    def submit(self, lane: int, call: Call) -> Ticket:
-        ticket = Ticket(call)
-        self._slots.waiting[lane].append(ticket)
-        return ticket
-
-    def result(self, ticket: Ticket) -> Any:
-        while ticket.answer is None:
-            if self._launch is None:
-                oldest = self._slots.waiting[0].popleft()
-                oldest.answer = self._server[oldest.call]
-                continue
-            if self._answers is None:
-                self._answers = self._launch(self._server, self._slots)
-            answer = next(self._answers)
-            if (answered := self._slots.sent.popleft()) is not None:
-                answered.answer = answer
-        return ticket.answer
-
-    def forget_waiting_calls(self) -> None:
-        for waiting in self._slots.waiting:
-            waiting.clear()
-
-
-class _Slots:
-    """The DataLoader's sampler. A DataLoader deals to its workers in turn, so a lane with no call gets an empty one."""
-
-    def __init__(self, lanes: int) -> None:
-        self.waiting: list[deque[Ticket]] = [deque() for _ in range(lanes)]
-        self.sent: deque[Ticket | None] = deque()
-
-    def __iter__(self) -> Iterator[Call | None]:
-        for waiting in cycle(self.waiting):
-            ticket = waiting.popleft() if waiting else None
-            self.sent.append(ticket)
-            yield None if ticket is None else ticket.call
+def _launch(options: dict[str, Any], server: Server, calls: Iterable[Call | None]) -> Iterator[Any]:
+    return _started(DataLoader(server, sampler=calls, **options))

@@ -1,5 +1,6 @@
 """Classes in equal or given shares."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from lightning_distpart.order.blend import Blend, Quotas
 from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
 from lightning_distpart.order.permutation import permute_each
-from lightning_distpart.sources.base import Identity, IndexedSource, digest
-from lightning_distpart.sources.columns import Classes, as_classes, as_shares
+from lightning_distpart.runtime.datasets import Indexable
+from lightning_distpart.runtime.source import Classes, Facts, Identity, digest
+from lightning_distpart.sources.columns import as_classes, as_shares
+from lightning_distpart.sources.indexed import IndexedSource
 
 
 class Balanced(IndexedSource):
@@ -19,7 +22,9 @@ class Balanced(IndexedSource):
     over all ranks, and defaults to the dataset's length.
     """
 
-    def __init__(self, dataset: Any, labels: Any, *, proportions: Any = None, num_samples: int | None = None) -> None:
+    def __init__(
+        self, dataset: Indexable, labels: Any, *, proportions: Any = None, num_samples: int | None = None
+    ) -> None:
         super().__init__(dataset, num_samples)
         classes, codes = as_classes(labels, self._size)
         shares = (
@@ -34,15 +39,14 @@ class Balanced(IndexedSource):
         self._class_starts = np.cumsum(self._class_sizes) - self._class_sizes
         self._digests = {"labels": digest(codes), "proportions": digest(shares)}
 
-    @property
-    def _repeats(self) -> bool:
-        return True
+    def __repr__(self) -> str:
+        return self._repr_with(classes=len(self._class_names), num_samples=self._num_samples)
+
+    def _facts(self) -> Facts:
+        return replace(super()._facts(), repeats=True, not_for_evaluation="Balanced draws at random")
 
     def _identity(self) -> Identity:
-        return {"source": "Balanced", **self._size_facts(), **self._digests}
-
-    def _why_not_for_evaluation(self) -> str:
-        return "Balanced draws at random"
+        return {"source": "Balanced", **self._sizes(), **self._digests}
 
     def _classes(self) -> Classes:
         codes = np.empty_like(self._members)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lightning_distpart.sources.base import Source
+from lightning_distpart.runtime.source import Source
 from lightning_distpart.sources.custom import CustomOrder, CustomSource
 from lightning_distpart.sources.libraries import is_hugging_face_stream
 from lightning_distpart.sources.stream import Stream

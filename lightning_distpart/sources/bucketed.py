@@ -1,16 +1,23 @@
 """Similar lengths together, under a token budget."""
 
+from dataclasses import replace
+from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from lightning_distpart.arguments import one_of, whole_number
-from lightning_distpart.order.buckets import Buckets
-from lightning_distpart.sources.base import Identity, MapSource, digest
+from lightning_distpart.order.buckets import Buckets, split_batches
+from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.runtime.datasets import Indexable
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.source import Facts, Identity, digest
+from lightning_distpart.sources.batches import BatchPass, BatchSource, IndexBatch, Tail
 from lightning_distpart.sources.columns import as_counts
 
 
-class Bucketed(MapSource):
+class Bucketed(BatchSource):
     """Batches samples of similar length, so that batch size times longest sample is at most ``max_tokens``.
 
     The budget is for each device's batch. Batches differ in each epoch, their number does not, and they are the same
@@ -23,7 +30,12 @@ class Bucketed(MapSource):
     """
 
     def __init__(
-        self, dataset: Any, lengths: Any, *, max_tokens: int, on_oversize: Literal["raise", "skip", "isolate"] = "raise"
+        self,
+        dataset: Indexable,
+        lengths: Any,
+        *,
+        max_tokens: int,
+        on_oversize: Literal["raise", "skip", "isolate"] = "raise",
     ) -> None:
         super().__init__(dataset)
         self._max_tokens = whole_number("max_tokens", max_tokens, minimum=1)
@@ -45,10 +57,87 @@ class Bucketed(MapSource):
         budget = {"max_tokens": self._max_tokens, "skipped": self._skipped}
         return {"source": "Bucketed", "size": self._size, **self._selection, "lengths": self._digest, **budget}
 
-    def _known_size(self) -> int:
-        return self._size - self._skipped
+    def __repr__(self) -> str:
+        return self._repr_with(max_tokens=self._max_tokens, batches=self._num_batches())
 
-    def _why_not_for_evaluation(self) -> str | None:
-        return (
-            f"on_oversize='skip' leaves out {self._skipped} samples ('isolate' keeps them)" if self._skipped else None
+    def _facts(self) -> Facts:
+        size, skipped = self._size - self._skipped, self._skipped
+        facts = replace(super()._facts(), size=size, skipped=skipped, covers_dataset=True, lengths=self._lengths)
+        if not skipped:
+            return facts
+        return replace(
+            facts, not_for_evaluation=f"on_oversize='skip' leaves out {skipped} samples ('isolate' keeps them)"
         )
+
+    def _num_batches(self) -> int:
+        return len(self._bounds) - 1
+
+    def _batches(self, this_pass: BatchPass, positions: Ints) -> list[IndexBatch]:
+        return self._filled(this_pass, self._slots(this_pass, positions))
+
+    def _require_enough(self, this_pass: BatchPass) -> None:
+        layout, size = this_pass.layout, self._size - self._skipped
+        if not this_pass.training and size < layout.world_size:
+            raise layout.too_few_to_evaluate(size)
+        if this_pass.training and this_pass.drop_last and self._num_batches() < layout.world_size:
+            raise ValueError(
+                f"The data makes {self._num_batches()} batches of max_tokens={self._max_tokens}, fewer than the "
+                f"{layout.world_size} devices. Use a smaller max_tokens, or drop_last=False."
+            )
+
+    def _report_skipped(self, ledger: Ledger, rank: int) -> None:
+        if self._skipped:
+            line = f"on_oversize='skip' leaves out {self._skipped} samples longer than {self._max_tokens} tokens."
+            ledger.say(line, rank=rank)
+
+    def _tail_start(self, this_pass: BatchPass, position: int) -> int:
+        start, world_size, bounds = super()._tail_start(this_pass, position), this_pass.layout.world_size, self._bounds
+        if this_pass.training:
+            return start
+        # Evaluation takes in earlier steps, until its tail has a sample for each rank in each of them.
+        steps = 1
+        while position < start < self._num_batches() and bounds[-1] - bounds[start] < steps * world_size:
+            if bounds[start] - bounds[start - world_size] == world_size:  # earlier batches are no larger
+                break
+            start, steps = start - world_size, steps + 1
+        return start
+
+    def _evaluation_tail_size(self, this_pass: BatchPass, start: int) -> int:
+        return len(self._split_tail(this_pass, start))
+
+    def _why_uneven(self, world_size: int) -> str:
+        return "batches of one sample cannot give the ranks equal step counts. Raise max_tokens, or sync"
+
+    def _tail(self, this_pass: BatchPass, start: int, ledger: Ledger) -> Tail:
+        """Split the last batches among the ranks, so that a sample is repeated only for a rank that would have none."""
+        layout, parts = this_pass.layout, self._split_tail(this_pass, start)
+        if parts and this_pass.training and this_pass.drop_last:
+            line = "drop_last=True leaves out an epoch's last batches, which are fewer than the ranks"
+            ledger.say(f"{line}. drop_last=False keeps them.", rank=layout.rank, dropped=sum(map(len, parts)))
+            parts = []
+        elif this_pass.training and 0 < len(parts) < layout.world_size:
+            repeated = layout.world_size - len(parts)
+            ledger.say(layout.repeated_line(repeated, self._size - self._skipped), rank=layout.rank, repeated=repeated)
+            parts = [parts[rank % len(parts)] for rank in range(layout.world_size)]
+        return Tail(self._filled(this_pass, parts), self._num_batches())
+
+    def _split_tail(self, this_pass: BatchPass, start: int) -> list[range]:
+        tail, world_size = self._slots(this_pass, np.arange(start, self._num_batches())), this_pass.layout.world_size
+        return split_batches(tail, -(-len(tail) // world_size) * world_size) if tail else []
+
+    def _slots(self, this_pass: BatchPass, positions: Ints) -> list[range]:
+        """Return each batch's slots among the samples, which are sorted by length."""
+        if this_pass.training:
+            key = derive_key(this_pass.seed, "batches", this_pass.number)
+            positions = Permutation(self._num_batches(), key)(positions)
+        return list(map(range, self._bounds[positions].tolist(), self._bounds[positions + 1].tolist()))
+
+    def _filled(self, this_pass: BatchPass, batches: list[range]) -> list[IndexBatch]:
+        """Return the samples that these slots hold in this pass."""
+        if not batches:
+            return []
+        slots = np.fromiter(chain.from_iterable(batches), np.int64)
+        key = derive_key(this_pass.seed, "buckets", this_pass.number) if this_pass.training else None
+        indices, seed_ids = self._buckets.indices(slots, key).tolist(), slots + (this_pass.number << 32)
+        stops = pairwise(accumulate(map(len, batches), initial=0))
+        return [IndexBatch(indices[start:stop], seed_ids[start:stop]) for start, stop in stops]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Ints, Order
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.sources.base import AnySource, Identity, IndexedSource, digest, indexable_length
+from lightning_distpart.runtime.datasets import Indexable, indexable_length
+from lightning_distpart.runtime.source import AnySource, Facts, Identity, digest, source_repr
+from lightning_distpart.sources.indexed import IndexedSource
 
 _PROBED_POSITIONS = 1024
 
@@ -22,9 +25,13 @@ class CustomSource(AnySource, ABC):
     ``num_samples`` is an epoch's draws over all ranks, and defaults to the dataset's length.
     """
 
-    def __init__(self, dataset: Any, *, num_samples: int | None = None) -> None:
+    def __init__(self, dataset: Indexable, *, num_samples: int | None = None) -> None:
         self.dataset, size = dataset, indexable_length(dataset)
         self.num_samples = size if num_samples is None else whole_number("num_samples", num_samples, minimum=1)
+
+    def __repr__(self) -> str:
+        dataset = getattr(self, "dataset", None)  # a subclass may not have called __init__
+        return source_repr(self, f"<{type(dataset).__name__}>", num_samples=getattr(self, "num_samples", None))
 
     @abstractmethod
     def order(self, seed: int, epoch: int) -> Any:
@@ -43,15 +50,14 @@ class CustomOrder(IndexedSource):
             raise TypeError(f"{self._name} has no dataset or num_samples. Call super().__init__(dataset) in it.")
         super().__init__(custom.dataset, custom.num_samples)
 
-    @property
-    def _repeats(self) -> bool:
-        return True
+    def __repr__(self) -> str:
+        return repr(self._custom)
+
+    def _facts(self) -> Facts:
+        return replace(super()._facts(), repeats=True, not_for_evaluation=f"{self._name} has an order of its own")
 
     def _identity(self) -> Identity:
-        return {"source": "CustomSource", **self._size_facts(), "order": self._digest_of_order}
-
-    def _why_not_for_evaluation(self) -> str:
-        return f"{self._name} has an order of its own"
+        return {"source": "CustomSource", **self._sizes(), "order": self._digest_of_order}
 
     def _order(self, seed: int, epoch: int) -> Order:
         self._identity()  # which refuses an order that is not a function of its arguments
@@ -61,9 +67,12 @@ class CustomOrder(IndexedSource):
     def _digest_of_order(self) -> str:
         """A sample of one order stands for the subclass's settings, which are not known here."""
         positions = np.sort(Permutation(self._num_samples, 0)(np.arange(min(self._num_samples, _PROBED_POSITIONS))))
-        indices, again, half = self._checked_order(0, 0)(positions), self._checked_order(0, 0), len(positions) // 2
+        indices = self._checked_order(0, 0)(positions)
+        # Asked again with the later half first, a function that draws from a generator gives itself away.
+        again, half = self._checked_order(0, 0), len(positions) // 2
         later = again(positions[half:])
-        if not np.array_equal(indices, np.concatenate([again(positions[:half]) if half else later[:0], later])):
+        earlier = again(positions[:half]) if half else later[:0]
+        if not np.array_equal(indices, np.concatenate([earlier, later])):
             raise ValueError(
                 f"{self._name}.order gave two different results for one seed, epoch and position, so the ranks would "
                 "not share one order. Draw the whole epoch from np.random.default_rng([seed, epoch]); a function of "

@@ -9,7 +9,7 @@ from lightning_distpart.arguments import flag, whole_number
 from lightning_distpart.order.keys import Order, derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.order.steps import Layout, share
-from lightning_distpart.sources.base import indexable_length
+from lightning_distpart.runtime.datasets import indexable_length
 from lightning_distpart.sources.columns import as_classes
 
 

@@ -15,6 +15,7 @@ import torch
 from lightning_distpart.arguments import one_of, positive_number
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import random_fractions
+from lightning_distpart.runtime.source import source_repr
 from lightning_distpart.sources.columns import as_weights
 
 _BLOCK = 256
@@ -53,6 +54,9 @@ class Rebalance:
             given = {plain_label(name): share for name, share in proportions.items()}
             shares = as_weights("proportions", list(given.values()), each="class")
             self._shares = dict(zip(given, shares.tolist(), strict=True))
+
+    def __repr__(self) -> str:
+        return source_repr(self, proportions=self._shares, method=self._method)
 
     def _description(self) -> str:
         shares = "equal shares" if self._shares is None else ", ".join(sorted(map(repr, self._shares.items())))
@@ -104,7 +108,11 @@ class Rebalance:
         return {name: share * scale for name, share in shares.items()}
 
     def _bounded(self, rate: float) -> float:
-        return max(rate, 1.0) if self._method == "over" else max(min(rate, 1.0) if self._method == "under" else rate, 0)
+        if self._method == "over":
+            return max(rate, 1.0)
+        if self._method == "under":
+            rate = min(rate, 1.0)
+        return max(rate, 0)
 
 
 def plain_label(label: Any) -> Hashable:

@@ -15,13 +15,15 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lightning_distpart.sources.base import Source
+from lightning_distpart.runtime.datasets import Indexable
+from lightning_distpart.runtime.source import Source
+from lightning_distpart.sources.indexed import IndexedSource
 from lightning_distpart.sources.stream import Stream
-from lightning_distpart.sources.uniform import Uniform
+from lightning_distpart.sources.uniform import Uniform, UniformSubset
 from lightning_distpart.sources.weighted import Weighted
 
 
-def runs_as(value: Any, kind: Any) -> bool:
+def runs_as(value: object, kind: Any) -> bool:
     """Whether the value is of this class, and has not replaced its iteration."""
     return isinstance(value, kind) and type(value).__iter__ is kind.__iter__
 
@@ -36,13 +38,11 @@ def source_behind(loader: DataLoader[Any]) -> Source | None:
     return source_of_sampler(dataset, loader.batch_sampler.sampler)  # type: ignore[attr-defined]
 
 
-def source_of_sampler(dataset: Any, sampler: Any) -> Source | None:
+def source_of_sampler(dataset: Indexable, sampler: Any) -> IndexedSource | None:
     if hasattr(sampler, "_source_for"):  # one of our drop-in samplers
         return sampler._source_for(dataset)  # type: ignore[no-any-return]
     if runs_as(sampler, SubsetRandomSampler):
-        source = Uniform(Subset(dataset, sampler.indices))
-        source._made_its_own_subset = True
-        return source
+        return UniformSubset(dataset, sampler.indices)
     if runs_as(sampler, WeightedRandomSampler):
         options = {"num_samples": sampler.num_samples, "replacement": sampler.replacement}
         return Weighted(_first(dataset, len(sampler.weights)), sampler.weights, **options)

@@ -1,13 +1,17 @@
 """Each sample once."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+from torch.utils.data import Subset
 
 from lightning_distpart.arguments import flag
 from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
 from lightning_distpart.order.permutation import Permutation, permute_each
-from lightning_distpart.sources.base import Identity, IndexedSource
+from lightning_distpart.runtime.datasets import Indexable
+from lightning_distpart.runtime.source import Facts, Identity
+from lightning_distpart.sources.indexed import IndexedSource
 
 
 class Uniform(IndexedSource):
@@ -16,17 +20,22 @@ class Uniform(IndexedSource):
     A smaller ``num_samples`` cuts the epoch short. A larger one goes through the dataset again, reshuffled.
     """
 
-    def __init__(self, dataset: Any, *, shuffle: bool = True, num_samples: int | None = None) -> None:
+    def __init__(self, dataset: Indexable, *, shuffle: bool = True, num_samples: int | None = None) -> None:
         super().__init__(dataset, num_samples)
         self._shuffle = flag("shuffle", shuffle)
 
-    def _identity(self) -> Identity:
-        return {"source": "Uniform", **self._size_facts(), "shuffle": self._shuffle}
+    def __repr__(self) -> str:
+        return self._repr_with(shuffle=self._shuffle, num_samples=self._num_samples)
 
-    def _why_not_for_evaluation(self) -> str | None:
+    def _identity(self) -> Identity:
+        return {"source": "Uniform", **self._sizes(), "shuffle": self._shuffle}
+
+    def _facts(self) -> Facts:
+        facts = replace(super()._facts(), covers_dataset=True)
         if self._num_samples == self._size:
-            return None
-        return f"Uniform(num_samples={self._num_samples}) does not cover its {self._size} samples once each"
+            return facts
+        reason = f"Uniform(num_samples={self._num_samples}) does not cover its {self._size} samples once each"
+        return replace(facts, not_for_evaluation=reason)
 
     def _order(self, seed: int, epoch: int) -> Order:
         size = self._size
@@ -45,3 +54,12 @@ class Uniform(IndexedSource):
             return indices
 
         return order
+
+
+class UniformSubset(Uniform):
+    """Draws each of some indices once. The user knows the samples by those indices."""
+
+    _made_its_own_subset = True
+
+    def __init__(self, dataset: Indexable, indices: Sequence[int]) -> None:
+        super().__init__(Subset(dataset, indices))  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Draws by a weight for each sample."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 from lightning_distpart.arguments import flag
 from lightning_distpart.order.keys import Order, derive_key
 from lightning_distpart.order.weighted import RunningTotals, draw_without_replacement
-from lightning_distpart.sources.base import Identity, IndexedSource, digest
+from lightning_distpart.runtime.datasets import Indexable
+from lightning_distpart.runtime.source import Facts, Identity, digest
 from lightning_distpart.sources.columns import as_weights
+from lightning_distpart.sources.indexed import IndexedSource
 
 
 class Weighted(IndexedSource):
@@ -18,7 +21,9 @@ class Weighted(IndexedSource):
     ``num_samples`` defaults to the dataset's length. Without replacement no sample comes twice in an epoch.
     """
 
-    def __init__(self, dataset: Any, weights: Any, *, num_samples: int | None = None, replacement: bool = True) -> None:
+    def __init__(
+        self, dataset: Indexable, weights: Any, *, num_samples: int | None = None, replacement: bool = True
+    ) -> None:
         super().__init__(dataset, num_samples)
         self._replacement = flag("replacement", replacement)
         weights = as_weights("weights", weights, self._size)
@@ -35,15 +40,14 @@ class Weighted(IndexedSource):
     def _digest(self) -> str:
         return digest(self._table)
 
-    @property
-    def _repeats(self) -> bool:
-        return self._replacement
+    def __repr__(self) -> str:
+        return self._repr_with(num_samples=self._num_samples, replacement=self._replacement)
+
+    def _facts(self) -> Facts:
+        return replace(super()._facts(), repeats=self._replacement, not_for_evaluation="Weighted draws at random")
 
     def _identity(self) -> Identity:
-        return {"source": "Weighted", **self._size_facts(), "replacement": self._replacement, "weights": self._digest}
-
-    def _why_not_for_evaluation(self) -> str:
-        return "Weighted draws at random"
+        return {"source": "Weighted", **self._sizes(), "replacement": self._replacement, "weights": self._digest}
 
     def _order(self, seed: int, epoch: int) -> Order:
         key = derive_key(seed, "weighted", epoch)

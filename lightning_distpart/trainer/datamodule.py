@@ -9,17 +9,19 @@ from lightning.pytorch import Trainer
 from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, whole_number
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
-from lightning_distpart.runtime.state import DATA_CHANGE_POLICIES, Bookmark, OnDataChange
+from lightning_distpart.runtime.source import Source
+from lightning_distpart.runtime.state import SavedState
 from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.multitask import MultiTask
 from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.driver import TrainerDriver
 from lightning_distpart.trainer.loaders import flatten, for_each_source, single_source
 from lightning_distpart.trainer.namespaces import EitherDataModule
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, Progress
-from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor, allow_peeks, lightning_seed
+from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor, lightning_seed
 
 _SPLITS_USED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -150,7 +152,7 @@ class PartitionedDataModule(EitherDataModule):
         """Return the position at the last optimiser step: a few plain values, the same on all ranks."""
         progress = self.__loaded if self.__tracker is None else self.__tracker.progress()
         if self.trainer is None and (loader := self.__loader_without_trainer) is not None:
-            progress = Progress(Bookmark.from_dict(loader.state_dict()), total_batches=0)
+            progress = Progress(SavedState.from_dict(loader.state_dict()), total_batches=0)
         return {} if progress is None else {STATE_KEY: progress.to_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -182,7 +184,12 @@ class PartitionedDataModule(EitherDataModule):
         self.__shared_seed = team.gather(lightning_seed())[0]
         if trainer.training and self.__lacks("val"):
             internals.hide_val_dataloader(trainer)
-        if trainer.training and isinstance(self.train, MultiTask) and self.__patches is not None:
+        if (
+            trainer.training
+            and isinstance(self.train, Source)
+            and self.train._facts().tasks
+            and self.__patches is not None
+        ):
             internals.find_unused_parameters(self.__patches, trainer)  # a task leaves the others' heads unused
         for split in _SPLITS_USED[internals.entry_point(trainer)]:
             unused = split == "val" and trainer.training and not trainer.enable_validation
@@ -249,7 +256,7 @@ class PartitionedDataModule(EitherDataModule):
             worker_init_fn=self.worker_init_fn,
             multiprocessing_context=self.multiprocessing_context,
         )
-        loader.sampler.ledger.logged = self.__logged  # a reloaded loader does not say the same again
+        loader.sampler.ledger.share_lines(self.__logged)
         if self.trainer is not None:
-            allow_peeks(self.trainer, loader)
+            loader._drive_by(TrainerDriver(self.trainer, mode))
         return loader

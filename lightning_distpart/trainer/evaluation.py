@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
-from lightning_distpart.loading.feeds.multitask import MultiTaskSchedule
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.trainer import internals
@@ -58,9 +57,9 @@ class UnevenStepsGuard:
 
     def _check_tasks_reached(self, schedule: Schedule, limit: int | float) -> None:
         """Ranks that are cut off in different tasks would sync different logged values."""
-        if not (isinstance(schedule, MultiTaskSchedule) and schedule.why_uneven()):
+        if not ((tasks := schedule.plan.task_plans()) and schedule.why_uneven()):
             return
-        lengths = [part.length() for part in schedule.parts]
+        lengths = [plan.length() for plan in tasks.values()]
         if None in lengths or (limit == 1 and isinstance(limit, float)):
             return
         starts = list(accumulate(filter(None, lengths), initial=0))
@@ -75,9 +74,9 @@ class UnevenStepsGuard:
         self._check_tasks_reached(schedule, limit)
         if self._trainer.sanity_checking:
             self._check_tasks_reached(schedule, self._trainer.num_sanity_val_steps)  # type: ignore[attr-defined]
-        if not (schedule.why_uneven() and isinstance(limit, float) and 0 < limit < 1 and schedule.length()):
+        if not (schedule.why_uneven() and isinstance(limit, float) and 0 < limit < 1 and schedule.plan.length()):
             return
-        fewest = min(Team(self._trainer.world_size).gather(schedule.length() or 0))
+        fewest = min(Team(self._trainer.world_size).gather(schedule.plan.length() or 0))
         if int(fewest * limit) == 0:
             raise ValueError(
                 f"A limit of {limit} of {fewest} evaluation batches leaves some ranks with none. "
@@ -91,13 +90,16 @@ class UnevenStepsGuard:
                 self._patches.wrap(module, "sync", self.collective)
 
     def collective(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.check_sync()
+        return call(*args, **kwargs)
+
+    def check_sync(self) -> None:
         """Raise at the first collective in a step. Every rank takes that step, so every rank raises."""
         if self._why_uneven and (hook := internals.current_hook(self._trainer)).endswith(_STEP_HOOKS):
             raise RuntimeError(
                 f"{hook} syncs across ranks, which could hang at the last step: {self._why_uneven} at the epoch's "
                 "end alone (on_step=False)."
             )
-        return call(*args, **kwargs)
 
 
 _STEP_HOOKS = tuple(

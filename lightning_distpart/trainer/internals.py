@@ -183,6 +183,8 @@ def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
 
 
 class Counters(NamedTuple):
+    """Lightning's own count of its progress."""
+
     epochs_started: int
     epochs_ended: int
     epoch_batches: int
@@ -312,6 +314,8 @@ def _then_listen(loop: Any, listener: Callable[[CombinedLoader], None], call: Ca
 
 
 class Relay(Protocol):
+    """Stands between the Trainer and its loaders."""
+
     def stand_ins(self) -> list[Any]:
         """Return what to iterate in place of each loader, in the pass that begins."""
 

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import Dataset
 
-from lightning_distpart.sources.base import AnySource
+from lightning_distpart.runtime.source import AnySource
 from lightning_distpart.trainer.namespaces import in_each
 
 

@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 else:
 
     class EitherCallback(*in_each("Callback")):
-        pass
+        """A callback that the Trainers of both packages accept."""
 
     class EitherDataModule(*in_each("LightningDataModule")):
-        pass
+        """A DataModule that the Trainers of both packages accept."""
 
 
 __all__ = ["NAMESPACES", "EitherCallback", "EitherDataModule", "in_each", "namespace_of"]

@@ -5,7 +5,9 @@ from typing import Any
 
 
 class _Wrapped:
-    def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Stands in a method's place. Once undone, it only forwards."""
+
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self.inner = getattr(owner, name)
         self.inner_is_own = name in vars(owner)
         self.wrapper: Callable[..., Any] | None = wrapper
@@ -24,7 +26,7 @@ class Patches:
     def on_undo(self, cleanup: Callable[[], None]) -> None:
         self._cleanups.append(cleanup)
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send ``owner.name(...)`` to ``wrapper(original, ...)``."""
         wrapped = _Wrapped(owner, name, wrapper)
         setattr(owner, name, wrapped)

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning_distpart.loading.joining import Single, join_in_order
 from lightning_distpart.loading.upgrade import is_unbatched
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.runtime.source import facts_of
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten
 
@@ -59,7 +59,7 @@ def _with_ids(loader: Any, batches: list[Any]) -> list[tuple[Any, list[Any]]]:
 
 
 def _joined(loader: Any, pairs: list[tuple[Any, list[Any]]], padding: int) -> Any:
-    if not isinstance(source := getattr(loader, "source", None), MultiTask):
+    if not ((facts := facts_of(loader)) and facts.tasks):
         return join_in_order(*zip(*pairs, strict=True), padding=padding) if pairs else []
-    by_task = {name: [pair for pair in pairs if pair[1][0][0] == name] for name in source.tasks}
+    by_task = {name: [pair for pair in pairs if pair[1][0][0] == name] for name in facts.tasks}
     return {name: _joined(None, task_pairs, padding) for name, task_pairs in by_task.items()}

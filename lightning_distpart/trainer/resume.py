@@ -10,8 +10,9 @@ from lightning.pytorch import Trainer
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.schedule import IndexSchedule, Schedule
-from lightning_distpart.runtime.state import Bookmark, Cursor, is_reshaped
+from lightning_distpart.runtime.changes import is_reshaped
+from lightning_distpart.runtime.schedule import Schedule
+from lightning_distpart.runtime.state import Cursor, SavedState
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import in_each
 from lightning_distpart.trainer.saved import Progress, find_progress
@@ -60,7 +61,7 @@ class ProgressTracker:
         counted = internals.counters(trainer)
         if saved is not None:  # a train_dataloader hook may read current_epoch, and later reloads count from it
             reloads = internals.reloads_loaders(trainer)
-            self._enter_epoch(saved.loaded_in_epoch if reloads else saved.bookmark.cursor.epoch, counted)
+            self._enter_epoch(saved.loaded_in_epoch if reloads else saved.state.cursor.epoch, counted)
         internals.load_training_data(trainer, restored_elsewhere=PartitionedLoader)
         if (loader := self._loader()) is None or (saved is None and not trainer.global_step):
             if loader is None and trainer.global_step and trainer.train_dataloader is not None:
@@ -73,7 +74,7 @@ class ProgressTracker:
         progress = self._adapted(saved or self._progress_from(counted, loader), loader)
         self._progress, self._from_foreign_checkpoint = progress, False
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
-        self._enter_epoch(progress.bookmark.cursor.epoch, counted)
+        self._enter_epoch(progress.state.cursor.epoch, counted)
         internals.set_total_batches(trainer, progress.total_batches)
 
     def start_epoch(self, reset: Callable[[], None]) -> None:
@@ -85,13 +86,13 @@ class ProgressTracker:
             return
         counted = internals.counters(trainer)
         cursor, validation = Cursor(counted.epochs_ended, 0), "not started"
-        if self._progress is not None and self._progress.bookmark.cursor.epoch == cursor.epoch:
-            cursor, validation = self._progress.bookmark.cursor, self._progress.validation
-            if cursor.location is not None and is_reshaped(self._progress.bookmark.data, loader.source._identity()):
+        if self._progress is not None and self._progress.state.cursor.epoch == cursor.epoch:
+            cursor, validation = self._progress.state.cursor, self._progress.validation
+            if cursor.location is not None and is_reshaped(self._progress.state.data, loader.source._identity()):
                 cursor = Cursor(cursor.epoch, 0)  # the loader was reloaded with other data
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
-        self._progress = Progress(loader.sampler.bookmark(cursor), counted.total_batches, validation)
+        self._progress = Progress(loader.sampler.saved_state(cursor), counted.total_batches, validation)
         self._running, self._entered_at, self._global_step = loader.sampler, cursor, trainer.global_step
         self._first_batch = self._committed_batches = self._batches_before(cursor, loader.sampler)
         if internals.skipped_epoch_start(trainer):
@@ -106,12 +107,12 @@ class ProgressTracker:
         """Move past the batches fetched so far, if an optimiser has stepped since the last move."""
         if self._running is None or self._progress is None or (step := self.trainer.global_step) == self._global_step:
             return
-        used, before = internals.batches_used(self.trainer), self._progress.bookmark
+        used, before = internals.batches_used(self.trainer), self._progress.state
         cursor = self._running.cursor_after(self._entered_at, used - self._first_batch)
         if internals.used_last_batch(self.trainer):  # limit_train_batches may end the epoch early
-            cursor = self._running.at_end(cursor)
+            cursor = self._running.plan.at_end(cursor)
         total_batches = self._progress.total_batches + used - self._committed_batches
-        self._progress = Progress(Bookmark(cursor, before.seed, before.data), total_batches)
+        self._progress = Progress(SavedState(cursor, before.seed, before.data), total_batches)
         self._global_step, self._committed_batches = step, used
 
     def note_validation(self, state: str) -> None:
@@ -140,7 +141,7 @@ class ProgressTracker:
         loader = self.trainer.train_dataloader
         if isinstance(inner := internals.beneath_device_loader(loader), PartitionedLoader):
             # A wrapper reads far ahead, which only a position that is counted from the steps can bear.
-            return inner if inner is loader or isinstance(inner.sampler, IndexSchedule) else None
+            return inner if inner is loader or inner.sampler.plan.random_access else None
         return None
 
     def _enter_epoch(self, epoch: int, counted: internals.Counters) -> None:
@@ -149,12 +150,12 @@ class ProgressTracker:
     def _adapted(self, saved: Progress, loader: PartitionedLoader) -> Progress:
         """Return where to go on with the present data and batch size."""
         schedule = loader.sampler
-        cursor = schedule.cursor_from(saved.bookmark, loader.on_data_change)
-        progress = replace(saved, bookmark=schedule.bookmark(cursor))
+        cursor = schedule.cursor_from(saved.state, loader.on_data_change)
+        progress = replace(saved, state=schedule.saved_state(cursor))
         if not cursor.ended and self._batches_before(cursor, schedule) < self.trainer.num_training_batches:
             return progress
-        if not saved.bookmark.epoch_finished:  # what was left is less than the new batch, so no last batch will come
-            schedule.report_tail(cursor)
+        if not saved.state.epoch_finished:  # what was left is less than the new batch, so no last batch will come
+            schedule.plan.report_tail(cursor, schedule.ledger)
             internals.step_epoch_schedulers(self.trainer)
             return _next_epoch(progress, schedule)
         # As in Lightning, a checkpoint from the last batch goes on with the next epoch.
@@ -165,25 +166,25 @@ class ProgressTracker:
         schedule, cursor, replayed, under_way = loader.sampler, Cursor(counted.epochs_ended, 0), 0, False
         if counted.epochs_started > counted.epochs_ended:
             if counted.epoch_batches >= self.trainer.num_training_batches:
-                cursor = schedule.at_end(cursor)
+                cursor = schedule.plan.at_end(cursor)
             else:
                 replayed = counted.epoch_batches % self.trainer.accumulate_grad_batches
-                cursor = schedule.near(cursor.epoch, counted.epoch_batches - replayed)
+                cursor = schedule.plan.cursor_at(cursor, counted.epoch_batches - replayed) or cursor
                 under_way = counted.epoch_batches > replayed
         if self._from_foreign_checkpoint:
+            caveat = ", in a new order, so the rest of this epoch may repeat or miss samples" if under_way else ""
             self._warn(
                 "This checkpoint holds no data position from lightning_distpart. Training goes on from its epoch and "
-                f"step{', in a new order, so the rest of this epoch may repeat or miss samples' if under_way else ''}. "
-                "Checkpoints saved from now on resume exactly."
+                f"step{caveat}. Checkpoints saved from now on resume exactly."
             )
-        return Progress(schedule.bookmark(cursor), counted.total_batches - replayed)
+        return Progress(schedule.saved_state(cursor), counted.total_batches - replayed)
 
     def _batches_before(self, cursor: Cursor, schedule: Schedule) -> int:
         """Return the batch index that leaves Lightning just the steps that remain, whatever the earlier batch size."""
-        batches, length = self.trainer.num_training_batches, schedule.length()
+        batches, length = self.trainer.num_training_batches, schedule.plan.length()
         if length is None or batches < length:
-            return int(min(schedule.steps_taken(cursor), batches))
-        return max(length - (schedule.steps_left(cursor) or 0), 0)
+            return int(min(schedule.plan.steps_taken(cursor), batches))
+        return max(length - (schedule.plan.steps_left(cursor) or 0), 0)
 
     def _warn(self, message: str) -> None:
         if self.trainer.is_global_zero:
@@ -191,5 +192,5 @@ class ProgressTracker:
 
 
 def _next_epoch(progress: Progress, schedule: Schedule) -> Progress:
-    cursor = schedule.start_of(progress.bookmark.cursor.epoch + 1, progress.bookmark.cursor)
-    return Progress(replace(progress.bookmark, cursor=cursor), progress.total_batches)
+    cursor = schedule.start_of(progress.state.cursor.epoch + 1, progress.state.cursor)
+    return Progress(replace(progress.state, cursor=cursor), progress.total_batches)

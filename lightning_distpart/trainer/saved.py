@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_distpart.runtime.state import Bookmark, damaged, read_count, read_field
+from lightning_distpart.runtime.state import SavedState, damaged, read_count, read_field
 
 STATE_KEY = "lightning_distpart"
 _COUNTS = ("total_batches", "global_step", "loaded_in_epoch")
@@ -15,7 +15,7 @@ _VALIDATION_STATES = ("not started", "running", "done")
 class Progress:
     """How far training had come at its last optimiser step."""
 
-    bookmark: Bookmark
+    state: SavedState
     total_batches: int
     validation: str = "not started"
     """The state of the validation that follows that step, if one does."""
@@ -24,14 +24,14 @@ class Progress:
     """When the Trainer last asked for the training loader."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.bookmark.to_dict(), "validation": self.validation, **{n: getattr(self, n) for n in _COUNTS}}
+        return {**self.state.to_dict(), "validation": self.validation, **{n: getattr(self, n) for n in _COUNTS}}
 
     @classmethod
     def from_dict(cls, state: Any) -> "Progress":
-        bookmark = Bookmark.from_dict(state)
+        saved = SavedState.from_dict(state)
         if read_field(state, "validation", str) not in _VALIDATION_STATES:
             raise damaged(f"'validation' is {state['validation']!r}")
-        return cls(bookmark, validation=state["validation"], **{name: read_count(state, name) for name in _COUNTS})
+        return cls(saved, validation=state["validation"], **{name: read_count(state, name) for name in _COUNTS})
 
 
 def find_progress(checkpoint: Mapping[str, Any]) -> Progress | None:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_distpart.arguments import flag, one_of, whole_number
@@ -13,18 +13,28 @@ from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.errors import PartitionWarning, RankMismatchError
 from lightning_distpart.loading.inspection import is_map_style, place_of
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.replay import Sampled, SampledBatches
-from lightning_distpart.loading.upgrade import draws_of, follows_a_sampler, sampler_of, upgraded, why_not_upgraded
+from lightning_distpart.loading.upgrade import draws_of, sampler_of, upgraded, why_not_upgraded
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
-from lightning_distpart.runtime.state import DATA_CHANGE_POLICIES, OnDataChange
-from lightning_distpart.sources.base import AnySource
-from lightning_distpart.sources.multitask import MultiTask
+from lightning_distpart.runtime.source import AnySource, facts_of
+from lightning_distpart.sources.samplers import Sampled, SampledBatches
 from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.namespaces import NAMESPACES
+from lightning_distpart.trainer.namespaces import NAMESPACES, EitherCallback
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, find_progress
 from lightning_distpart.trainer.supervisor import Supervisor, lightning_seed
+
+
+class PositionSaver(EitherCallback):
+    """Puts the position into checkpoints. It stays with the Trainer, which can save one after the run."""
+
+    def __init__(self, tracker: ProgressTracker) -> None:
+        self._tracker = tracker
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if (progress := self._tracker.progress()) is not None and find_progress(checkpoint) is None:
+            checkpoint[STATE_KEY] = {STATE_KEY: progress.to_dict()}
 
 
 class _Partitioning:
@@ -60,12 +70,14 @@ class _Partitioning:
         if fitting and not (supervisor is None and self._tracker and self._tracker.follows(trainer)):
             self._tracker = ProgressTracker(trainer) if supervisor is None else None
         self._supervisor = supervisor or Supervisor(trainer, self._tracker if fitting else None)
+        callbacks = [other for other in internals.callbacks_of(trainer) if not isinstance(other, PositionSaver)]
+        if self._tracker is not None:
+            callbacks.insert(1, PositionSaver(self._tracker))  # just after the supervisor
+        internals.set_callbacks(trainer, callbacks)
         internals.wrap_loader_preparation(self._supervisor.patches, trainer, self._prepare)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        progress = self._tracker and self._tracker.progress()
-        if progress and "loops" in checkpoint and "optimizer_states" in checkpoint and not find_progress(checkpoint):
-            checkpoint = {**checkpoint, STATE_KEY: {STATE_KEY: progress.to_dict()}}
+        """Write the checkpoint as ``DDPStrategy`` does. The position is already in it."""
         super().save_checkpoint(checkpoint, *args, **kwargs)  # type: ignore[misc]
 
     def _prepare(self, prepare: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +85,7 @@ class _Partitioning:
         trainer = self.lightning_module.trainer  # type: ignore[attr-defined]
         if not isinstance(loader, PartitionedLoader):
             loader = self._upgrade(trainer, loader)
-        if isinstance(getattr(loader, "source", None), MultiTask) and loader.mode == "train" and self._supervisor:
+        if (facts := facts_of(loader)) and facts.tasks and loader.mode == "train" and self._supervisor:
             internals.find_unused_parameters(self._supervisor.patches, trainer)
         return prepare(loader, *args, **kwargs)
 
@@ -97,9 +109,11 @@ class _Partitioning:
                 world_size=world_size,
                 **self._loader_options,
             )
-            source, schedule = ours.source, ours.sampler
-            schedule.frozen, schedule.ledger.logged = internals.overfits(trainer), self._said
-            draws = draws_of(ours, trainer.current_epoch) if follows_a_sampler(ours) else None
+            facts, schedule = ours.source._facts(), ours.sampler
+            schedule.ledger.share_lines(self._said)
+            if internals.overfits(trainer):
+                schedule.replan(frozen=True)
+            draws = draws_of(ours, trainer.current_epoch) if facts.follows_sampler else None
         kind = type(sampler_of(loader) if is_map_style(loader) else loader.dataset).__name__
         if any(theirs != draws for theirs in team.gather(draws)):
             reason = f"{kind} gives the ranks different indices from the same seed"
@@ -111,10 +125,10 @@ class _Partitioning:
             )
         if isinstance(loader.dataset, AnySource):
             installed = f"runs its {kind}"
-        elif isinstance(source, Sampled | SampledBatches):
+        elif isinstance(ours.source, Sampled | SampledBatches):
             installed = f"runs {kind} from one seed"
         else:
-            installed = f"has {type(source).__name__} in place of {kind}"
+            installed = f"has {facts.name} in place of {kind}"
         split = f"split among {world_size} ranks{'' if schedule.training else ' without padding'}"
         schedule.ledger.say(f"ddp_partitioned: the {name} loader {installed}, {split}.", rank=rank)
         return ours
@@ -158,7 +172,7 @@ class PartitionedDDPStrategy(_Partitioning, DDPStrategy):
 
 
 class _ForPytorchLightning(_Partitioning, NAMESPACES[-1].strategies.DDPStrategy):  # type: ignore[misc,name-defined]
-    pass
+    """The same strategy on the other namespace's base."""
 
 
 def _register(registry: Any, kind: type) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_distpart.loading.feeds.schedule import FeedSchedule
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.tokens import token_sync
-from lightning_distpart.loading.upgrade import draws_of, follow_sampler, follows_a_sampler
+from lightning_distpart.loading.tokens import check_before_syncing
+from lightning_distpart.loading.upgrade import draws_of
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.driver import TrainerDriver
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, gather_equal_shapes, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.namespaces import EitherCallback
@@ -31,6 +31,8 @@ class Supervisor(EitherCallback):
     def __init__(self, trainer: Trainer, tracker: ProgressTracker | None) -> None:
         self._trainer, self._tracker = trainer, tracker
         self.patches = Patches()
+        self._position_is_pending = False
+        """Lightning fetches ahead before the position has been restored. Until then, a feed's pass is empty."""
         self._guard = UnevenStepsGuard(trainer, self.patches)
         # First, so that the position is up to date when another callback saves a checkpoint.
         internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
@@ -41,7 +43,7 @@ class Supervisor(EitherCallback):
         self.patches.wrap(strategy, "all_gather", partial(gather_equal_shapes, trainer))
         for collective in ("reduce", "all_gather", "broadcast", "barrier"):
             self.patches.wrap(strategy, collective, self._guard.collective)
-        self.patches.wrap(token_sync, "exchange", self._guard.collective)
+        self.patches.on_undo(check_before_syncing(self._guard.check_sync))
         internals.rebind_logged_values(trainer, reduce)
         internals.forget_interrupted_hook(trainer)
         if tracker is not None:
@@ -51,6 +53,7 @@ class Supervisor(EitherCallback):
 
     def detach(self) -> None:
         trainer, reduce = self._trainer, self._trainer.strategy.reduce
+        self._position_is_pending = False
         if self._tracker is not None:
             self._tracker.stop()
         self.patches.undo()
@@ -77,7 +80,7 @@ class Supervisor(EitherCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for loader in _upgraded_with_samplers(trainer.val_dataloaders):
-            follow_sampler(loader)
+            loader.source._reread_sampler()
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
@@ -101,27 +104,30 @@ class Supervisor(EitherCallback):
         Team(self._trainer.world_size).require_agreement(
             f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY
         )
-        if ours:
-            allow_peeks(self._trainer, loader)
-        if ours and name != "train":
+        if ours and name == "train":
+            self._position_is_pending = True
+            self._drive_training(loader)
+        elif ours:
+            loader._drive_by(TrainerDriver(self._trainer, loader.mode, exact_means=True))
             self._guard.check_model(loader.sampler)
-            loader.sampler.means_are_exact = True
             self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
-        elif ours and isinstance(loader.sampler, FeedSchedule):
-            loader.sampler.parked = True
-            self.patches.on_undo(partial(setattr, loader.sampler, "parked", False))
         return process(loader)
 
-    def _start_fetching(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        """Begin the pass over a fed source here, once and after the position has been set."""
-        samplers = [getattr(loader, "sampler", None) for loader in flatten(self._trainer.train_dataloader)]
-        fed = [sampler for sampler in samplers if isinstance(sampler, FeedSchedule)]
-        for schedule in fed:
-            schedule.parked = True
+    def _drive_training(self, loader: PartitionedLoader) -> None:
+        loader._drive_by(TrainerDriver(self._trainer, loader.mode, too_early=self._is_too_early))
+
+    def _is_too_early(self) -> bool:
+        return self._position_is_pending
+
+    def _start_fetching(self, start: Callable[[object], None], fetcher: object) -> None:
+        """Begin the pass over a feed here, once and after the position has been set."""
+        ours = [loader for loader in flatten(self._trainer.train_dataloader) if isinstance(loader, PartitionedLoader)]
+        for loader in ours:
+            self._drive_training(loader)  # it may be left from an earlier fit
+        self._position_is_pending = True
         start(fetcher)
-        for schedule in fed:
-            schedule.parked = False
-        if fed:
+        self._position_is_pending = False
+        if not all(loader.sampler.plan.random_access for loader in ours):
             internals.begin_pass_again(self._trainer)
 
     def _active_tracker(self) -> ProgressTracker | None:
@@ -138,7 +144,7 @@ class Supervisor(EitherCallback):
         team, epoch = Team(self._trainer.world_size), self._trainer.current_epoch
         for loader in _upgraded_with_samplers(self._trainer.train_dataloader):
             with team.failing_together():
-                follow_sampler(loader)
+                loader.source._reread_sampler()
                 facts = draws_of(loader, epoch)
             remedy = "Give the sampler the same state on all ranks, or set use_distributed_sampler=False."
             team.require_agreement(f"the sampler's draws in epoch {epoch}", facts, remedy)
@@ -152,17 +158,9 @@ class Supervisor(EitherCallback):
 
 
 def _upgraded_with_samplers(loaders: Any) -> list[PartitionedLoader]:
-    return [one for one in flatten(loaders) if isinstance(one, PartitionedLoader) and follows_a_sampler(one)]
-
-
-def allow_peeks(trainer: Trainer, loader: PartitionedLoader) -> None:
-    """Let one rank read a fed loader by itself in a hook, or an evaluation loader after the run."""
-    if isinstance(loader.sampler, FeedSchedule):
-        loader.sampler.is_peek = partial(_is_peek, trainer, loader.mode)
-
-
-def _is_peek(trainer: Trainer, mode: str) -> bool:
-    return internals.in_users_hook(trainer) if internals.is_running(trainer) else mode == "eval"
+    return [
+        one for one in flatten(loaders) if isinstance(one, PartitionedLoader) and one.source._facts().follows_sampler
+    ]
 
 
 def lightning_seed() -> int:

@@ -1,5 +1,6 @@
 """Ids, random draws and saved states are those of the release 05e306c. Never record its fixtures again."""
 
+import io
 import json
 import pickle
 from pathlib import Path
@@ -54,9 +55,14 @@ def test_a_released_checkpoint_goes_on_as_the_unbroken_run(name):
         assert resumed["draws"] == unbroken["draws"][cases.SAVED_AFTER :]
 
 
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module, name):
+        return super().find_class("tests.streams" if module == "tests.streams.parts" else module, name)
+
+
 @pytest.mark.parametrize("name", cases.SOURCES)
 def test_a_source_that_the_release_pickled_still_runs(name):
     """``save_hyperparameters`` puts a DataModule's sources into its checkpoints."""
-    source = pickle.loads((FOLDER / "sources.pickle").read_bytes())[name]
+    source = Unpickler(io.BytesIO((FOLDER / "sources.pickle").read_bytes())).load()[name]
     old, new = cases.make_loader(name, 0, source=source), cases.make_loader(name, 0)
     assert cases.run_loader(old, 2) == cases.run_loader(new, 2)

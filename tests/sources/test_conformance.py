@@ -1,4 +1,4 @@
-"""What every source guarantees. A new source adds itself to SOURCES and to the pinned orders."""
+"""What every source guarantees. A new source adds itself to SOURCES, or to those of test_conformance_on_ranks.py."""
 
 import itertools
 import json

@@ -13,10 +13,9 @@ from tqdm.auto import tqdm
 
 from lightning_distpart.order.keys import Ints, Order
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.datasets import beneath_subsets, subset_indices
+from lightning_distpart.runtime.datasets import beneath_subsets, indexable_length, subset_indices
 from lightning_distpart.runtime.fetch import plain_tensors
 from lightning_distpart.runtime.fingerprint import fingerprint
-from lightning_distpart.sources.base import indexable_length
 from lightning_distpart.sources.partition import part_positions, partition_order
 from lightning_distpart.sources.scatter.packing import Packer, is_dense, unpack
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_distpart import PartitionedLoader, RankMismatchError, Rebalance, ResumeError, Stream, StreamError
-from lightning_distpart.order.shards import Piece, Ruler, deal, one_by_one
+from lightning_distpart.order.shards import Piece, SizedShards, assign, one_by_one
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import epoch_of, noisy, opened, ranks_of, read_shard, sharded, write_shards
 from tests.toys import flat, joined
@@ -32,12 +32,12 @@ def contents(queue, sizes):
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=9), st.lists(st.integers(1, 7), min_size=3, max_size=3))
 def test_dealing_again_and_again_keeps_each_sample_once(sizes, counts):
     everything = contents([Piece(0, len(sizes))], sizes)
-    unsized, sized, ruler = [Piece(0, len(sizes))], [Piece(0, len(sizes))], Ruler(np.array(sizes))
+    unsized, sized, ruler = [Piece(0, len(sizes))], [Piece(0, len(sizes))], SizedShards(np.array(sizes))
     for count in counts:
-        queues = flat(deal(unsized, count, 2))
+        queues = flat(assign(unsized, count, 2))
         unsized = flat(queues)
         assert all(queues) and sorted(contents(unsized, sizes)) == everything
-        queues = ruler.deal(sized, [len(everything) // count] * count)
+        queues = ruler.assign(sized, [len(everything) // count] * count)
         assert [len(contents(queue, sizes)) for queue in queues[:-1]] == [len(everything) // count] * (count - 1)
         sized = flat(queues)
         assert contents(sized, sizes) == everything

@@ -1,65 +1,25 @@
-"""Several tasks in one loader."""
+"""The mixture as the user describes it."""
 
+import copy
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
-from lightning_distpart.arguments import check_batch_sizes, function, one_of, positive_number, whole_number
-from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.arguments import one_of, positive_number, whole_number
 from lightning_distpart.order.keys import Floats
 from lightning_distpart.order.shares import by_capacity, by_temperature
-from lightning_distpart.runtime.datasets import beneath_subsets
-from lightning_distpart.sources.bare import as_source
-from lightning_distpart.sources.base import Identity, Source, WholeBatches
-from lightning_distpart.sources.bucketed import Bucketed
+from lightning_distpart.runtime.plan import Context, Plan
+from lightning_distpart.runtime.source import Facts, Identity, Source, TaskName, source_repr
 from lightning_distpart.sources.columns import as_shares
-from lightning_distpart.sources.scattered import Scattered
-from lightning_distpart.sources.stock import source_behind
-from lightning_distpart.sources.stream import Stream
-
-
-class Task:
-    """A task of a `MultiTask` with a batch size or ``collate_fn`` of its own. What is not given is the loader's.
-
-    Args:
-        source: A source, a dataset, or a DataLoader, whose sampling, batch size and ``collate_fn`` are kept.
-        batch_size: Samples in this task's steps on each device.
-        global_batch_size: The same over all ranks, which keeps the batches the same at any device count.
-    """
-
-    def __init__(
-        self,
-        source: Any,
-        *,
-        batch_size: int | None = None,
-        global_batch_size: int | None = None,
-        collate_fn: Callable[..., Any] | None = None,
-    ) -> None:
-        check_batch_sizes(batch_size, global_batch_size)
-        if isinstance(source, DataLoader):
-            loader, source = source, _source_of(source)
-            if batch_size is None and global_batch_size is None:
-                batch_size, global_batch_size = _sizes_of(loader, source)
-            collate_fn = loader.collate_fn if collate_fn is None else collate_fn
-        self.source = as_source(source)
-        if isinstance(self.source, MultiTask):
-            raise TypeError("A task cannot be a MultiTask. Put all the tasks in one dict, and give their weights.")
-        if isinstance(self.source, Scattered):
-            raise TypeError(
-                "A task cannot be Scattered. Give every rank the task's dataset, or use Stream.from_shards."
-            )
-        if isinstance(self.source, Bucketed) and (batch_size or global_batch_size):
-            raise ValueError("A Bucketed task's batches are sized by max_tokens. Leave the batch size out.")
-        self.batch_size, self.global_batch_size = batch_size, global_batch_size
-        self.collate_fn = None if collate_fn is None else function("collate_fn", collate_fn)
+from lightning_distpart.sources.multitask.plans import EvaluationPlan, TrainingPlan
+from lightning_distpart.sources.multitask.task import Task
 
 
 class MultiTask(Source):
-    """Mixes tasks in exact shares, with all ranks on the same task at each step. Each task keeps its place for ever.
+    """Mixes tasks in exact shares, with all ranks on the same task at each step. Each goes on where it stopped.
 
     A batch is ``{"task": name, "batch": ...}``. In evaluation every task is gone through once, in turn.
 
@@ -122,15 +82,47 @@ class MultiTask(Source):
             facts |= {f"{name}: {fact}": value for fact, value in describe(task.source).items()}
         return facts
 
-    def _known_size(self) -> None:
-        return None
+    def __repr__(self) -> str:
+        tasks = repr({name: task.source for name, task in self.tasks.items()})
+        return source_repr(self, tasks, steps_per_epoch=self._steps_per_epoch, mix=self._mix)
 
-    def _why_not_for_evaluation(self) -> str | None:
-        reasons = ((name, task.source._why_not_for_evaluation()) for name, task in self.tasks.items())
-        return next((f"In the task {name!r}, {reason}" for name, reason in reasons if reason), None)
+    def _facts(self) -> Facts:
+        sources = {name: task.source for name, task in self.tasks.items()}
+        tasks = {name: source._facts() for name, source in sources.items()}
+        reasons = (f"In the task {name!r}, {t.not_for_evaluation}" for name, t in tasks.items() if t.not_for_evaluation)
+        return Facts(
+            type(self).__name__,
+            None,
+            streamed=any(task.streamed for task in tasks.values()),
+            own_batches=True,
+            slices_global_batches=all(task.slices_global_batches for task in tasks.values()),
+            own_device_batch_size=any(task.batch_size is not None for task in self.tasks.values()),
+            own_share=any(task.own_share for task in tasks.values()),
+            presplit=any(task.presplit for task in tasks.values()),
+            not_for_evaluation=next(reasons, None),
+            not_a_task="A task cannot be a MultiTask. Put all the tasks in one dict, and give their weights.",
+            tasks=sources,
+            mixes_samples=self._mix == "sample",
+        )
+
+    def _plan(self, context: Context) -> Plan:
+        return TrainingPlan(self, context) if context.training else EvaluationPlan(self, context)
+
+    def _without_collate_fns(self) -> "MultiTask":
+        mixture = copy.copy(self)
+        mixture.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
+        for task in mixture.tasks.values():
+            task.collate_fn = None
+        return mixture
+
+    def _without_data(self) -> Source:
+        mixture = self._without_collate_fns()
+        for task in mixture.tasks.values():
+            task.source = task.source._without_data()
+        return mixture
 
     def _require_trainable(self) -> None:
-        unknown = [name for name, task in self.tasks.items() if task.source._known_size() is None]
+        unknown = [name for name, task in self.tasks.items() if task.source._facts().size is None]
         if unknown and (self._weights is None or self._steps_per_epoch is None):
             raise ValueError(
                 f"The task {unknown[0]!r} is a stream of unknown size, so neither the shares nor an epoch follow from "
@@ -142,7 +134,7 @@ class MultiTask(Source):
         if self._weights is not None:
             shares = self._as_shares(self._weights(epoch)) if callable(self._weights) else self._weights
         elif self._max_repeats is None:
-            sizes = np.array([task.source._known_size() for task in self.tasks.values()], dtype=np.float64)
+            sizes = np.array([task.source._facts().size for task in self.tasks.values()], dtype=np.float64)
             shares = by_temperature(sizes, self._temperature, self._size_cap)
         else:
             capacities = self._max_repeats * steps_for_a_pass()
@@ -159,19 +151,16 @@ class MultiTask(Source):
 
     def _require_mixable(self) -> None:
         for name, task in self.tasks.items():
-            presplit = isinstance(task.source, Stream) and task.source._presplit
-            whole = isinstance(beneath_subsets(task.source.dataset), WholeBatches)
-            if presplit or whole or isinstance(task.source, Bucketed):
-                kind = "a presplit stream" if presplit else type(task.source).__name__
+            if kind := task.source._facts().not_mixable:
                 raise ValueError(f"The task {name!r} is {kind}, which cannot share a batch. Use mix='step'.")
         settings = {
             name: (task.batch_size, task.global_batch_size, task.collate_fn or default_collate)
             for name, task in self.tasks.items()
         }
         first = next(iter(settings))
-        for name, setting in settings.items():
-            if setting != settings[first]:
-                what = "batch size" if setting[2] == settings[first][2] else "collate_fn"
+        for name, own in settings.items():
+            if own != settings[first]:
+                what = "batch size" if own[2] == settings[first][2] else "collate_fn"
                 raise ValueError(
                     "With mix='sample' the tasks share a batch, so they need one batch size and one collate_fn, but "
                     f"{first!r} and {name!r} differ in their {what}. "
@@ -179,37 +168,7 @@ class MultiTask(Source):
                 )
 
 
-def sources_in(source: Source) -> list[Source]:
-    """Return a mixture's sources, or else the source itself."""
-    return [task.source for task in source.tasks.values()] if isinstance(source, MultiTask) else [source]
-
-
-def _source_of(loader: DataLoader[Any]) -> Source:
-    source = getattr(loader, "source", None) or source_behind(loader)
-    if not isinstance(source, Source):
-        odd = loader.batch_sampler if loader.batch_size is None else loader.sampler
-        raise TypeError(
-            "A task's DataLoader must have a batch size and one of PyTorch's own samplers, but this has "
-            f"{'batch_size=None' if odd is None else f'a {type(odd).__name__}'}. "
-            "Pass Task(source, batch_size=..., collate_fn=...) with Weighted, Balanced or Bucketed."
-        )
-    if loader.worker_init_fn is not None:
-        warnings.warn(
-            "A task's worker_init_fn is not run, because all tasks share the mixture's workers. Give it to the "
-            "DataModule; seeding needs none.",
-            PartitionWarning,
-            stacklevel=4,
-        )
-    return source
-
-
-def _sizes_of(loader: DataLoader[Any], source: Source) -> tuple[int | None, int | None]:
-    if isinstance(source, Bucketed):
-        return None, None
-    return loader.batch_sampler.batch_size, vars(loader).get("global_batch_size")  # type: ignore[union-attr]
-
-
-def _as_task(name: Any, task: Any) -> Task:
+def _as_task(name: TaskName, task: object) -> Task:
     try:
         return task if isinstance(task, Task) else Task(task)
     except (TypeError, ValueError) as error:

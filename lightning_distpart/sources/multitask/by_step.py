@@ -7,21 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distpart.loading.feeds.base import Feed, LazyLocation, Step
-from lightning_distpart.loading.feeds.menu import Menu
+from lightning_distpart.runtime.feeds import Feed, LazyLocation, Step
+from lightning_distpart.runtime.source import TaskName
+from lightning_distpart.runtime.state import Location
+from lightning_distpart.sources.multitask.quota import TaskQuota
 
 _BLOCK = 4096
-Location = Mapping[str, Any] | None
 
 
-class Tasks:
+class TaskFeeds:
     """The tasks' feeds, which are opened at their first turn and outlive an epoch."""
 
-    def __init__(self, names: Sequence[Any], open_feed: Callable[[int], Feed], places: list[Location]) -> None:
+    def __init__(
+        self, names: Sequence[TaskName], open_feed: Callable[[int], Feed], places: list[Location | None]
+    ) -> None:
         self.names, self.places, self._open_feed = names, places, open_feed
-        self.asked = [0] * len(names)
+        self._asked = [0] * len(names)
         """For each task, the steps that have been asked for and not taken."""
         self._feeds: dict[int, Feed] = {}
+
+    def want(self, task: int, steps: int) -> None:
+        """Have so many steps of the task under way. An epoch that was cut short may have asked for them already."""
+        if steps > self._asked[task]:
+            self._asked[task] += 1
+            self.feed(task).prefetch()
+
+    def take(self, task: int) -> Step:
+        step = self.feed(task).take()
+        assert step is not None, "a task in training never ends"
+        self._asked[task] -= 1
+        self.places[task] = step.location
+        return step
 
     def feed(self, task: int) -> Feed:
         if task not in self._feeds:
@@ -30,8 +46,10 @@ class Tasks:
 
 
 class StepMixer:
-    def __init__(self, menu: Menu, tasks: Tasks) -> None:
-        self.tasks, self._menu, self._done = tasks, menu, menu.done
+    """Training: gives each step to the task whose turn it is."""
+
+    def __init__(self, quota: TaskQuota, tasks: TaskFeeds) -> None:
+        self.tasks, self._quota, self._done = tasks, quota, quota.done
         self._turns = self._all_turns()
         self._coming: deque[int] = deque()
         self._wanted = [0] * len(tasks.names)
@@ -41,9 +59,7 @@ class StepMixer:
             return
         self._coming.append(task)
         self._wanted[task] += 1
-        if self._wanted[task] > self.tasks.asked[task]:  # an epoch that was cut short may have asked already
-            self.tasks.asked[task] += 1
-            self.tasks.feed(task).prefetch()
+        self.tasks.want(task, self._wanted[task])
 
     def take(self) -> Step | None:
         if not self._coming:
@@ -51,24 +67,21 @@ class StepMixer:
         if not self._coming:
             return None
         task, tasks = self._coming.popleft(), self.tasks
-        step = tasks.feed(task).take()
-        assert step is not None, "a task in training never ends"
+        step = tasks.take(task)
         self._wanted[task] -= 1
-        tasks.asked[task] -= 1
         self._done += 1
-        tasks.places[task] = step.location
-        location = LazyLocation(partial(self._menu.location, self._done, list(tasks.places)))
+        location = LazyLocation(partial(self._quota.location, self._done, list(tasks.places)))
         return _labelled(tasks.names[task], step, location)
 
     def _all_turns(self) -> Iterator[int]:
-        for start in range(self._menu.done, self._menu.total, _BLOCK):
-            yield from self._menu.blend(np.arange(start, min(start + _BLOCK, self._menu.total)))[0].tolist()
+        for start in range(self._quota.done, self._quota.total, _BLOCK):
+            yield from self._quota.blend(np.arange(start, min(start + _BLOCK, self._quota.total)))[0].tolist()
 
 
 class EachInTurn:
     """Evaluation: every task in full, one after another."""
 
-    def __init__(self, tasks: Tasks, first: int, *, as_list: bool) -> None:
+    def __init__(self, tasks: TaskFeeds, first: int, *, as_list: bool) -> None:
         self._tasks, self._task, self._as_list = tasks, first, as_list
         self._ahead = 0
 
@@ -94,7 +107,7 @@ def _turn_location(task: int, place: Mapping[str, Any]) -> dict[str, Any]:
     return {"task": task, "place": dict(place)}
 
 
-def _labelled(name: Any, step: Step, location: Mapping[str, Any], label: Any = None) -> Step:
+def _labelled(name: TaskName, step: Step, location: Location, label: object = None) -> Step:
     # The name goes first: Lightning takes a batch's size from its first tensor, and warns of what follows.
     batch = {"task": name if label is None else label, "batch": step.batch}
     return Step(batch, [(name, id_) for id_ in step.ids], location)

@@ -17,19 +17,19 @@ def one_by_one() -> Iterator[Each]:
     yield lambda works: [work() for work in works]
 
 
-class Meeting:
+class ThreadGroup:
     """Ranks as threads. Only one runs at a time, because readers borrow the global generators."""
 
     def __init__(self, size: int) -> None:
-        self._baton, self._barrier = threading.Lock(), threading.Barrier(size, self._publish)
-        self._told: list[Any] = [None] * size
-        self._heard = self._told
+        self._running, self._barrier = threading.Lock(), threading.Barrier(size, self._publish)
+        self._sent: list[Any] = [None] * size
+        self._gathered = self._sent
 
     @contextmanager
     def in_threads(self) -> Iterator[Each]:
         with ThreadPoolExecutor(self._barrier.parties) as threads:
             try:
-                for started in [threads.submit(self._barrier.wait) for _ in self._told]:
+                for started in [threads.submit(self._barrier.wait) for _ in self._sent]:
                     started.result()
                 yield partial(self._each, threads)
             except BaseException:
@@ -37,16 +37,16 @@ class Meeting:
                 raise
 
     def gather(self, rank: int, value: Any) -> list[Any]:
-        self._told[rank] = value
-        self._baton.release()
+        self._sent[rank] = value
+        self._running.release()
         try:
             self._barrier.wait()
         finally:
-            self._baton.acquire()
-        return self._heard
+            self._running.acquire()
+        return self._gathered
 
     def _publish(self) -> None:
-        self._heard = list(self._told)
+        self._gathered = list(self._sent)
 
     def _each(self, threads: ThreadPoolExecutor, works: list[Callable[[], Any]]) -> list[Any]:
         futures = [threads.submit(self._in_turn, work) for work in works]
@@ -56,7 +56,7 @@ class Meeting:
         return [future.result() for future in futures]
 
     def _in_turn(self, work: Callable[[], Any]) -> Any:
-        with self._baton:
+        with self._running:
             try:
                 return work()
             except BaseException:
@@ -64,9 +64,11 @@ class Meeting:
                 raise
 
 
-class Seat(Team):
-    def __init__(self, meeting: Meeting, rank: int) -> None:
-        self._meeting, self._rank = meeting, rank
+class ThreadTeam(Team):
+    """One rank of a `ThreadGroup`."""
+
+    def __init__(self, threads: ThreadGroup, rank: int) -> None:
+        self._threads, self._rank = threads, rank
 
     @property
     def is_alone(self) -> bool:
@@ -74,7 +76,7 @@ class Seat(Team):
 
     def exchange(self, work: Callable[[], tuple[Any, Any]], *, room: int = 0) -> tuple[Any, list[Any]]:
         result, note = work()
-        return result, self._meeting.gather(self._rank, note)
+        return result, self._threads.gather(self._rank, note)
 
     def _group(self) -> None:
         return None

@@ -1,0 +1,17 @@
+"""Who iterates a loader."""
+
+from typing import Literal
+
+Purpose = Literal["run", "peek", "too early"]
+"""Why a pass is begun: to train or evaluate, to look at the data, or by a Trainer that has yet to set the position."""
+
+
+class Driver:
+    """The user's own loop, in which every pass counts. A Trainer brings a subclass."""
+
+    exact_means = False
+    """Whether each rank's logged mean is weighted by its count."""
+
+    def purpose(self) -> Purpose:
+        """Return why the pass that begins now is taken."""
+        return "run"

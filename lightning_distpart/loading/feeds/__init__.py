@@ -1,1 +1,0 @@
-"""Sources whose place is more than one number. A feed asks readers, which live in the workers, for steps."""

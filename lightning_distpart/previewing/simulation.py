@@ -1,0 +1,107 @@
+"""The real plans of all ranks, run in one process on a source that gives ids in place of samples."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, cycle
+from typing import Any, NamedTuple
+
+from lightning_distpart.previewing.threads import ThreadGroup, ThreadTeam, one_by_one
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.plan import Batch, Context
+from lightning_distpart.runtime.pool import Call, Pool, Server
+from lightning_distpart.runtime.schedule import Schedule, ScheduledBatches
+from lightning_distpart.runtime.source import Source
+from lightning_distpart.runtime.workers import LoadOptions, Workers
+
+
+class GlobalBatch(NamedTuple):
+    """One step, rank after rank."""
+
+    samples: list[Any]
+    """Indices, or a stream's raw samples."""
+    sizes: list[int]
+    task: Any = None
+    """In a mixture, its name, or a list with one for each sample."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The layout to preview, as rank 0's context."""
+
+    context: Context
+    world_size: int
+
+    def rank(self, rank: int, team: Team) -> Context:
+        return replace(self.context, placement=replace(self.context.placement, rank=rank), team=team)
+
+    def as_one_rank(self) -> Context:
+        """Return the context of one rank that takes each global batch whole."""
+        placement = replace(self.context.placement, world_size=1, ranks_in_one=self.world_size)
+        return replace(self.context, placement=placement, workers=0, team=Team(1))
+
+
+class Simulation:
+    """One run, from its first epoch on. ``source`` must be without its data."""
+
+    def __init__(self, source: Source, cluster: Cluster) -> None:
+        facts, ranks = source._facts(), range(cluster.world_size)
+        self._world_size = cluster.world_size
+        self._threads = ThreadGroup(cluster.world_size) if facts.own_share else None
+        if self._threads is not None:
+            contexts = [cluster.rank(rank, ThreadTeam(self._threads, rank)) for rank in ranks]
+        elif facts.slices_global_batches:  # one rank reads a stream once, not once for each
+            contexts = [cluster.as_one_rank()]
+        else:
+            contexts = [replace(cluster.rank(rank, Team(1)), workers=0) for rank in ranks]
+        self._schedules = [Schedule(source, context, Ledger(quiet=True)) for context in contexts]
+        self._workers = [_WorkersInThisProcess() for _ in contexts]
+        self._options = LoadOptions(list, False, persistent_workers=True, num_workers=contexts[0].workers)
+        self.plan, self.ledger = self._schedules[0].plan, self._schedules[0].ledger
+
+    def epoch(self) -> Iterator[GlobalBatch]:
+        """Yield the next epoch's steps."""
+        passes = [
+            schedule.run(self._options, workers, ScheduledBatches(schedule, None, False))
+            for schedule, workers in zip(self._schedules, self._workers, strict=True)
+        ]
+        with one_by_one() if self._threads is None else self._threads.in_threads() as each:
+            while (batches := each([partial(next, one, None) for one in passes]))[0] is not None:
+                step = _joined(batches)
+                yield step if len(batches) == self._world_size else self._cut(step)
+
+    def skip_to(self, epoch: int) -> int:
+        """Go as near to the epoch as can be done without reading, and return the epoch that comes next."""
+        for schedule in self._schedules:
+            schedule.go_to_epoch(0 if self.plan.runs_on else epoch)
+        return self._schedules[0].start.epoch
+
+    def _cut(self, step: GlobalBatch) -> GlobalBatch:
+        size, extra = divmod(len(step.samples), self._world_size)
+        if size:
+            return step._replace(sizes=[size + 1] * extra + [size] * (self._world_size - extra))
+        self.ledger.count(repeated=self._world_size - extra)
+        return GlobalBatch([step.samples[rank % extra] for rank in range(self._world_size)], [1] * self._world_size)
+
+
+class _WorkersInThisProcess(Workers):
+    """Gives each worker readers of its own, but no process."""
+
+    def new_pool(self, server: Server, options: LoadOptions, *, as_only_one: bool) -> Pool:
+        return Pool(server, options.num_workers, partial(_answers, options.num_workers))
+
+
+def _answers(workers: int, server: Server, calls: Iterable[Call | None]) -> Iterator[Any]:
+    servers = cycle([Server(None, server.jobs) for _ in range(workers)])
+    return (next(servers)[call] for call in calls)
+
+
+def _joined(batches: list[Batch]) -> GlobalBatch:
+    task = None
+    if isinstance(batches[0], dict):
+        task = batches[0]["task"]
+        if isinstance(task, list):
+            task = [name for batch in batches for name in batch["task"]]
+        batches = [batch["batch"] for batch in batches]
+    return GlobalBatch(list(chain.from_iterable(batches)), list(map(len, batches)), task)

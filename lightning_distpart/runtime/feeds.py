@@ -1,0 +1,156 @@
+"""Plans whose place in the data is more than a count of samples. They are read step by step, through a feed."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+from lightning_distpart.order.steps import Layout
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.plan import Batch, Plan, Runtime
+from lightning_distpart.runtime.pool import Job, Pool, Server
+from lightning_distpart.runtime.state import Cursor, Location
+from lightning_distpart.runtime.workers import IdlePool
+
+
+@dataclass(frozen=True)
+class ReadSettings:
+    """How a source is to be read. Each worker gets a copy."""
+
+    layout: Layout
+    seed: int
+    training: bool
+    drop_last: bool
+    workers: int
+    """At least 1: without workers, the training process reads."""
+    endless: bool
+    """Whether a pass that ends is followed at once by the next."""
+    job: Hashable = None
+    """The key of the source's job in the pool."""
+
+
+class Services(NamedTuple):
+    """What a feed works with."""
+
+    pool: Pool
+    team: Team
+    ledger: Ledger
+
+
+class Step(NamedTuple):
+    """One rank's part of a step."""
+
+    batch: Batch
+    ids: Sequence[Any]
+    location: Location
+    """Where all ranks are after this step."""
+
+
+class Feed(Protocol):
+    """Lives in the training process. It asks the workers for steps, and agrees on each with the other ranks."""
+
+    def prefetch(self) -> None:
+        """Ask the workers for one more step."""
+
+    def take(self) -> Step | None:
+        """Return the next step, or None at the end. All ranks call it together, and get the same outcome."""
+
+
+class LazyLocation(Mapping[str, Any]):
+    """A location that is worked out only if a checkpoint asks for it."""
+
+    def __init__(self, describe: Callable[[], dict[str, Any]]) -> None:
+        self._describe = describe
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return self._describe()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._values,)
+
+
+class FeedPlan(Plan):
+    """Its cursor counts an epoch's steps, and carries the location that the feed gave after the last of them."""
+
+    hides_workers = False
+    """Whether the user's ``worker_init_fn`` is shown one worker alone."""
+
+    @abstractmethod
+    def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
+        """Return the user's objects that the workers need."""
+
+    @abstractmethod
+    def open(self, cursor: Cursor, services: Services) -> Feed: ...
+
+    def reopen(self, cursor: Cursor, services: Services, last: Feed) -> Feed:
+        """Return the feed of an epoch that begins just where the last one's feed has stopped."""
+        return last
+
+    def steps_for_a_pass(self) -> float:
+        return (self.source._facts().size or 0) / self.layout().global_batch_size
+
+    def settings(self) -> ReadSettings:
+        context, workers = self.context, max(self.context.workers, 1)
+        return ReadSettings(
+            self.layout(), context.seed, context.training, context.drop_last, workers, self.runs_on, context.task
+        )
+
+    def steps_taken(self, cursor: Cursor) -> int:
+        return cursor.position
+
+    def at_end(self, cursor: Cursor) -> Cursor:
+        return cursor._replace(ended=True)
+
+    def is_end(self, cursor: Cursor) -> bool:
+        return cursor.ended
+
+    def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any], Cursor]]:
+        left, runs_on, workers = self.steps_left(start), self.runs_on, runtime.workers
+        if left == 0:
+            return
+        # Readers that an epoch leaves mid-stream are kept, or the next epoch would have to read its way back.
+        keeps_pool = runtime.options.persistent_workers or runs_on
+        pool, feed = self._start(start, runtime)
+        count = 0
+        while count != left and (step := feed.take()) is not None:
+            count += 1
+            if runtime.options.steps_ahead:
+                feed.prefetch()
+            if count == left and self.context.training and not runs_on:
+                feed.take()  # so that it reports its tail, before Lightning stops asking
+            idle = IdlePool(pool, feed if runs_on else None, step.location) if keeps_pool else None
+            workers.keep(idle)
+            yield step.batch, step.ids, Cursor(start.epoch, start.position + count, step.location, count == left)
+            if count != left:
+                workers.keep(None)  # an error must not leave a broken pool behind
+        if keeps_pool and count != left:
+            workers.keep(IdlePool(pool, None, None))
+
+    def _start(self, start: Cursor, runtime: Runtime) -> tuple[Pool, Feed]:
+        options, idle = runtime.options, runtime.workers.take_idle_pool()
+        if idle is None:
+            server = Server(self.source.dataset, self.jobs(options.collate, options.seed_samples))
+            idle = IdlePool(runtime.workers.new_pool(server, options, as_only_one=self.hides_workers), None, None)
+        services = Services(idle.pool, Team(1) if runtime.alone else self.team(), runtime.ledger)
+        if idle.feed is not None and idle.location is start.location:
+            feed = self.reopen(start, services, idle.feed)
+        else:
+            idle.pool.forget_waiting_calls()
+            feed = self.open(start, services)
+        if feed is not idle.feed:
+            for _ in range(options.steps_ahead):
+                feed.prefetch()
+        return idle.pool, feed

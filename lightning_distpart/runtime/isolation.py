@@ -1,0 +1,53 @@
+"""Running a user's stream so that every reader gets the same from it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import TypeVar
+
+from torch.utils.data._utils import worker
+
+from lightning_distpart.runtime.seeding import generator_states, generators_preserved, reading, set_generator_states
+
+Item = TypeVar("Item")
+_BURST_SECONDS = 0.005
+_FIRST_BURST, _LARGEST_BURST = 16, 4096
+
+
+def isolated(items: Iterator[Item], *, samples_in_each: int = 1) -> Iterator[Item]:
+    """Give an iterator global generators of its own, and hide from it which worker it is in."""
+    return chain.from_iterable(_bursts(items, samples_in_each))
+
+
+def _bursts(items: Iterator[Item], samples_in_each: int) -> Iterator[list[Item]]:
+    """Read a few milliseconds' worth at a time, because it is slow to swap the generators for each item."""
+    states, size = None, max(_FIRST_BURST // samples_in_each, 1)
+    while True:
+        burst, failure, began = list[Item](), None, time.perf_counter()
+        with generators_preserved(), _outside_any_worker():
+            if states is not None:
+                set_generator_states(states)
+            try:
+                burst.extend(islice(items, size))
+            except Exception as error:
+                failure = error
+            states = generator_states() if len(burst) == size else None
+        took = time.perf_counter() - began
+        yield burst
+        if failure is not None:  # only now, so that it does not depend on how far this reader looked ahead
+            raise failure
+        if states is None:
+            return
+        size = max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST // samples_in_each))
+
+
+@contextmanager
+def _outside_any_worker() -> Iterator[None]:
+    """Hide ``get_worker_info()``, so that a stream which splits itself by it yields everything."""
+    info, key = worker._worker_info, reading.key
+    worker._worker_info, reading.key = None, None
+    try:
+        yield
+    finally:
+        worker._worker_info, reading.key = info, key

@@ -1,0 +1,165 @@
+"""One rank's way through a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_distpart.order.keys import Order
+from lightning_distpart.order.steps import Layout
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.ranks import Placement
+from lightning_distpart.runtime.source import Source, TaskName
+from lightning_distpart.runtime.state import Cursor, Location
+from lightning_distpart.runtime.workers import LoadOptions, Workers
+
+Batch = Any
+"""Whatever the user's ``collate_fn`` gives."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a source needs to know to make its plan."""
+
+    placement: Placement
+    seed: int
+    training: bool
+    drop_last: bool
+    workers: int
+    frozen: bool = False
+    """Whether every epoch has the first one's order, as ``overfit_batches`` asks."""
+    task: TaskName | None = None
+    """Its name, if the source is part of a mixture."""
+    team: Team | None = None
+    """The ranks to agree with, where they are not those of the process group."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What a plan uses during one pass."""
+
+    options: LoadOptions
+    workers: Workers
+    ledger: Ledger
+    batch_sampler: Iterable[list[Any]]
+    """Gives `Plan.batches` again. Lightning and the audit watch it to learn which samples are in a batch."""
+    alone: bool = False
+    """Whether the other ranks may not be taking this pass."""
+    exact_means: bool = False
+    """Whether a Trainer weights each rank's logged mean by its count."""
+    epoch_was_set: bool = False
+    """Whether the user or a framework has chosen the epoch."""
+
+
+class Plan(ABC):
+    """Cuts a source into one rank's steps, and reads them. It keeps no position: each method is given a cursor.
+
+    The layout is looked up at each use, so that a loader made before the launch finds its rank after it.
+    """
+
+    random_access = False
+    """Whether any step can be worked out by itself, so that reading ahead does no harm."""
+
+    def __init__(self, source: Source, context: Context) -> None:
+        self.source, self.context = source, context
+        self.own_batches = source._facts().own_batches
+        self._placement = context.placement.resized(1, None) if self.own_batches else context.placement
+
+    @abstractmethod
+    def length(self) -> int | None:
+        """Return a whole epoch's steps, if they are known. Data that cannot fill one step is refused here."""
+
+    @abstractmethod
+    def steps_left(self, cursor: Cursor) -> int | None:
+        """Return the epoch's steps after the cursor, if they are known. A damaged cursor is refused here."""
+
+    @abstractmethod
+    def steps_taken(self, cursor: Cursor) -> int: ...
+
+    @abstractmethod
+    def at_end(self, cursor: Cursor) -> Cursor: ...
+
+    @abstractmethod
+    def is_end(self, cursor: Cursor) -> bool: ...
+
+    @abstractmethod
+    def why_uneven(self) -> str | None:
+        """Return why ranks may take different numbers of evaluation steps, and the remedy, ending in "or sync"."""
+
+    @abstractmethod
+    def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any] | None, Cursor]]:
+        """Yield the rest of an epoch: each batch, its samples' ids, and the cursor after it.
+
+        The ids are None where the plan has taken them from ``runtime.batch_sampler``.
+        """
+
+    def layout(self) -> Layout:
+        return self._placement.layout()
+
+    def team(self) -> Team:
+        return self.context.team or Team(self.layout().world_size)
+
+    def check(self) -> None:
+        """Refuse what can be refused when the loader is made, without the other ranks."""
+        self.length()
+
+    def prepare(self) -> None:
+        """Do the work with the other ranks that the source's size or identity depends on, unless it is done."""
+
+    @property
+    def runs_on(self) -> bool:
+        """Whether an epoch goes on in the data where the last one stopped."""
+        return self.context.training and self.context.task is not None
+
+    def repeats_ids(self) -> bool:
+        """Whether an epoch may hold one id several times."""
+        return self.runs_on or self.source._facts().repeats
+
+    def first_pass(self, cursor: Cursor) -> int:
+        """Return the number of the pass over the data that an epoch begins with, when nothing is carried over."""
+        return cursor.epoch if self.context.training and not self.context.frozen else 0
+
+    def description(self) -> dict[str, object]:
+        """Return what all ranks must have in common."""
+        return {
+            **self.source._agreement(),
+            "seed": self.context.seed,
+            "batch size": self.layout().batch_size,
+            "drop_last": self.context.drop_last and self.context.training,
+        }
+
+    def location_for_restart(self, location: Location) -> Location | None:
+        """Return what is kept of a location when its epoch starts again."""
+        return None
+
+    def report_tail(self, cursor: Cursor, ledger: Ledger) -> None:
+        """Say what the rest of the epoch leaves out or repeats, if that is known beforehand."""
+
+    def task_plans(self) -> Mapping[TaskName, "Plan"]:
+        return {}
+
+    def task_shares(self) -> Mapping[TaskName, float]:
+        """Return the tasks' shares in the epoch that was begun last."""
+        return {}
+
+    def count_pass(self, number: int, most: int) -> int | None:
+        """Return the samples in a pass, reading it if need be. Give up, with None, beyond ``most``."""
+        return self.source._facts().size
+
+    # The rest is for plans with random access.
+
+    def cursor_at(self, start: Cursor, steps: int) -> Cursor | None:
+        """Return the cursor after so many steps from ``start``, or None without random access."""
+        return None
+
+    def order(self, epoch: int) -> Order:
+        """Return the epoch as a function from positions to dataset indices."""
+        raise TypeError(f"A {type(self.source).__name__} has no indices to list. Iterate its loader.")
+
+    def batches(self, start: Cursor) -> Iterator[list[int]]:
+        """Yield the indices of this rank's batches."""
+        raise TypeError(f"The batches of a {type(self.source).__name__} cannot be listed. Iterate its loader.")
+
+    def num_indices(self) -> int:
+        raise TypeError(f"A {type(self.source).__name__} has no number of indices.")

@@ -1,0 +1,114 @@
+"""Calls to readers that live in a DataLoader's workers."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
+
+
+class Job(NamedTuple):
+    """The user's objects behind one feed. Workers get them when they start, so no request has to carry them."""
+
+    data: Any
+    """A dataset, a stream, or a mixture's jobs."""
+    collate: Collate
+    seed_samples: SeedSamples
+    told: ToldEpoch | None = None
+    """Shared by the jobs that read one dataset."""
+
+
+Reader = Callable[[Any], tuple[Any, Any]]
+"""Answers a request with a batch, which may be pinned, and with facts about it."""
+
+
+@dataclass
+class Call:
+    """A request to the reader of a job. With ``start_reader``, a new reader takes the place of the old one first."""
+
+    job: Hashable
+    start_reader: Callable[[Job], Reader] | None
+    request: Any
+
+
+@dataclass
+class PendingCall:
+    """A call, and its answer once that has come."""
+
+    call: Call
+    answer: Any = None
+
+
+class Server(Dataset[Any]):
+    """Keeps one reader for each job."""
+
+    def __init__(self, dataset: object, jobs: Mapping[Hashable, Job]) -> None:
+        self.dataset, self.jobs = dataset, jobs
+        self._readers: dict[Hashable, Reader] = {}
+
+    def __getitem__(self, call: Call | None) -> Any:
+        if call is None:
+            return None
+        if call.start_reader is not None:
+            self._readers[call.job] = call.start_reader(self.jobs[call.job])
+        try:
+            return self._readers[call.job](call.request)
+        except StopIteration as error:
+            raise RuntimeError(
+                "The transform or collate_fn raised StopIteration, which would cut the epoch."
+            ) from error
+
+
+Launch = Callable[[Server, Iterable[Call | None]], Iterator[Any]]
+
+
+class Pool:
+    """Each worker answers its calls in order. Without workers, this process is worker 0."""
+
+    def __init__(self, server: Server, workers: int, launch: Launch) -> None:
+        self.jobs = server.jobs
+        self.next_worker = cycle(range(max(workers, 1))).__next__
+        self.iterator: Iterator[Any] | None = None
+        """The workers' answers, once they have been started."""
+        self._server, self._launch = server, launch if workers else None
+        self._queues = _CallQueues(max(workers, 1))
+
+    def submit(self, worker: int, call: Call) -> PendingCall:
+        pending = PendingCall(call)
+        self._queues.waiting[worker].append(pending)
+        return pending
+
+    def result(self, pending: PendingCall) -> Any:
+        while pending.answer is None:
+            if self._launch is None:
+                oldest = self._queues.waiting[0].popleft()
+                oldest.answer = self._server[oldest.call]
+                continue
+            if self.iterator is None:
+                self.iterator = self._launch(self._server, self._queues)
+            answer = next(self.iterator)
+            if (answered := self._queues.sent.popleft()) is not None:
+                answered.answer = answer
+        return pending.answer
+
+    def forget_waiting_calls(self) -> None:
+        for waiting in self._queues.waiting:
+            waiting.clear()
+
+
+class _CallQueues:
+    """The DataLoader's sampler. A DataLoader serves its workers in turn, so one with no call gets an empty one."""
+
+    def __init__(self, workers: int) -> None:
+        self.waiting: list[deque[PendingCall]] = [deque() for _ in range(workers)]
+        self.sent: deque[PendingCall | None] = deque()
+
+    def __iter__(self) -> Iterator[Call | None]:
+        for waiting in cycle(self.waiting):
+            pending = waiting.popleft() if waiting else None
+            self.sent.append(pending)
+            yield None if pending is None else pending.call

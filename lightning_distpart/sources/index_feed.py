@@ -1,0 +1,99 @@
+"""Map-style data as a feed: a task of a mixture, whole batches, or a scattered part."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.runtime.feeds import Feed, FeedPlan, ReadSettings, Services, Step
+from lightning_distpart.runtime.fetch import Collate, Fetcher, Request, SeedSamples, ToldEpoch, step_key
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.plan import Batch
+from lightning_distpart.runtime.pool import Call, Job, PendingCall, Reader
+from lightning_distpart.runtime.seeding import stream_seeds
+from lightning_distpart.runtime.state import Cursor, Location, read_count
+from lightning_distpart.sources.base import MapSource
+
+
+class PlannedBatch(NamedTuple):
+    """One rank's batch before it is read."""
+
+    indices: list[int]
+    seed_ids: Ints
+    """What the samples are seeded by. None comes twice under one seed."""
+    pass_number: int
+    location: Location
+    ids: list[int] | None = None
+    """What names the samples on all ranks, if the indices do not."""
+
+
+class IndexFeedPlan(FeedPlan):
+    """A plan that lists its batches' indices, and leaves the reading to an `IndexFeed`."""
+
+    source: MapSource
+
+    @abstractmethod
+    def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]: ...
+
+    def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
+        return {self.context.task: Job(self.source.dataset, collate, seed_samples)}
+
+    def open(self, cursor: Cursor, services: Services) -> Feed:
+        self.source._require_unchanged_size()
+        return IndexFeed(self.settings(), services, self.planned(cursor, services.ledger))
+
+
+class IndexFeed:
+    """Sends planned batches to the workers in turn. The ranks' plans fit together, so they need no agreement."""
+
+    def __init__(self, settings: ReadSettings, services: Services, batches: Iterator[PlannedBatch]) -> None:
+        self._settings, self._pool, self._batches = settings, services.pool, batches
+        self._seeded = fetcher_for(services.pool.jobs[settings.job], training=settings.training).needs_seeds
+        self._key = derive_key(settings.seed, "train task" if settings.training else "eval task")
+        self._pending: deque[tuple[PlannedBatch, PendingCall]] = deque()
+        self._started: set[int] = set()
+
+    def prefetch(self) -> None:
+        if (planned := next(self._batches, None)) is None:
+            return
+        request, worker = Request(planned.indices, planned.pass_number), self._pool.next_worker()
+        if self._seeded:
+            settings, first = self._settings, int(planned.seed_ids[0])
+            rank, batch_size = settings.layout.rank, settings.layout.batch_size
+            request = request._replace(
+                seeds=stream_seeds(self._key, planned.seed_ids),
+                collate_key=derive_key(self._key, "collate", first, rank),
+                step_key=step_key(settings.seed, 0, first - rank * batch_size, training=settings.training),
+                batch_size=batch_size,
+            )
+        start = None if worker in self._started else partial(_reader, self._settings.training)
+        self._started.add(worker)
+        self._pending.append((planned, self._pool.submit(worker, Call(self._settings.job, start, request))))
+
+    def take(self) -> Step | None:
+        if not self._pending:
+            self.prefetch()
+        if not self._pending:
+            return None
+        planned, call = self._pending.popleft()
+        return Step(self._pool.result(call)[0], planned.ids or planned.indices, planned.location)
+
+
+def fetcher_for(job: Job, *, training: bool) -> Fetcher:
+    # Evaluation is always pass 0, and must leave the epoch of a dataset that training shares alone.
+    told = (job.told or ToldEpoch()) if training else ToldEpoch(0)
+    return Fetcher(job.data, job.collate, job.seed_samples, told)
+
+
+def saved_position(location: Location | None, default: int = 0) -> int:
+    return default if location is None else read_count(location, "position")
+
+
+def _reader(training: bool, job: Job) -> Reader:
+    return partial(_answer, fetcher_for(job, training=training))
+
+
+def _answer(fetcher: Fetcher, request: Request) -> tuple[Batch, None]:
+    return fetcher[request], None

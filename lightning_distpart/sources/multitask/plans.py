@@ -1,0 +1,193 @@
+"""The plans of a `MultiTask`. They hold a plan for each task, and know its source by its facts alone."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from lightning_distpart.order.keys import Floats, derive_key
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.datasets import beneath_subsets
+from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
+from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
+from lightning_distpart.runtime.plan import Context, Plan
+from lightning_distpart.runtime.pool import Job
+from lightning_distpart.runtime.source import TaskName
+from lightning_distpart.runtime.state import Cursor, Location, read_count, read_field
+from lightning_distpart.sources.multitask.by_sample import SampleMixer
+from lightning_distpart.sources.multitask.by_step import EachInTurn, StepMixer, TaskFeeds
+from lightning_distpart.sources.multitask.quota import TaskQuota, make_quota, saved_places, turns_done
+from lightning_distpart.sources.multitask.task import Task
+from lightning_distpart.sources.stream.whole import StreamPosition
+
+if TYPE_CHECKING:
+    from lightning_distpart.sources.multitask.source import MultiTask
+
+
+class MixturePlan(FeedPlan):
+    """What training and evaluation have in common."""
+
+    source: "MultiTask"
+
+    def __init__(self, source: "MultiTask", context: Context) -> None:
+        super().__init__(source, context)
+        self._names = list(map(str, source.tasks))
+        self._parts = [self._plan_of(name, task) for name, task in source.tasks.items()]
+
+    def task_plans(self) -> Mapping[TaskName, Plan]:
+        return dict(zip(self.source.tasks, self._parts, strict=True))
+
+    def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
+        jobs: dict[Hashable, Job] = {}
+        told: dict[int, ToldEpoch] = {}
+        for (name, task), part in zip(self.source.tasks.items(), self._parts, strict=True):
+            shared = told.setdefault(id(beneath_subsets(task.source.dataset)), ToldEpoch())
+            jobs[name] = part.jobs(task.collate_fn or collate, seed_samples)[name]._replace(told=shared)
+        return jobs
+
+    def description(self) -> dict[str, object]:
+        sizes = ", ".join(str(part.layout().batch_size) for part in self._parts)
+        return {**super().description(), "batch size": sizes}
+
+    def why_uneven(self) -> str | None:
+        return next(filter(None, (part.why_uneven() for part in self._parts)), None)
+
+    def _feeds(self, cursors: Sequence[Cursor], services: Services) -> TaskFeeds:
+        places = [cursor.location for cursor in cursors]
+        return TaskFeeds(list(self.source.tasks), partial(_open, self._parts, cursors, services), places)
+
+    def _plan_of(self, name: TaskName, task: Task) -> FeedPlan:
+        placement = self.context.placement
+        if task.batch_size is not None or task.global_batch_size is not None:
+            placement = placement.resized(task.batch_size, task.global_batch_size)
+        seed = derive_key(self.context.seed, f"task {name}")
+        try:
+            plan = task.source._plan(replace(self.context, placement=placement, seed=seed, task=name))
+            plan.check()
+        except ValueError as error:
+            raise ValueError(f"Task {name!r}: {error}") from None
+        return cast(FeedPlan, plan)
+
+
+class EvaluationPlan(MixturePlan):
+    """Every task in full, one after another."""
+
+    def team(self) -> Team:
+        return Team(1) if self.why_uneven() else super().team()  # a rank could be a task ahead of the others
+
+    def length(self) -> int | None:
+        return self.steps_left(Cursor(0, 0))
+
+    def steps_left(self, cursor: Cursor) -> int | None:
+        first, cursors = self._cursors(cursor)
+        left = [part.steps_left(at) for part, at in zip(self._parts[first:], cursors[first:], strict=True)]
+        if cursor.ended:
+            return 0
+        return None if None in left else sum(filter(None, left))
+
+    def open(self, cursor: Cursor, services: Services) -> Feed:
+        first, cursors = self._cursors(cursor)
+        return EachInTurn(self._feeds(cursors, services), first, as_list=self.source._mix == "sample")
+
+    def _cursors(self, cursor: Cursor) -> tuple[int, list[Cursor]]:
+        """Return the task that is under way, and a cursor for each."""
+        cursors, first = [Cursor(0, 0)] * len(self._parts), 0
+        if cursor.location is not None:
+            first = min(read_count(cursor.location, "task"), len(cursors) - 1)
+            cursors[first] = Cursor(0, 0, read_field(cursor.location, "place", dict))
+        return first, cursors
+
+
+class TrainingPlan(MixturePlan):
+    """An epoch is a number of turns for each task. A turn is a step, or with ``mix="sample"`` a sample."""
+
+    def __init__(self, source: "MultiTask", context: Context) -> None:
+        source._require_trainable()
+        super().__init__(source, context)
+        self._by_sample = source._mix == "sample"
+        self._shares: dict[TaskName, float] = {}
+
+    @property
+    def runs_on(self) -> bool:
+        return True
+
+    def task_shares(self) -> Mapping[TaskName, float]:
+        return self._shares
+
+    def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
+        jobs = super().jobs(collate, seed_samples)
+        if not self._by_sample:
+            return jobs
+        of_tasks = [job._replace(told=None) for job in jobs.values()]
+        return {None: of_tasks[0]._replace(data=of_tasks)}
+
+    def team(self) -> Team:
+        if not self._by_sample:
+            for part in self._parts:
+                part.team()  # which refuses a task that needs a process group and has none
+        return super().team()
+
+    def length(self) -> int:
+        steps = self.source._steps_per_epoch
+        if steps is None:
+            exact = round(math.fsum(self._steps_for_a_pass()), 6)
+            steps = max(math.floor(exact) if self.context.drop_last else math.ceil(exact), 1)
+        if self.source._max_repeats is not None:
+            self.source._shares(0, steps, self._steps_for_a_pass)  # which refuses an epoch that is too long
+        return steps
+
+    def steps_left(self, cursor: Cursor) -> int:
+        # Reading each task's place refuses a damaged one.
+        for part, place in zip(self._parts, saved_places(cursor.location, self._names), strict=True):
+            if self._by_sample and part.source._facts().streamed:
+                StreamPosition.of(place, 0)
+            else:
+                part.steps_left(Cursor(0, 0, place))
+        total, in_a_step = self._turns()
+        return 0 if cursor.ended else (total - turns_done(cursor.location, cursor.epoch, total, in_a_step)) // in_a_step
+
+    def location_for_restart(self, location: Location) -> Location:
+        return {**location, "done": 0}  # each task keeps its place
+
+    def open(self, cursor: Cursor, services: Services) -> Feed:
+        return self.reopen(cursor, services, None)
+
+    def reopen(self, cursor: Cursor, services: Services, last: Any) -> Feed:
+        quota, places = self._quota(cursor, services.team), saved_places(cursor.location, self._names)
+        if not self._by_sample:
+            if last is not None:
+                return StepMixer(quota, last.tasks)
+            return StepMixer(quota, self._feeds([Cursor(cursor.epoch, 0, place) for place in places], services))
+        facts = self.source._facts()
+        if facts.streamed:
+            line = "With mix='sample', every reader passes over the whole of each stream, and of all its shards."
+            services.ledger.say(line, rank=self.layout().rank)
+        readers = last.readers if last is not None and last.is_drained else None
+        return SampleMixer(quota, facts.tasks, [part.settings() for part in self._parts], services, places, readers)
+
+    def _steps_for_a_pass(self) -> Floats:
+        return np.array([part.steps_for_a_pass() for part in self._parts])
+
+    def _turns(self) -> tuple[int, int]:
+        """Return an epoch's turns, and a step's."""
+        in_a_step = self._parts[0].layout().global_batch_size if self._by_sample else 1
+        return self.length() * in_a_step, in_a_step
+
+    def _quota(self, cursor: Cursor, team: Team) -> TaskQuota:
+        (total, in_a_step), epoch = self._turns(), self.first_pass(cursor)
+        if not callable(self.source._weights):  # fixed shares were compared at the start
+            team = Team(1)
+        with team.failing_together():
+            shares = self.source._shares(epoch, total // in_a_step, self._steps_for_a_pass)
+        self._shares = dict(zip(self.source.tasks, shares.tolist(), strict=True))
+        facts = dict(zip(self._names, shares.tolist(), strict=True))
+        team.require_agreement(f"the shares in epoch {epoch}", facts, "weights must return the same on all ranks.")
+        done = turns_done(cursor.location, epoch, total, in_a_step)
+        return make_quota(self.context.seed, epoch, self._names, shares, total, done, cursor.location)
+
+
+def _open(parts: Sequence[FeedPlan], cursors: Sequence[Cursor], services: Services, task: int) -> Feed:
+    return parts[task].open(cursors[task], services)

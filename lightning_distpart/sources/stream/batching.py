@@ -1,0 +1,77 @@
+"""Turning a stream's raw samples into a batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+from torch.utils.data import default_collate, get_worker_info
+
+from lightning_distpart.errors import StreamError
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.plan import Batch
+from lightning_distpart.runtime.pool import Job
+from lightning_distpart.runtime.seeding import (
+    generators_preserved,
+    reading,
+    seed_generators,
+    seeds_from_key,
+    set_key_alone,
+    stream_seeds,
+)
+from lightning_distpart.runtime.source import Sample
+from lightning_distpart.sources.stream.kinds import PlainStream
+
+_POSITION_BITS = 40
+
+
+def sample_id(origin: int, position: int) -> int:
+    """Name a sample by its shard, or its rank's own stream, and its position there."""
+    return origin << _POSITION_BITS | position
+
+
+class BatchMaker:
+    """Transforms and collates the samples that a reader keeps, seeded by their ids."""
+
+    def __init__(self, job: Job, settings: ReadSettings) -> None:
+        self._job, self._settings = job, settings
+        self._seeds = job.seed_samples is not False
+        self._prepare = seed_generators if self._seeds else set_key_alone
+
+    def key(self, *numbers: int) -> int:
+        return derive_key(self._settings.seed, "train stream" if self._settings.training else "eval stream", *numbers)
+
+    def transformed(
+        self, samples: list[Sample], ids: Sequence[int], key: int, *, sharded: bool = False
+    ) -> list[Sample]:
+        stream: PlainStream = self._job.data
+        transform, results = stream.options.transform, list[Sample]()
+        if transform is None or not samples:
+            return samples
+        with self.apart_from_the_model():
+            try:
+                for sample, seeds in zip(samples, stream_seeds(key, np.array(ids, np.int64)).tolist(), strict=True):
+                    self._prepare(seeds)
+                    results.append(transform(sample))
+            except Exception as error:
+                origin, position = divmod(ids[len(results)], 2**_POSITION_BITS)
+                place = f"sample {position} of {stream.name(origin if sharded else None)}"
+                raise StreamError(f"The transform of {place} failed with {type(error).__name__}: {error}") from error
+        return results
+
+    def collated(self, samples: list[Sample], ids: Sequence[int], key: int) -> Batch:
+        if self._job.collate is default_collate:
+            return default_collate(samples)
+        with self.apart_from_the_model():
+            self._prepare(seeds_from_key(derive_key(key, "collate", ids[0], self._settings.layout.rank)))
+            return self._job.collate(samples)
+
+    @contextmanager
+    def apart_from_the_model(self, *, needed: bool = True) -> Iterator[None]:
+        """Put the global generators back afterwards, where the model shares them."""
+        outer_key = reading.key
+        try:
+            with generators_preserved() if needed and self._seeds and get_worker_info() is None else nullcontext():
+                yield
+        finally:
+            reading.key = outer_key

@@ -1,0 +1,200 @@
+"""The public face of all three kinds of stream."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import fields, replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_distpart.arguments import flag, function, one_of, whole_number
+from lightning_distpart.runtime.plan import Context, Plan
+from lightning_distpart.runtime.source import AnySource, Facts, Identity, Sample, Source, source_repr
+from lightning_distpart.sources.columns import as_counts
+from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
+from lightning_distpart.sources.rebalance import Rebalance
+from lightning_distpart.sources.stream.kinds import (
+    OnExhausted,
+    PlainStream,
+    PresplitStream,
+    ShardedStream,
+    StreamOptions,
+)
+from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
+
+
+class Stream(Source):
+    """Gives each sample of an iterable once, in the same global batches for any number of devices and workers.
+
+    Every reader (each worker of each rank) passes over the whole raw stream, and transforms only the samples it keeps.
+    For data that is too large for that, see `from_shards`.
+
+    Args:
+        iterable: Anything that can be iterated again and again, or a function that returns an iterator. One that
+            splits itself by ``get_worker_info()`` needs no change.
+        transform: Runs on each kept sample, with the global generators seeded by its position.
+        shuffle_buffer: The samples that each reader holds for shuffling.
+        steps_per_epoch: Gives epochs a length. Each goes on where the last stopped; a stream that ends starts again.
+        rebalance: Class shares, as a `Rebalance`.
+        presplit: Whether the iterable already yields only this rank's share.
+        on_exhausted: When some ranks run out first: ``"stop"`` ends the pass on all, and ``"repeat"`` refills them
+            until the others are through.
+    """
+
+    def __init__(
+        self,
+        iterable: Iterable[Sample] | Callable[[], Iterable[Sample]],
+        *,
+        transform: Callable[[Sample], Sample] | None = None,
+        shuffle_buffer: int = 0,
+        steps_per_epoch: int | None = None,
+        rebalance: Rebalance | None = None,
+        presplit: bool = False,
+        on_exhausted: OnExhausted = "stop",
+    ) -> None:
+        _require_repeatable(iterable)
+        if not (rebalance is None or isinstance(rebalance, Rebalance)):
+            raise TypeError(f"rebalance must be a Rebalance(label, proportions), not {rebalance!r}.")
+        options = StreamOptions(
+            None if transform is None else function("transform", transform),
+            whole_number("shuffle_buffer", shuffle_buffer, minimum=0),
+            None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, minimum=1),
+            rebalance,
+            one_of("on_exhausted", on_exhausted, ("stop", "repeat")),
+        )
+        kind = PresplitStream if flag("presplit", presplit) else PlainStream
+        self._kind = kind(without_single_node_check(iterable), options)
+
+    @classmethod
+    def from_shards(
+        cls,
+        shards: Any,
+        read: Callable[[Any], Iterable[Sample]] | None = None,
+        *,
+        sizes: Any = None,
+        transform: Callable[[Sample], Sample] | None = None,
+        shuffle_buffer: int = 0,
+        steps_per_epoch: int | None = None,
+        rebalance: Rebalance | None = None,
+        on_exhausted: OnExhausted = "stop",
+    ) -> "Stream":
+        """Assign shards to the readers again for each pass, so that each is read once. Batches depend on the layout.
+
+        Args:
+            shards: A list that is the same on all ranks, such as sorted paths; or a Hugging Face ``IterableDataset``.
+            read: Yields one shard's samples. A Hugging Face dataset needs none.
+            sizes: Each shard's number of samples. With them, ranks get equal shares and the loader has a length.
+
+        The other arguments are `Stream`'s.
+        """
+        if is_hugging_face_stream(shards):
+            if read is not None:
+                raise TypeError("A Hugging Face dataset reads its own shards. Leave read out, or use transform=.")
+            shards, read = range(shards.num_shards), HuggingFaceShards(shards)
+        if isinstance(shards, str | bytes | Set | Mapping | IterableDataset) or not isinstance(shards, Iterable):
+            raise TypeError(
+                f"shards must be a list in a fixed order, such as sorted(glob(pattern)), not a {type(shards).__name__}."
+            )
+        if read is None:
+            raise TypeError("read is missing. Give a function that takes one shard and yields its samples.")
+        stream = cls(
+            (None,),
+            transform=transform,
+            shuffle_buffer=shuffle_buffer,
+            steps_per_epoch=steps_per_epoch,
+            rebalance=rebalance,
+            on_exhausted=on_exhausted,
+        )
+        read, shards = function("read", read), list(shards)
+        if not shards:
+            raise ValueError("shards is empty. Check the pattern or the folder that they were listed from.")
+        if sizes is not None:
+            if rebalance is not None:
+                raise ValueError("rebalance changes the shards' sizes. Leave sizes out, and use steps_per_epoch.")
+            sizes = as_counts("sizes", sizes, len(shards), each="shard")
+        stream._kind = ShardedStream(shards, read, sizes, stream._kind.options)
+        return stream
+
+    @property
+    def dataset(self) -> Any:
+        """The iterable, or the function that reads a shard."""
+        return self._kind.dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self._kind.dataset = dataset
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "_kind" in state else _from_first_release(dict(state)))
+
+    def __repr__(self) -> str:
+        kind, options = self._kind, self._kind.options
+        return source_repr(
+            self,
+            f"<{kind.num_shards} shards>" if kind.num_shards else f"<{type(kind.dataset).__name__}>",
+            samples=self._facts().size,
+            shuffle_buffer=options.shuffle_buffer or None,
+            steps_per_epoch=options.steps_per_epoch,
+            presplit=kind.presplit or None,
+        )
+
+    def _facts(self) -> Facts:
+        kind, options = self._kind, self._kind.options
+        not_for_evaluation = None
+        if options.rebalance is not None:
+            not_for_evaluation = "A rebalanced Stream draws at random"
+        elif options.steps_per_epoch is not None:
+            not_for_evaluation = "A Stream with steps_per_epoch is cut short or repeated"
+        return Facts(
+            type(self).__name__,
+            None if kind.sizes is None else int(kind.sizes.sum()),
+            streamed=True,
+            repeats=not_for_evaluation is not None,
+            slices_global_batches=not kind.is_split(training=True),
+            own_share=kind.is_split(training=True),
+            presplit=kind.presplit,
+            not_for_evaluation=not_for_evaluation,
+            not_mixable="a presplit stream" if kind.presplit else None,
+            label=None if options.rebalance is None else options.rebalance._label,
+        )
+
+    def _identity(self) -> Identity:
+        return self._kind.identity()
+
+    def _agreement(self) -> Identity:
+        return self._kind.agreement()
+
+    def _plan(self, context: Context) -> Plan:
+        plan = SplitPlan if self._kind.is_split(training=context.training) else WholePlan
+        return plan(self, context, self._kind)
+
+    def _without_data(self) -> Source:
+        stream = copy.copy(self)
+        stream._kind = copy.copy(self._kind)
+        stream._kind.options = replace(self._kind.options, transform=None)
+        return stream
+
+
+def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
+    """That release pickled all three kinds as one class. A checkpoint holds such a pickle as a hyperparameter."""
+    options = StreamOptions(**{field.name: state.pop(f"_{field.name}") for field in fields(StreamOptions)})
+    dataset, shards, sizes, presplit = (state.pop(name) for name in ("dataset", "_shards", "_sizes", "_presplit"))
+    if shards is not None:
+        return {**state, "_kind": ShardedStream(shards, dataset, sizes, options)}
+    return {**state, "_kind": (PresplitStream if presplit else PlainStream)(dataset, options)}
+
+
+def _require_repeatable(iterable: object) -> None:
+    kind = type(iterable).__name__
+    if isinstance(iterable, DataLoader | AnySource):
+        raise TypeError(f"Expected an iterable of samples, but got a {kind}. Pass its .dataset.")
+    if isinstance(iterable, Iterator) and not isinstance(iterable, IterableDataset):
+        raise TypeError(
+            f"A {kind} object can be read only once, but each reader and each epoch reads the stream anew. "
+            "Pass the function that makes it, as in Stream(lambda: open(path))."
+        )
+    if isinstance(iterable, str | bytes | os.PathLike | Mapping | Set):
+        raise TypeError(f"A {kind} is not a stream of samples. Pass a function that yields them in a fixed order.")
+    if not (isinstance(iterable, Iterable) or callable(iterable)):
+        raise TypeError(f"Expected an iterable, or a function that returns one, but got {kind}.")

@@ -1,0 +1,210 @@
+"""A stream that every reader passes over. Each keeps its slice of its own steps."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+from lightning_distpart.errors import RankMismatchError
+from lightning_distpart.order.steps import evaluation_steps, share
+from lightning_distpart.runtime.feeds import ReadSettings, Services, Step
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.isolation import isolated
+from lightning_distpart.runtime.plan import Batch
+from lightning_distpart.runtime.pool import Call, Job, PendingCall
+from lightning_distpart.runtime.source import Sample
+from lightning_distpart.runtime.state import Location, read_count
+from lightning_distpart.sources.stream.batching import BatchMaker
+from lightning_distpart.sources.stream.kinds import PlainStream
+from lightning_distpart.sources.stream.reading import empty_stream, read_whole_pass
+
+SAME_STREAM_REMEDY = (
+    "Every reader must get the same samples in the same order. Shuffle with the global generators, by set_epoch or "
+    "with shuffle_buffer; sort file lists; and move other randomness into transform. If the stream already splits "
+    "itself by rank, pass presplit=True to Stream or PartitionedDDPStrategy."
+)
+
+
+class StreamPosition(NamedTuple):
+    """A place in a stream that is read whole."""
+
+    pass_number: int
+    offset: int
+    """The samples behind it in this pass."""
+    position: int
+    """The same, and those of earlier passes where passes run on into each other."""
+
+    @classmethod
+    def of(cls, location: Location | None, first_pass: int) -> "StreamPosition":
+        if location is None:
+            return cls(first_pass, 0, 0)
+        return cls(*(read_count(location, name) for name in ("pass", "offset", "position")))
+
+    def location(self) -> dict[str, Any]:
+        return {"pass": self.pass_number, "offset": self.offset, "position": self.position}
+
+
+@dataclass
+class StepInfo:
+    """What a reader says of one step."""
+
+    place: StreamPosition
+    positions: Sequence[int] = ()
+    digest: bytes | None = None
+    """A fingerprint of the step, for comparing readers."""
+    digest_before: bytes | None = None
+    size: int = 0
+    """The step's samples over all ranks. None are left once it is 0."""
+    dropped: int = 0
+
+
+class WholeReader:
+    """Lives in a worker. It cuts the stream into steps, and keeps its rank's slice of every step that is its turn."""
+
+    def __init__(self, settings: ReadSettings, start: StreamPosition, worker: int, compared: bool, job: Job) -> None:
+        self._stream: PlainStream = job.data
+        self._settings, self._place, self._worker, self._compared = settings, start, worker, compared
+        self._maker, self._dropped = BatchMaker(job, settings), 0
+        self._key = self._maker.key(0 if settings.endless else start.pass_number)
+        self._answers = isolated(self._own_steps(), samples_in_each=settings.layout.batch_size)
+
+    def __call__(self, _: None) -> tuple[Batch, StepInfo]:
+        samples, info = next(self._answers, None) or ([], StepInfo(self._place, dropped=self._dropped))
+        if not samples:
+            return None, info
+        samples = self._maker.transformed(samples, info.positions, self._key)
+        return self._maker.collated(samples, info.positions, self._key), info
+
+    def _own_steps(self) -> Iterator[tuple[list[Sample], StepInfo]]:
+        settings, digest_before = self._settings, None
+        for step, samples in enumerate(self._steps()):
+            turn = (step - self._worker) % settings.workers
+            digest = (
+                fingerprint((samples[0], samples[-1])) if self._compared and turn in (0, settings.workers - 1) else None
+            )
+            if turn == 0:
+                first, mine = self._place.position - len(samples), _my_share(settings, len(samples))
+                positions = range(first + mine.start, first + mine.stop)
+                yield (
+                    samples[mine.start : mine.stop],
+                    StepInfo(self._place, positions, digest, digest_before, len(samples)),
+                )
+            digest_before = digest
+
+    def _steps(self) -> Iterator[list[Sample]]:
+        """Yield each step's samples over all ranks, and keep ``_place`` just behind it."""
+        samples = read_whole_pass(self._stream, self._settings, self._place.pass_number, self._place.offset)
+        yield from self._endless_steps(samples) if self._settings.endless else self._steps_of_a_pass(samples)
+
+    def _steps_of_a_pass(self, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+        layout = self._settings.layout
+        size = layout.global_batch_size
+        # Evaluation looks ahead, so that a tail too small for all ranks can borrow from the step before.
+        wanted = size if self._settings.training else size + layout.world_size
+        held = list(islice(samples, wanted))
+        while len(held) == wanted:
+            self._advance(size)
+            yield held[:size]
+            held = held[size:] + list(islice(samples, size))
+        self._require_samples(len(held))
+        for tail_size in self._tail_sizes(len(held)):
+            self._advance(tail_size)
+            yield held[:tail_size]
+            held = held[tail_size:]
+        self._dropped = len(held)
+
+    def _endless_steps(self, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+        """A step that a pass cannot fill is filled from the next ones."""
+        size = self._settings.layout.global_batch_size
+        while True:
+            step = list(islice(samples, size))
+            self._advance(len(step))
+            while len(step) < size:
+                self._require_samples(0)
+                self._place = self._place._replace(pass_number=self._place.pass_number + 1, offset=0)
+                samples = read_whole_pass(self._stream, self._settings, self._place.pass_number)
+                more = list(islice(samples, size - len(step)))
+                self._advance(len(more))
+                step += more
+            yield step
+
+    def _advance(self, count: int) -> None:
+        pass_number, offset, position = self._place
+        self._place = StreamPosition(pass_number, offset + count, position + count)
+
+    def _require_samples(self, held: int) -> None:
+        if not held and not self._place.offset:
+            raise empty_stream(self._place.pass_number)
+
+    def _tail_sizes(self, left: int) -> list[int]:
+        settings, layout, whole = self._settings, self._settings.layout, self._place.offset == 0
+        if settings.training and settings.drop_last and whole:
+            raise layout.too_few_for_a_batch(left)
+        if settings.training:
+            return [left] if left and not settings.drop_last else []
+        if whole and left < layout.world_size:
+            raise layout.too_few_to_evaluate(left)
+        steps = evaluation_steps(replace(layout, rank=0), left)
+        return [steps.position_after(step + 1) - steps.position_after(step) for step in range(len(steps))]
+
+
+def _my_share(settings: ReadSettings, size: int) -> range:
+    layout = settings.layout
+    mine = share(layout, 0, size)
+    return mine if mine or not settings.training else range(layout.rank % size, layout.rank % size + 1)
+
+
+class WholeFeed:
+    """Asks the workers for steps in turn, and checks that all readers of all ranks see the same stream."""
+
+    def __init__(self, stream: PlainStream, settings: ReadSettings, services: Services, start: StreamPosition) -> None:
+        self._settings, self._services, self._start = settings, services, start
+        self._asked = count()
+        self._pending: deque[PendingCall] = deque()
+        self._last_digest: bytes | None = None
+        self._last_place, self._over = start, False
+        if (readers := settings.layout.world_size * settings.workers) > 1:
+            line = f"Each of {readers} readers passes over the whole stream, and transforms only its own share."
+            services.ledger.say(f"{line} {stream.faster_form()}", rank=settings.layout.rank)
+
+    def prefetch(self) -> None:
+        settings, step = self._settings, next(self._asked)
+        compared = settings.workers > 1 or not self._services.team.is_alone
+        start = partial(WholeReader, settings, self._start, step, compared) if step < settings.workers else None
+        self._pending.append(self._services.pool.submit(step % settings.workers, Call(settings.job, start, None)))
+
+    def take(self) -> Step | None:
+        if self._over:
+            return None
+        layout, ledger = self._settings.layout, self._services.ledger
+        (batch, info), notes = self._services.team.exchange(self._next_step)
+        if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
+            raise mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
+        if info.dropped:
+            ledger.say(
+                layout.dropped_line(info.dropped, info.place.offset + info.dropped),
+                rank=layout.rank,
+                dropped=info.dropped,
+            )
+        if 0 < info.size < layout.world_size:
+            self._over = True  # a rank without a batch asks no more, so the others must not wait for it
+            if self._settings.training:
+                repeated = layout.world_size - info.size
+                ledger.say(layout.repeated_line(repeated, info.place.offset), rank=layout.rank, repeated=repeated)
+        return Step(batch, info.positions, info.place.location()) if info.positions else None
+
+    def _next_step(self) -> tuple[tuple[Batch, StepInfo], Any]:
+        if not self._pending:
+            self.prefetch()
+        batch, info = self._services.pool.result(self._pending.popleft())
+        lost_count = not info.size and info.place != self._last_place
+        if lost_count or (info.size and self._settings.workers > 1 and info.digest_before != self._last_digest):
+            raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.place.position)
+        self._last_digest, self._last_place = info.digest, info.place
+        return (batch, info), (tuple(info.place), info.digest, info.dropped)
+
+
+def mismatch(readers: str, position: int) -> RankMismatchError:
+    return RankMismatchError(f"{readers} read different streams, by sample {position}. {SAME_STREAM_REMEDY}")

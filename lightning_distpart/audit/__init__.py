@@ -1,1 +1,1 @@
-"""Fingerprints, checks as pure functions of what the ranks observed, and the report."""
+"""The audit without a Trainer: observing loaders, checks as pure functions of what was observed, and the report."""

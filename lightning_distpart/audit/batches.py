@@ -1,7 +1,7 @@
 """Telling the samples of a collated batch apart, where no indices come with it."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -9,20 +9,22 @@ import torch
 from lightning_distpart.runtime.fingerprint import field_fingerprints, fingerprint, is_flat, leaves
 from lightning_distpart.runtime.ids import as_ids
 
-SampleId = Callable[[Any], Any] | str | int
+SampleId = Callable[[Any], object] | str | int
 
 
-def count_samples(batch: Any, batch_size: int | None) -> int:
+def count_samples(batch: object, batch_size: int | None) -> int:
     """Return the first field's length, held to the loader's batch size. An unbatched sample counts as one."""
-    if batch_size is None or batch is None:
-        return int(batch is not None)
+    if batch is None:
+        return 0
+    if batch_size is None:
+        return 1
     if _is_list_of_samples(batch, batch_size):
         return len(batch)
     lengths = (_length(leaf) for _, leaf in leaves(batch))
     return next((length for length in lengths if length and length <= batch_size), batch_size)
 
 
-def sample_fingerprints(batch: Any, batch_size: int | None, *, limit: int) -> list[bytes]:
+def sample_fingerprints(batch: object, batch_size: int | None, *, limit: int) -> list[bytes]:
     """Digest the first samples. A field that has no row for each sample counts towards all of them."""
     count = count_samples(batch, batch_size)
     if batch_size is None:
@@ -47,13 +49,15 @@ def _length(leaf: Any) -> int | None:
     return len(leaf) if (strided and leaf.ndim) or is_flat(leaf) else None
 
 
-def _is_list_of_samples(batch: Any, batch_size: int) -> bool:
+def _is_list_of_samples(batch: object, batch_size: int) -> TypeGuard[Sequence[object]]:
     """Tell samples that were left uncollated from the fields of collated ones."""
     if not isinstance(batch, list | tuple) or not 0 < len(batch) <= batch_size:
         return False
     lengths = {_length(item) for item in batch}
     if None in lengths:
-        return len({type(item) for item in batch}) == 1 and (
-            not isinstance(batch[0], Mapping) or len({tuple(item) for item in batch}) == 1
-        )
-    return len(lengths) > 1 or lengths.pop() > batch_size  # type: ignore[operator]
+        # Samples are all of one type, and dicts among them have the same keys.
+        if len({type(item) for item in batch}) > 1:
+            return False
+        return not isinstance(batch[0], Mapping) or len({tuple(item) for item in batch}) == 1
+    # Collated fields would all have one length, which is at most the batch size.
+    return len(lengths) > 1 or (lengths.pop() or 0) > batch_size

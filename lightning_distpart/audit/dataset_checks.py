@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 
-from lightning_distpart.audit.observations import Identification, Opening, Probes
-from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked
+from lightning_distpart.audit.observations import Identification, Probes, RankSetup
+from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_checked
 from lightning_distpart.runtime.fingerprint import differing_fields
 
 
-def check_determinism(loader: str, ranks: Sequence[Opening], *, strict: bool) -> Verdict:
-    for opening in ranks:
-        for path, index in opening.probes.unstable.items():
+def check_determinism(loader: str, ranks: Sequence[RankSetup], *, strict: bool) -> Verdict:
+    for setup in ranks:
+        if setup.probes.unstable:
+            path, index = next(iter(setup.probes.unstable.items()))
             return failed(
-                f"dataset[{index}]{path} differs between two reads from the same seeds, on rank {opening.rank} of "
+                f"dataset[{index}]{path} differs between two reads from the same seeds, on rank {setup.rank} of "
                 f"the {loader} loader.",
                 "The dataset uses a generator of its own, the clock, or state that a read changes.",
                 "Seed that generator from lightning_distpart.sample_seed() in __getitem__, "
                 'or accept it with PartitionAudit(skip=("determinism",)).',
             )
-        for path, index in opening.probes.augmented.items() if strict else ():
+        if strict and setup.probes.augmented:
+            path, index = next(iter(setup.probes.augmented.items()))
             return failed(
                 f"dataset[{index}]{path} of the {loader} loader depends on the global generators, on rank "
-                f"{opening.rank}.",
+                f"{setup.rank}.",
                 "strict=True refuses that, because model-parallel ranks must read the very same sample.",
                 "Draw from a private generator seeded by the index, or by sample_seed() in a PartitionedDataModule; "
                 'or leave strict off, or use skip=("determinism",).',
@@ -28,12 +30,12 @@ def check_determinism(loader: str, ranks: Sequence[Opening], *, strict: bool) ->
     return _unprobed(ranks) or PASSED
 
 
-def check_reseeding(loader: str, ranks: Sequence[Opening]) -> Verdict:
-    for opening in ranks:
-        if reseeded := opening.probes.reseeded:
+def check_reseeding(loader: str, ranks: Sequence[RankSetup]) -> Verdict:
+    for setup in ranks:
+        if reseeded := setup.probes.reseeded:
             return failed(
                 f"Reading dataset[{next(iter(reseeded.values()))}] of the {loader} loader reseeds the global generator "
-                f"of {listed(reseeded)}, on rank {opening.rank}.",
+                f"of {listed(reseeded)}, on rank {setup.rank}.",
                 "Later augmentation, shuffling and dropout in that process then repeat, or fall out of step with "
                 "other ranks.",
                 "Use a private generator, such as numpy.random.default_rng(sample_seed()).",
@@ -41,13 +43,14 @@ def check_reseeding(loader: str, ranks: Sequence[Opening]) -> Verdict:
     return _unprobed(ranks) or PASSED
 
 
-def check_agreement(loader: str, ranks: Sequence[Opening]) -> Verdict:
+def check_agreement(loader: str, ranks: Sequence[RankSetup]) -> Verdict:
     if len(ranks) == 1:
         return not_checked("one device")
     if not _declares_split(ranks):
-        shared = _all_alike([opening.probes.signature for opening in ranks])
-        return PASSED if shared else _unprobed(ranks) or not_checked("no sampler splits one shared dataset")
-    probes = [opening.probes for opening in ranks]
+        if _all_alike([setup.probes.signature for setup in ranks]):
+            return PASSED
+        return _unprobed(ranks) or not_checked("no sampler splits one shared dataset")
+    probes = [setup.probes for setup in ranks]
     if difference := dataset_difference(probes):
         return failed(
             f"The {loader} loader's sampler splits one dataset among the ranks, but {difference}.",
@@ -55,20 +58,22 @@ def check_agreement(loader: str, ranks: Sequence[Opening]) -> Verdict:
             "Pass generator=torch.Generator().manual_seed(0) to random_split, and sort file lists. If each rank is "
             "meant to own different data, set Trainer(use_distributed_sampler=False) and use no distributed sampler.",
         )
+    if unprobed := _unprobed(ranks):
+        return unprobed
     stable = set().union(*ranks[0].probes.samples.values()) - _unstable(probes)
-    return _unprobed(ranks) or (PASSED if stable else not_checked("no field is the same in two reads"))
+    return PASSED if stable else not_checked("no field is the same in two reads")
 
 
-def choose_identification(ranks: Sequence[Opening], *, has_ids: bool) -> Identification:
+def choose_identification(ranks: Sequence[RankSetup], *, has_ids: bool) -> Identification:
     """Return the best way to tell samples apart that all ranks have."""
-    if not all(opening.sampling.indexed for opening in ranks):
-        return "ids" if has_ids or all(opening.sampling.has_ids for opening in ranks) else "contents"
-    one_shard = len({opening.shard for opening in ranks}) == 1
-    if one_shard or (_declares_split(ranks) and not dataset_difference([opening.probes for opening in ranks])):
+    if not all(setup.sampling.indexed for setup in ranks):
+        return "ids" if has_ids or all(setup.sampling.has_ids for setup in ranks) else "contents"
+    one_shard = len({setup.shard for setup in ranks}) == 1
+    if one_shard or (_declares_split(ranks) and not dataset_difference([setup.probes for setup in ranks])):
         return "indices"
-    if _all_alike([opening.probes.signature for opening in ranks]):
+    if _all_alike([setup.probes.signature for setup in ranks]):
         return "indices"
-    if _all_alike([opening.root_probes.signature for opening in ranks]):
+    if _all_alike([setup.root_probes.signature for setup in ranks]):
         return "root indices"
     return "ids" if has_ids else "own indices"
 
@@ -77,13 +82,14 @@ def _all_alike(signatures: Sequence[object]) -> bool:
     return None not in signatures and len(set(signatures)) == 1
 
 
-def _declares_split(ranks: Sequence[Opening]) -> bool:
-    shards = len({opening.shard for opening in ranks})
-    return shards > 1 and all(o.sampling.place is not None and o.sampling.place[1] == shards for o in ranks)
+def _declares_split(ranks: Sequence[RankSetup]) -> bool:
+    shards = len({setup.shard for setup in ranks})
+    places = [setup.sampling.place for setup in ranks]
+    return shards > 1 and all(place is not None and place[1] == shards for place in places)
 
 
-def _unprobed(ranks: Sequence[Opening]) -> Verdict | None:
-    return next((not_checked(opening.probes.failure) for opening in ranks if opening.probes.failure), None)
+def _unprobed(ranks: Sequence[RankSetup]) -> Verdict | None:
+    return next((not_checked(setup.probes.failure) for setup in ranks if setup.probes.failure), None)
 
 
 def _unstable(ranks: Sequence[Probes]) -> set[str]:

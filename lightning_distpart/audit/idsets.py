@@ -4,12 +4,11 @@ import hashlib
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_distpart.order.keys import Bits, random_bits
+from lightning_distpart.order.keys import Bits, Ints, random_bits
 
 Bytes = NDArray[np.uint8]
 LARGEST_BITMAP = 2**31
@@ -24,7 +23,7 @@ class Bitmap:
         self.size = size
         self._bytes: Bytes = np.zeros(-(-size // 8), dtype=np.uint8)
 
-    def add(self, indices: Any) -> None:
+    def add(self, indices: Sequence[Hashable] | Ints) -> None:
         """Add indices, negative ones counting from the end. Anything else is a ``TypeError``."""
         array = np.asarray(indices)
         if not array.size:
@@ -78,7 +77,7 @@ class Sketch:
             self.scale *= 2
             self.counts = self.at_scale(self.scale)
 
-    def at_scale(self, scale: int) -> "Counter[Hashable]":
+    def at_scale(self, scale: int) -> Counter[Hashable]:
         return Counter({key: self.counts[key] for key in _kept(list(self.counts), scale)})
 
     def __len__(self) -> int:
@@ -90,10 +89,10 @@ def _kept(ids: Sequence[Hashable], scale: int) -> Sequence[Hashable]:
 
 
 def _hashes(ids: Sequence[Hashable]) -> Bits:
-    numbers = [
-        key % 2**64
-        if isinstance(key, int)
-        else int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=8).digest(), "little")
-        for key in ids
-    ]
+    numbers = [key % 2**64 if isinstance(key, int) else _hash_of_text(key) for key in ids]
     return random_bits(0, np.array(numbers, dtype=np.uint64))
+
+
+def _hash_of_text(key: Hashable) -> int:
+    """Python's own hash of a string differs between processes."""
+    return int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=8).digest(), "little")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lightning_distpart.runtime.fingerprint import Fields
 
@@ -67,12 +67,12 @@ class Probes:
             tuple(item for item in sample.items() if item[0] not in self.unstable) for sample in self.samples.values()
         )
         # What is left beside unstable fields may be a few labels, which different datasets can have in common.
-        telling = self.varies_by_index and (not self.unstable or len(set(digests)) == len(digests))
-        return (self.size, self.selection, digests) if telling else None
+        distinctive = self.varies_by_index and (not self.unstable or len(set(digests)) == len(digests))
+        return (self.size, self.selection, digests) if distinctive else None
 
 
 @dataclass(frozen=True)
-class Opening:
+class RankSetup:
     """What a rank knows of a loader before its first step."""
 
     rank: int
@@ -88,12 +88,15 @@ class Opening:
 class TasksSeen:
     """From the ``"task"`` field of the batches."""
 
-    turns: "Counter[Hashable]" = field(default_factory=Counter)
+    turns: Counter[Hashable] = field(default_factory=Counter)
     """Steps, or samples where tasks share a batch."""
-    samples: "Counter[Hashable]" = field(default_factory=Counter)
+    samples: Counter[Hashable] = field(default_factory=Counter)
     head: list[Hashable] = field(default_factory=list)
+    """The tasks of the first steps."""
     order: int = 0
+    """A checksum of all the steps' tasks, in order."""
     mixed: bool = False
+    """Whether tasks have shared a batch."""
 
 
 @dataclass(frozen=True)
@@ -116,12 +119,19 @@ class Consumed:
     lost: str | None
     """Why the ids could not be followed."""
     id_error: str | None
-    tasks: "TasksSeen"
+    tasks: TasksSeen
+
+
+class Shard(NamedTuple):
+    """One data-parallel rank's share of the data, as the first of its peers observed it."""
+
+    setup: RankSetup
+    consumed: Consumed
 
 
 @dataclass(frozen=True)
-class Crossing:
-    """How the shards' sets of ids meet. The counts are of one id in ``scale``."""
+class IdComparison:
+    """How the shards' sets of ids overlap. The counts are of one id in ``scale``."""
 
     union: int
     shared: list[int]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Sequence
 from itertools import chain, pairwise
 
-from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Opening
-from lightning_distpart.audit.overlap import Shard, padding_allowance, tells_apart
-from lightning_distpart.audit.report import PASSED, Verdict, failed, listed, not_checked, warning
+from lightning_distpart.audit.observations import Consumed, IdComparison, Identification, RankSetup, Shard
+from lightning_distpart.audit.overlap import is_distinctive, padding_allowance
+from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_checked, warning
 from lightning_distpart.runtime.fingerprint import differing_fields
 
 STEPS_REMEDY = (
@@ -30,7 +30,8 @@ def check_lengths(loader: str, lengths: Sequence[float]) -> Verdict:
 
 
 def ran_out(step: int, has_batch: Sequence[bool]) -> Verdict:
-    ended, going = ([rank for rank, has in enumerate(has_batch) if has == wanted] for wanted in (False, True))
+    ended = [rank for rank, has in enumerate(has_batch) if not has]
+    going = [rank for rank, has in enumerate(has_batch) if has]
     return failed(
         f"The train loader ran out after {step} steps on rank {listed(ended)}, and goes on on rank {listed(going)}.",
         "The longer would wait for ever. The ranks' shares of the data are uneven.",
@@ -38,47 +39,53 @@ def ran_out(step: int, has_batch: Sequence[bool]) -> Verdict:
     )
 
 
-def check_peers(loader: str, openings: Sequence[Opening], consumed: Sequence[Consumed]) -> Verdict:
-    leaders: dict[int, int] = {}
-    for opening, mine in zip(openings, consumed, strict=True):
-        leader = leaders.setdefault(opening.shard, opening.rank)
-        if difference := _difference(consumed[leader], mine):
+def check_peers(loader: str, setups: Sequence[RankSetup], consumed: Sequence[Consumed]) -> Verdict:
+    first_ranks: dict[int, int] = {}
+    for setup, mine in zip(setups, consumed, strict=True):
+        first_rank = first_ranks.setdefault(setup.shard, setup.rank)
+        if difference := _difference(consumed[first_rank], mine):
             return failed(
-                f"Ranks {leader} and {opening.rank} work on one batch together, but the {loader} loader gave them "
+                f"Ranks {first_rank} and {setup.rank} work on one batch together, but the {loader} loader gave them "
                 f"{difference}.",
                 "The data is split by the global rank, or shuffled or augmented from seeds that differ between them.",
                 "Split and seed by the data-parallel rank in trainer.distributed_sampler_kwargs, "
                 "or give the data to a PartitionedDataModule.",
             )
-    if len(leaders) == len(openings):
+    if len(first_ranks) == len(setups):
         return not_checked("no ranks share a batch")
     return PASSED if any(consumed[0].contents.values()) else not_checked("the batches hold nothing to compare")
 
 
-def count_dropped(shards: Sequence[Shard], identification: Identification, crossing: Crossing | None) -> int | None:
+def count_dropped(
+    shards: Sequence[Shard], identification: Identification, comparison: IdComparison | None
+) -> int | None:
     """Return how many samples of a whole pass no rank saw, if that can be known."""
-    samplings = [shard.opening.sampling for shard in shards]
+    samplings = [shard.setup.sampling for shard in shards]
     known = all(s.draws is not None for s in samplings) and all(c.complete and not c.lost for _, c in shards)
-    if not known or identification == "contents" or (crossing is not None and crossing.scale > 1):
+    if not known or identification == "contents" or (comparison is not None and comparison.scale > 1):
         return None
     draws = [sampling.draws or 0 for sampling in samplings]
     if identification != "indices":
         return sum(max(wanted - shard.consumed.first_pass, 0) for wanted, shard in zip(draws, shards, strict=True))
-    by_design = samplings[0].repeats or (samplings[0].repeats is None and crossing is not None and crossing.within)
-    covered = sum(c.first_pass for _, c in shards) if by_design or crossing is None else crossing.union
+    by_design = samplings[0].repeats or (samplings[0].repeats is None and comparison is not None and comparison.within)
+    if by_design or comparison is None:
+        covered = sum(shard.consumed.first_pass for shard in shards)
+    else:
+        covered = comparison.union
     return max(draws[0] - covered, 0)
 
 
 def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *, training: bool) -> Verdict:
-    sampling = shards[0].opening.sampling
+    sampling = shards[0].setup.sampling
     if dropped is None:
         whole = all(shard.consumed.complete for shard in shards)
         return not_checked("the size of the data is not known" if whole else "the pass was limited or resumed")
     tail = len(shards) * max(shard.consumed.largest_batch for shard in shards) - 1
     if dropped <= (tail if sampling.drops_tail and training else 0):
         return PASSED
-    halved = sampling.wrapped and abs((sampling.size or 0) * (1 - 1 / len(shards)) - dropped) <= tail + 1
-    if sampling.indexed and sampling.repeats is None and not (sampling.split_twice or halved):
+    # Data that is sharded twice loses all but one part in len(shards).
+    looks_split_twice = sampling.wrapped and abs((sampling.size or 0) * (1 - 1 / len(shards)) - dropped) <= tail + 1
+    if sampling.indexed and sampling.repeats is None and not (sampling.split_twice or looks_split_twice):
         return not_checked(f"{sampling.name} may mean to leave samples out")
     if not sampling.indexed:
         cause = "There may be more: the ranks' shares of the stream are uneven. Set on_exhausted='repeat', or sizes=."
@@ -94,20 +101,20 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
     return warning(f"No rank saw {dropped} samples of the {loader} loader.", cause)
 
 
-def check_padding(loader: str, shards: Sequence[Shard], crossing: Crossing | None) -> Verdict:
+def check_padding(loader: str, shards: Sequence[Shard], comparison: IdComparison | None) -> Verdict:
     if len(shards) == 1:
         return not_checked("one data-parallel rank")
-    if crossing is None or crossing.scale > 1:
+    if comparison is None or comparison.scale > 1:
         return not_checked("samples cannot be compared across ranks one by one")
-    if shards[0].opening.sampling.repeats:
+    if shards[0].setup.sampling.repeats:
         return not_checked("the sampler repeats samples by design")
-    if crossing.excess > padding_allowance(shards, crossing):
+    if comparison.excess > padding_allowance(shards, comparison):
         return not_checked("the repeats are more than padding")
-    if not crossing.excess:
+    if not comparison.excess:
         return PASSED
     return warning(
-        f"The {loader} loader is padded: {crossing.excess} of its samples are counted twice "
-        f"(e.g. {', '.join(map(repr, crossing.examples))}), so its metrics depend on the device count.",
+        f"The {loader} loader is padded: {comparison.excess} of its samples are counted twice "
+        f"(e.g. {', '.join(map(repr, comparison.examples))}), so its metrics depend on the device count.",
         "A PartitionedDataModule, or strategy='ddp_partitioned', evaluates each sample once.",
     )
 
@@ -121,15 +128,15 @@ def check_reshuffle(loader: str, shards: Sequence[Shard], before: Sequence[Shard
         if any(new != old for new, old in pairs):
             return PASSED
         runs.append([new for new, _ in pairs])
-    if not shards[0].opening.sampling.indexed:
+    if not shards[0].setup.sampling.indexed:
         return not_checked("the stream repeats its order, as it does if it is not shuffled")
-    if shards[0].opening.sampling.fixed_order or all(map(_in_order, runs)):
+    if shards[0].setup.sampling.fixed_order or all(map(_in_order, runs)):
         return not_checked("the data is not shuffled")
-    if not tells_apart(list(chain(*runs))):
+    if not is_distinctive(list(chain(*runs))):
         return not_checked("too few samples to tell")
     return warning(
         f"The {loader} loader begins each epoch with the same shuffle.",
-        f"{shards[0].opening.sampling.name} is not told the epoch, or reseeds itself. Give it a set_epoch method, "
+        f"{shards[0].setup.sampling.name} is not told the epoch, or reseeds itself. Give it a set_epoch method, "
         "and make it the loader's sampler or batch_sampler.sampler, where Lightning looks for one.",
     )
 
@@ -159,7 +166,7 @@ def _difference(first: Consumed, other: Consumed) -> str | None:
         if mine != theirs and mine and theirs and not isinstance(mine[0], bytes):
             return f"different samples at step {step} ({mine[:3]} and {theirs[:3]})"
     for step in sorted(first.contents.keys() & other.contents.keys()):
-        for path in differing_fields(first.contents[step], other.contents[step]):
-            return f"different values of batch{path} at step {step}"
+        if paths := differing_fields(first.contents[step], other.contents[step]):
+            return f"different values of batch{paths[0]} at step {step}"
     same = (first.order, first.steps) == (other.order, other.steps) or first.lost or other.lost
     return None if same else f"different samples by step {min(first.steps, other.steps)}"

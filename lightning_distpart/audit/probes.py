@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,14 +22,17 @@ from lightning_distpart.runtime.fingerprint import Fields, differing_fields, fie
 
 _PROBES = 16
 _MOST_OBJECTS = 2000
+_MOST_PARTS = 100  # a larger container holds data, not transforms
 
 
-def probe_loader(loader: DataLoader[Any], *, keyed: bool, tasks: dict[Any, Any] | None = None) -> tuple[Probes, Probes]:
+def probe_loader(
+    loader: DataLoader[Any], *, keyed: bool, tasks: dict[Hashable, Any] | None = None
+) -> tuple[Probes, Probes]:
     """Probe the loader's dataset, and the one beneath its Subsets. ``keyed`` says that `sample_seed` has a key.
 
     A loader with workers is probed in one: its dataset may open files at the first read, which must follow the fork.
     """
-    job = _Job(loader.dataset if tasks is None else _ByTask(tasks), keyed)
+    job = _ProbeJob(loader.dataset if tasks is None else _ByTask(tasks), keyed)
     try:
         if not loader.num_workers:
             with _private_generators_preserved(job.dataset):
@@ -62,14 +65,20 @@ def spread_indices(size: int) -> list[int]:
 
 def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = None) -> Probes:
     def read(index: Any, seed: int, vary: str = "", *, key: int | None = None) -> Read[Fields]:
-        key = (seed if key is None else key) if keyed else None
+        if not keyed:
+            key = None
+        elif key is None:
+            key = seed
         return read_from_seed(lambda: field_fingerprints(dataset[index]), seed, key=key, vary=vary)
 
     selection = subset_indices(dataset)
     probes = Probes(size=len(dataset), selection=None if selection is None else fingerprint(selection))
+    if indices is None:
+        indices = spread_indices(len(dataset))
     # Each index has a seed of its own, or a dataset that caches its augmentation would keep equal draws.
-    for seed, index in enumerate(spread_indices(len(dataset)) if indices is None else indices):
-        first, again, other = read(index, seed), read(index, seed), read(index, -1 - seed, key=seed)
+    for seed, index in enumerate(indices):
+        first, again = read(index, seed), read(index, seed)
+        other = read(index, -1 - seed, key=seed)  # other global generators, but the same sample_seed()
         probes.samples[index] = first.value
         for found, names in (
             (probes.unstable, differing_fields(first.value, again.value)),
@@ -88,20 +97,23 @@ def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = 
 class _ByTask:
     """The datasets of a mixture as one, with keys of a task's name and an index."""
 
-    def __init__(self, datasets: dict[Any, Any]) -> None:
+    def __init__(self, datasets: dict[Hashable, Any]) -> None:
         self._datasets = datasets
 
     def __len__(self) -> int:
         return sum(map(len, self._datasets.values()))
 
-    def __getitem__(self, key: tuple[Any, int]) -> Any:
-        return self._datasets[key[0]][key[1]]
+    def __getitem__(self, key: tuple[Hashable, int]) -> object:
+        task, index = key
+        return self._datasets[task][index]
 
-    def keys(self) -> list[tuple[Any, int]]:
+    def keys(self) -> list[tuple[Hashable, int]]:
         return [(name, i) for name, dataset in self._datasets.items() for i in spread_indices(len(dataset))[::5]]
 
 
-class _Job(Dataset[tuple[Probes, Probes]]):
+class _ProbeJob(Dataset[tuple[Probes, Probes]]):
+    """A dataset whose one item is the probes of another, so that a DataLoader can take them in a worker."""
+
     def __init__(self, dataset: Any, keyed: bool) -> None:
         self.dataset, self._keyed = dataset, keyed
 
@@ -125,7 +137,7 @@ def _could_not_read(error: Exception) -> str:
 
 
 @contextmanager
-def _private_generators_preserved(dataset: Any) -> Iterator[None]:
+def _private_generators_preserved(dataset: object) -> Iterator[None]:
     """Put back the generators that the dataset and its transforms own."""
     with ExitStack() as stack:
         queue, met = [dataset], {id(dataset)}
@@ -134,14 +146,16 @@ def _private_generators_preserved(dataset: Any) -> Iterator[None]:
                 stack.callback(restore)
                 continue
             parts = _held_by(owner)
-            for part in parts if len(parts) <= 100 and len(queue) < _MOST_OBJECTS else ():
+            if len(parts) > _MOST_PARTS or len(queue) >= _MOST_OBJECTS:
+                continue
+            for part in parts:
                 if id(part) not in met and not isinstance(part, str | int | float | type):
                     met.add(id(part))
                     queue.append(part)
         yield
 
 
-def _held_by(owner: Any) -> Collection[Any]:
+def _held_by(owner: object) -> Collection[object]:
     if isinstance(owner, dict | list | tuple):
         return owner.values() if isinstance(owner, dict) else owner
     if isinstance(owner, partial):
@@ -152,11 +166,13 @@ def _held_by(owner: Any) -> Collection[Any]:
         with suppress(ValueError):  # a variable of the closure is not set
             found = inspect.getclosurevars(owner)
             return owner.__defaults__, found.nonlocals, found.globals
+    if inspect.ismodule(owner):
+        return ()
     methods = [getattr(type(owner), name, None) for name in ("__getitem__", "__call__")]
-    return () if inspect.ismodule(owner) else [getattr(owner, "__dict__", None), *filter(inspect.isfunction, methods)]
+    return [getattr(owner, "__dict__", None), *filter(inspect.isfunction, methods)]
 
 
-def _snapshot(value: Any) -> Callable[[], Any] | None:
+def _snapshot(value: object) -> Callable[[], object] | None:
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, np.random.RandomState):

@@ -10,7 +10,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from lightning_distpart.runtime.seeding import generators_preserved, reading, seed_generators, seeds_from_key
+from lightning_distpart.runtime.seeding import (
+    generators_preserved,
+    sample_key_preserved,
+    seed_generators,
+    seeds_from_key,
+    set_sample_key,
+)
 
 Value = TypeVar("Value")
 Twister = tuple[int, ...]
@@ -22,6 +28,8 @@ _MOST_WORDS_DRAWN = 2**24
 
 @dataclass(frozen=True)
 class Read(Generic[Value]):
+    """What a read gave, and the states of Python's and NumPy's global generators before and after it."""
+
     value: Value
     before: dict[str, Twister]
     after: dict[str, Twister]
@@ -31,26 +39,29 @@ class Read(Generic[Value]):
 
 def read_from_seed(read: Callable[[], Value], seed: int, *, key: int | None = None, vary: str = "") -> Read[Value]:
     """Call ``read`` with the global generators seeded, and put them back. ``vary`` names one to seed otherwise."""
-    seeds = [number ^ (name == vary) for name, number in zip(_SEED_ORDER, seeds_from_key(seed), strict=True)]
-    outer_key, reseeded = reading.key, list[str]()
-    try:
-        with generators_preserved(), _cuda_watched(seeds[0], reseeded):
-            seed_generators(seeds)
-            reading.key = key
-            before, value = _twisters(), read()
-            if torch.initial_seed() != seeds[0]:
-                reseeded.append("torch")
-            return Read(value, before, _twisters(), reseeded)
-    finally:
-        reading.key = outer_key
+    seeds = seeds_from_key(seed)
+    if vary in _SEED_ORDER:
+        seeds[_SEED_ORDER.index(vary)] ^= 1
+    reseeded: list[str] = []
+    with sample_key_preserved(), generators_preserved(), _cuda_watched(seeds[0], reseeded):
+        seed_generators(seeds)
+        set_sample_key(key)
+        before, value = _twisters(), read()
+        if torch.initial_seed() != seeds[0]:
+            reseeded.append("torch")
+        return Read(value, before, _twisters(), reseeded)
 
 
-def reseeded_generators(first: Read[Any], again: Read[Any], read_varying: Callable[[str], Read[Any]]) -> list[str]:
+def reseeded_generators(
+    first: Read[Value], again: Read[Value], read_varying: Callable[[str], Read[Value]]
+) -> list[str]:
     """Judge two reads from the same seeds, and where needed a third with one generator's seed changed."""
     names = list(first.reseeded)
     for name, state in first.after.items():
         if state == first.before[name]:
             continue
+        # Reseeded from entropy, a generator ends differently in equal reads, and in a state that no draws lead to.
+        # Reseeded with a constant, it ends the same whatever seed it began with.
         jumps = state != again.after.get(name) and not _leads_to(first.before[name], state)
         if jumps or state == read_varying(name).after.get(name):
             names.append(name)

@@ -7,13 +7,13 @@ from typing import Any
 
 from lightning_distpart.audit.batches import SampleId, count_samples, ids_from, sample_fingerprints
 from lightning_distpart.audit.idsets import Bitmap, Sketch
-from lightning_distpart.audit.observations import Consumed, Crossing, Identification, Sampling, TasksSeen
+from lightning_distpart.audit.observations import Consumed, IdComparison, Identification, Sampling, TasksSeen
 from lightning_distpart.runtime.fingerprint import Fields, field_fingerprints
 from lightning_distpart.runtime.ids import as_ids
 
 _HEAD_SAMPLES = 256
 _HEAD_OF_BATCH = 64
-_BACKLOG = 8192
+_MOST_PENDING = 8192
 _MOST_TASKS = 10_000
 
 
@@ -27,26 +27,30 @@ class Tally:
         ids: Bitmap | Sketch | None,
         *,
         sample_id: SampleId | None,
-        to_root: Callable[[list[Any]], list[Any]],
+        to_root: Callable[[list[Any]], list[int]],
         members: Bitmap | None,
         has_peers: bool,
     ) -> None:
         self.ids = ids
         self.steps = 0
-        self.passes = 0
-        """The times that the loader has run out."""
-        self._sampling, self._identification = sampling, identification
-        self._sample_id, self._to_root, self._members, self._has_peers = sample_id, to_root, members, has_peers
+        self._finished_passes = 0
+        self._sampling = sampling
+        self._identification = identification
+        self._sample_id = sample_id
+        self._to_root = to_root
+        self._members = members
+        self._has_peers = has_peers
         self._seen = self._first_pass = self._largest_batch = self._order = self._head_samples = 0
         self._head: list[list[Hashable]] = []
         self._contents: dict[int, Fields] = {}
-        self._backlog: list[Hashable] = []
-        self._index_backlog: list[Any] = []
+        # Ids go into their sets many batches at a time, since a NumPy call for each batch would slow the step.
+        self._pending_ids: list[Hashable] = []
+        self._pending_indices: list[Hashable] = []
         self._tasks = TasksSeen()
         self._lost: str | None = None
         self._id_error: str | None = None
 
-    def record(self, batch: Any, indices: list[Any] | None) -> None:
+    def record(self, batch: object, indices: list[Hashable] | None) -> None:
         ids = self._identify(batch, indices)
         count = count_samples(batch, self._sampling.batch_size) if ids is None else len(ids)
         self._seen += count
@@ -57,19 +61,24 @@ class Tally:
             self._order = zlib.crc32(ascii(ids).encode(), self._order)
             if self.steps.bit_count() <= 1:  # ever further apart, since a large batch is slow to digest
                 self._contents[self.steps] = field_fingerprints(batch)
-        if not self.passes:
+        if not self._finished_passes:
             self._first_pass += count
             self._extend_head(batch, ids)
-            self._backlog += ids or ()
+            self._pending_ids += ids or ()
         if self._members is not None:
-            self._index_backlog += indices or ()
-        if len(self._backlog) + len(self._index_backlog) >= _BACKLOG:
+            self._pending_indices += indices or ()
+        if len(self._pending_ids) + len(self._pending_indices) >= _MOST_PENDING:
             self._flush()
         self.steps += 1
+
+    def end_pass(self) -> None:
+        """Note that the loader has run out. If it begins again within the epoch, its samples repeat by design."""
+        self._finished_passes += 1
 
     def summary(self, *, final: bool) -> Consumed:
         self._flush()
         length = self._sampling.length
+        reached_end = self._finished_passes > 0 if length is None else self.steps >= length
         return Consumed(
             steps=self.steps,
             seen=self._seen,
@@ -79,13 +88,13 @@ class Tally:
             head=self._head,
             order=self._order,
             contents=self._contents,
-            complete=final and (self.passes > 0 if length is None else self.steps >= length),
+            complete=final and reached_end,
             lost=self._lost,
             id_error=self._id_error,
             tasks=self._tasks,
         )
 
-    def _identify(self, batch: Any, indices: list[Any] | None) -> list[Hashable] | None:
+    def _identify(self, batch: object, indices: list[Hashable] | None) -> list[Hashable] | None:
         if self._identification == "contents":
             return None
         if self._identification == "ids" and self._sample_id is not None:
@@ -102,18 +111,36 @@ class Tally:
         return as_ids(self._to_root(indices)) if self._identification == "root indices" else indices
 
     def _note_tasks(self, names: list[Hashable], count: int) -> None:
-        tasks = self._tasks
         if self._sampling.mixes_samples or len(set(names)) != 1:
-            tasks.mixed = True
-            tasks.turns.update(names if len(tasks.turns) < _MOST_TASKS else ())
-            tasks.samples = tasks.turns
-        elif names[0] in tasks.turns or len(tasks.turns) < _MOST_TASKS:
-            tasks.turns[names[0]] += 1
-            tasks.samples[names[0]] += count * (tasks.samples is not tasks.turns)
-            tasks.order = zlib.crc32(ascii(names[0]).encode(), tasks.order)
-            tasks.head += names[:1] * (self.steps < _HEAD_SAMPLES)
+            self._note_mixed_batch(names)
+        else:
+            self._note_batch_of_one_task(names[0], count)
 
-    def _extend_head(self, batch: Any, ids: list[Hashable] | None) -> None:
+    def _note_mixed_batch(self, names: list[Hashable]) -> None:
+        """Count a turn for each sample.
+
+        From the first mixed batch on, the turns serve as the counts of samples too. So in such an epoch a batch that
+        happens to hold one task, before or after, counts as one sample. That cannot happen where the loader says
+        that it mixes samples, since all its batches come here.
+        """
+        tasks = self._tasks
+        tasks.mixed = True
+        if len(tasks.turns) < _MOST_TASKS:
+            tasks.turns.update(names)
+        tasks.samples = tasks.turns
+
+    def _note_batch_of_one_task(self, name: Hashable, count: int) -> None:
+        tasks = self._tasks
+        if name not in tasks.turns and len(tasks.turns) >= _MOST_TASKS:
+            return
+        tasks.turns[name] += 1
+        if not tasks.mixed:  # otherwise the two counters are one object
+            tasks.samples[name] += count
+        tasks.order = zlib.crc32(ascii(name).encode(), tasks.order)
+        if self.steps < _HEAD_SAMPLES:
+            tasks.head.append(name)
+
+    def _extend_head(self, batch: object, ids: list[Hashable] | None) -> None:
         if self._head_samples >= _HEAD_SAMPLES and self.steps >= max(4, 2 * self._sampling.workers):
             return
         if self._identification == "contents":
@@ -124,21 +151,21 @@ class Tally:
     def _flush(self) -> None:
         try:
             if self.ids is not None:
-                self.ids.add(self._backlog)
+                self.ids.add(self._pending_ids)
             if self._members is not None:
-                self._members.add(self._to_root(self._index_backlog))
+                self._members.add(self._to_root(self._pending_indices))
         except (TypeError, ValueError, IndexError) as error:
             self._lost = str(error)
-        self._backlog, self._index_backlog = [], []
+        self._pending_ids, self._pending_indices = [], []
 
 
-def cross(shards: Sequence["Counter[Hashable]"], scale: int = 1) -> Crossing:
-    """Return how the shards' counts of ids meet."""
+def cross(shards: Sequence[Counter[Hashable]], scale: int = 1) -> IdComparison:
+    """Return how the shards' counts of ids overlap."""
     holders = Counter(key for counts in shards for key in counts)
     examples = [key for key, count in holders.items() if count > 1][:3]
     numbers = [key for key in holders if isinstance(key, int)]
     multiplicities = {count for counts in shards for count in counts.values()}
-    return Crossing(
+    return IdComparison(
         union=len(holders),
         shared=[sum(holders[key] > 1 for key in counts) for counts in shards],
         excess=holders.total() - len(holders),

@@ -82,6 +82,21 @@ def seed_generators(seeds: Sequence[int]) -> None:
     reading.key = seeds[3]
 
 
+def set_sample_key(key: int | None) -> None:
+    """Set what `sample_seed` returns in this thread. With None it draws from torch's global generator."""
+    reading.key = key
+
+
+@contextmanager
+def sample_key_preserved() -> Iterator[None]:
+    """Put this thread's key for `sample_seed` back as it was."""
+    key = reading.key
+    try:
+        yield
+    finally:
+        reading.key = key
+
+
 def set_key_alone(seeds: Sequence[int]) -> None:
     reading.key = seeds[3]
 

@@ -1,1 +1,1 @@
-"""The audit callback, and what it does across ranks."""
+"""The audit callback, and how it attaches to a Trainer's loaders and steps."""

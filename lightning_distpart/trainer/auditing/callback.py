@@ -5,19 +5,20 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_distpart import errors
 from lightning_distpart.arguments import flag, one_of
+from lightning_distpart.audit.auditor import AuditOptions
 from lightning_distpart.audit.batches import SampleId
-from lightning_distpart.audit.report import CHECKS, AuditReport, LoaderReport, not_checked
+from lightning_distpart.audit.leakage import LeakFinder
+from lightning_distpart.audit.report import CHECKS, AuditReport
+from lightning_distpart.audit.results import LoaderReport, not_checked
 from lightning_distpart.runtime.ranks import in_process_group
 from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.auditing.leakage import LeakFinder
 from lightning_distpart.trainer.auditing.run import AuditRun
-from lightning_distpart.trainer.auditing.watch import Options
 from lightning_distpart.trainer.namespaces import EitherCallback
 
 # In the order of raising: a cause comes before what follows from it.
@@ -58,9 +59,10 @@ class PartitionAudit(EitherCallback):
         super().__init__()
         if not (sample_id is None or callable(sample_id) or isinstance(sample_id, str | int)):
             raise TypeError(f"sample_id must be a function of a batch, or the key of its ids, not {sample_id!r}.")
-        skipped = frozenset(one_of("skip", name, CHECKS) for name in ([skip] if isinstance(skip, str) else skip))
+        names = [skip] if isinstance(skip, str) else skip
+        skipped = frozenset(one_of("skip", name, CHECKS) for name in names)
         self._on_violation = one_of("on_violation", on_violation, ("raise", "warn"))
-        self._options = Options(flag("strict", strict), skipped, sample_id)
+        self._options = AuditOptions(flag("strict", strict), skipped, sample_id)
         self.report = AuditReport()
         self._leaks = LeakFinder()
         self._run: AuditRun | None = None
@@ -82,7 +84,7 @@ class PartitionAudit(EitherCallback):
             self._leaks = LeakFinder()
         self._trainer, self._warned = trainer, set()
         self._run = AuditRun(trainer, self._options, self._leaks, self._conclude)
-        internals.send_to_launching_process(trainer, self._parcel)
+        internals.send_to_launching_process(trainer, self._report_message)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stop()
@@ -106,7 +108,7 @@ class PartitionAudit(EitherCallback):
 
     def _stop(self) -> None:
         if self._run is not None:
-            self._run.patches.undo()
+            self._run.stop()
         self._run = self._trainer = None
 
     def _conclude(self, entry: LoaderReport, final: bool) -> None:
@@ -128,19 +130,19 @@ class PartitionAudit(EitherCallback):
                 warnings.warn(verdict.detail, errors.PartitionWarning, stacklevel=2)
         if final and entry.ranks:
             for logger in self._trainer.loggers:
-                logger.log_metrics(_headline(entry), step=entry.global_step)
+                logger.log_metrics(_logged_totals(entry), step=entry.global_step)
 
-    def _parcel(self) -> "_Parcel":
-        return _Parcel(self._token, self.report)
+    def _report_message(self) -> "_ReportMessage":
+        return _ReportMessage(self._token, self.report)
 
 
-class _Parcel:
+class _ReportMessage:
     """Hands a rank's report to the callback in the process that launched it, by being unpickled there."""
 
     def __init__(self, token: uuid.UUID, report: AuditReport) -> None:
         self._contents = token, report
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _deliver, self._contents
 
 
@@ -149,7 +151,7 @@ def _deliver(token: uuid.UUID, report: AuditReport) -> None:
         audit.report.passes = report.passes
 
 
-def _headline(entry: LoaderReport) -> dict[str, float]:
+def _logged_totals(entry: LoaderReport) -> dict[str, float]:
     totals = {"dropped": entry.ranks[0].dropped}
     for name in ("seen", "repeated", "overlap"):
         counts = [getattr(rank, name) for rank in entry.ranks]

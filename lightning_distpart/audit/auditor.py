@@ -1,0 +1,202 @@
+"""Auditing one loader on all ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning_distpart.audit import dataset_checks, pass_checks
+from lightning_distpart.audit.batches import SampleId
+from lightning_distpart.audit.comparison import compare_ids
+from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, Sketch
+from lightning_distpart.audit.observations import COMPARABLE, Consumed, IdComparison, Probes, RankSetup, Shard
+from lightning_distpart.audit.overlap import check_overlap
+from lightning_distpart.audit.probes import probe_loader
+from lightning_distpart.audit.recording import CountedLoader, IndexRecorder
+from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict
+from lightning_distpart.audit.sampling import describe, indexed_tasks, reported_dropped, wanted_tasks
+from lightning_distpart.audit.tally import Tally
+from lightning_distpart.audit.tasks import check_same_task, count_tasks
+from lightning_distpart.loading.inspection import is_map_style
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.datasets import indices_beneath_subsets
+
+_NEED_PROBES = {"agreement", "determinism", "reseeding", "leakage"}
+_SKETCHED_IDS = 2**18  # over all ranks
+
+
+@dataclass(frozen=True)
+class AuditOptions:
+    """The arguments of `PartitionAudit` that the checks depend on."""
+
+    strict: bool
+    skip: frozenset[str]
+    sample_id: SampleId | None
+
+
+class LoaderAuditor:
+    """Audits one loader, from its probes to each pass's report. All ranks make one, and review it, together.
+
+    Args:
+        rank: This process's rank in ``team``.
+        shard: Its rank among the data-parallel ranks.
+        unwrap_sampler: Returns the user's sampler from inside the framework's wrapper, or None.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        loader: Any,
+        options: AuditOptions,
+        *,
+        team: Team,
+        rank: int,
+        shard: int,
+        training: bool,
+        unwrap_sampler: Callable[[object], object],
+    ) -> None:
+        self.name = name
+        self.loader = loader
+        self.team = team
+        self._options = options
+        self._training = training
+        self.sampling, self.chosen = describe(loader, unwrap_sampler)
+        probes, root_probes = self._probe()
+        self.setup = RankSetup(rank, shard, self.sampling, probes, root_probes)
+        self.setups = team.gather(self.setup)
+        self._first_ranks = _first_rank_of_each_shard(self.setups)
+        self.identification = dataset_checks.choose_identification(self.setups, has_ids=options.sample_id is not None)
+        self.checks: dict[str, Verdict] = {
+            "agreement": dataset_checks.check_agreement(name, self.setups),
+            "determinism": dataset_checks.check_determinism(name, self.setups, strict=options.strict),
+            "reseeding": dataset_checks.check_reseeding(name, self.setups),
+        }
+        self.shards: list[Shard] = []
+        """As of the last review."""
+        self._members: Bitmap | None = None
+        self._recorder = IndexRecorder(loader, indexed=self.sampling.indexed or self.sampling.has_ids)
+        self._tally: Tally | None = None
+
+    def collect_indices_in(self, members: Bitmap) -> None:
+        """From the next epoch on, add each consumed index to ``members``, as an index beneath any Subsets."""
+        self._members = members
+
+    def start_epoch(self, *, prefetched: Callable[[], bool]) -> CountedLoader:
+        """Begin to count afresh, and return what to iterate in place of the loader."""
+        self._tally = Tally(
+            self.sampling,
+            self.identification,
+            self._empty_id_set(),
+            sample_id=self._options.sample_id,
+            to_root=partial(indices_beneath_subsets, getattr(self.loader, "dataset", None)),
+            members=self._members,
+            has_peers=len(self._first_ranks) < len(self.setups) and "peers" not in self._options.skip,
+        )
+        return CountedLoader(self.loader, self._recorder, self._tally, prefetched)
+
+    def review(self, *, final: bool, epoch: int, global_step: int) -> LoaderReport | None:
+        """Judge the epoch so far. Return None if no rank has taken a step in it."""
+        tally, name = self._tally, self.name
+        if tally is None:
+            return None
+        if final:
+            self._tally = None
+        consumed = self.team.gather(tally.summary(final=final))
+        self._raise_id_errors(consumed)
+        if not any(theirs.steps for theirs in consumed):
+            return None
+
+        shards = self.shards = [Shard(self.setups[rank], consumed[rank]) for rank in self._first_ranks]
+        comparison = None
+        if self.identification in COMPARABLE and not any(shard.consumed.lost for shard in shards):
+            comparison = compare_ids(self.team, self.setup.rank, tally.ids, shards, final=final)
+        dropped = pass_checks.count_dropped(shards, self.identification, comparison)
+        if (reported := reported_dropped(self.loader)) is not None and consumed[0].complete:
+            dropped = reported
+
+        checks = {
+            **self.checks,
+            "overlap": check_overlap(name, shards, self.identification, comparison),
+            "peers": pass_checks.check_peers(name, self.setups, consumed),
+            "coverage": pass_checks.check_coverage(name, shards, dropped, training=self._training),
+        }
+        tasks = count_tasks(shards, wanted_tasks(self.loader))
+        if tasks:
+            checks["tasks"] = check_same_task(name, shards)
+        if final and not self._training:
+            checks["padding"] = pass_checks.check_padding(name, shards, comparison)
+        return LoaderReport(
+            loader=name,
+            epoch=epoch,
+            global_step=global_step,
+            checks=checks,
+            ranks=self._rank_counts(consumed, comparison, dropped),
+            estimated=comparison is not None and comparison.scale > 1,
+            tasks=tasks,
+        )
+
+    def _probe(self) -> tuple[Probes, Probes]:
+        """Return the probes of the loader's dataset, and those of the dataset beneath its Subsets."""
+        needed = not self._options.skip >= _NEED_PROBES
+        tasks = indexed_tasks(self.loader)
+        if tasks and needed:
+            return probe_loader(self.loader, keyed=True, tasks=tasks)
+        if not is_map_style(self.loader) or not self.sampling.size:
+            unprobed = Probes(failure="only a map-style dataset with a length can be probed")
+        elif not needed:
+            unprobed = Probes(size=self.sampling.size, failure="skipped")
+        else:
+            return probe_loader(self.loader, keyed=isinstance(self.loader, PartitionedLoader))
+        return unprobed, unprobed
+
+    def _empty_id_set(self) -> Bitmap | Sketch | None:
+        if self.identification == "contents":
+            return None
+        probes = self.setup.root_probes if self.identification == "root indices" else self.setup.probes
+        # A dataset that cannot be read by position may take keys of any kind.
+        by_position = all(setup.probes.failure in (None, "skipped") for setup in self.setups)
+        if self.identification != "ids" and by_position and probes.size <= LARGEST_BITMAP:
+            return Bitmap(probes.size)
+        return Sketch(max(_SKETCHED_IDS // len(self.setups), 2**10))
+
+    def _raise_id_errors(self, consumed: list[Consumed]) -> None:
+        for rank, theirs in enumerate(consumed):
+            if theirs.id_error:
+                raise ValueError(
+                    f"sample_id failed on a batch of the {self.name} loader on rank {rank} ({theirs.id_error}). "
+                    "It is given a whole batch, as the loader yields it, and must return one id for each sample."
+                )
+
+    def _rank_counts(
+        self, consumed: list[Consumed], comparison: IdComparison | None, dropped: int | None
+    ) -> list[RankCounts]:
+        place_of_shard = {shard.setup.shard: place for place, shard in enumerate(self.shards)}
+        rows = []
+        for setup, theirs in zip(self.setups, consumed, strict=True):
+            unique = repeated = overlap = None
+            if theirs.unique is not None:
+                unique = min(theirs.unique, theirs.seen)  # a sketch's estimate may be too high
+                repeated = theirs.seen - unique
+            if comparison is not None:
+                overlap = comparison.shared[place_of_shard[setup.shard]] * comparison.scale
+            rows.append(
+                RankCounts(
+                    rank=setup.rank,
+                    steps=theirs.steps,
+                    seen=theirs.seen,
+                    unique=unique,
+                    repeated=repeated,
+                    dropped=dropped,
+                    overlap=overlap,
+                )
+            )
+        return rows
+
+
+def _first_rank_of_each_shard(setups: list[RankSetup]) -> list[int]:
+    """Peers read the same samples, so the first of them stands for their shard."""
+    first_ranks: dict[int, int] = {}
+    for setup in setups:
+        first_ranks.setdefault(setup.shard, setup.rank)
+    return sorted(first_ranks.values())

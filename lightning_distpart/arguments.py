@@ -4,24 +4,24 @@ import math
 import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, TypeVar
+from typing import SupportsIndex, TypeVar, cast
 
 import numpy as np
 
 Choice = TypeVar("Choice")
 
 
-def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
+def whole_number(name: str, value: object, *, minimum: int | None = None) -> int:
     """Return ``value`` as a plain int, or raise an error that names the argument."""
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be an int, not {value!r}.")
-    number = operator.index(value)
+    number = operator.index(cast(SupportsIndex, value))
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
@@ -33,7 +33,7 @@ def function(name: str, value: Choice) -> Choice:
     return value
 
 
-def one_of(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
+def one_of(name: str, value: Choice, choices: Sequence[object]) -> Choice:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
@@ -50,7 +50,7 @@ def check_batch_sizes(batch_size: int | None, global_batch_size: int | None) -> 
             whole_number(name, value, minimum=1)
 
 
-def positive_number(name: str, value: Any, *, or_infinite: bool = False) -> float:
+def positive_number(name: str, value: object, *, or_infinite: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if not float(value) > 0 or (math.isinf(value) and not or_infinite):

@@ -5,7 +5,7 @@ import logging
 import tempfile
 import warnings
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass, field
 
 import lightning as L
 import numpy as np
@@ -22,14 +22,16 @@ GLOBAL_BATCH_SIZE = 48
 EPOCHS = 12
 
 
-class Digits(Dataset[dict[str, Any]]):
+class Digits(Dataset[dict[str, torch.Tensor | int]]):
+    """Images with random noise. Each sample also names its index and its draw."""
+
     def __init__(self, images: torch.Tensor, labels: torch.Tensor, *, noise: float) -> None:
         self.images, self.labels, self.noise = images, labels, noise
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor | int]:
         image = self.images[index] + self.noise * torch.randn(64, dtype=torch.float64)
         # Rare images are drawn many times, so it takes the draw's key to tell an overlap from a wanted repeat.
         return {"image": image, "label": self.labels[index], "index": index, "draw": sample_seed()}
@@ -47,23 +49,35 @@ def long_tailed_digits() -> tuple[Digits, Digits]:
     return Digits(images[kept], labels[kept], noise=0.2), Digits(images[held_out], labels[held_out], noise=0.0)
 
 
+@dataclass
+class Seen:
+    """What one rank was given."""
+
+    labels: list[int] = field(default_factory=list)
+    draws: list[tuple[int, int]] = field(default_factory=list)
+    """The epoch and the key of each training sample."""
+    tested: list[int] = field(default_factory=list)
+
+
 class Classifier(L.LightningModule):
+    """A small network that notes every sample that it is given."""
+
     def __init__(self) -> None:
         super().__init__()
         self.net = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, CLASSES)).double()
         self.accuracy = MulticlassAccuracy(CLASSES, average="micro")
-        self.seen: dict[str, list[Any]] = {"labels": [], "draws": [], "tested": []}
+        self.seen = Seen()
 
     def loss(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(self.net(batch["image"]), batch["label"])
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        self.seen["labels"] += batch["label"].tolist()
-        self.seen["draws"] += [(self.current_epoch, draw) for draw in batch["draw"].tolist()]
+        self.seen.labels += batch["label"].tolist()
+        self.seen.draws += [(self.current_epoch, draw) for draw in batch["draw"].tolist()]
         return self.loss(batch)
 
     def test_step(self, batch: dict[str, torch.Tensor]) -> None:
-        self.seen["tested"] += batch["index"].tolist()
+        self.seen.tested += batch["index"].tolist()
         self.accuracy.update(self.net(batch["image"]), batch["label"])
         self.log("accuracy", self.accuracy)
         self.log("loss", self.loss(batch), sync_dist=True, batch_size=len(batch["label"]))
@@ -72,18 +86,18 @@ class Classifier(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
-def print_what_ranks_saw(ranks: list[dict[str, list[Any]]], train: Digits, test: Digits) -> None:
+def print_what_ranks_saw(ranks: list[Seen], train: Digits, test: Digits) -> None:
     rows = {"digit": list(range(CLASSES)), "in the data": torch.bincount(train.labels).tolist()}
     for rank, seen in enumerate(ranks):
-        rows[f"rank {rank} drew"] = np.bincount(seen["labels"], minlength=CLASSES).tolist()
+        rows[f"rank {rank} drew"] = np.bincount(seen.labels, minlength=CLASSES).tolist()
     for name, counts in rows.items():
         print(f"{name:<12}" + "".join(f"{count:>6}" for count in counts))
-    draws = Counter(draw for seen in ranks for draw in set(seen["draws"]))
-    tested = Counter(index for seen in ranks for index in seen["tested"])
+    draws = Counter(draw for seen in ranks for draw in set(seen.draws))
+    tested = Counter(index for seen in ranks for index in seen.tested)
     print(f"\nOverlap: {sum(count > 1 for count in draws.values())} of {len(draws)} draws reached more than one rank.")
     print(
         f"Test images: {len(tested)} of {len(test)} scored, {sum(count > 1 for count in tested.values())} twice "
-        f"({' + '.join(str(len(seen['tested'])) for seen in ranks)})."
+        f"({' + '.join(str(len(seen.tested)) for seen in ranks)})."
     )
 
 

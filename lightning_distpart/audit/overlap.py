@@ -119,9 +119,8 @@ def _rules_out_replacement(sampling: Sampling, comparison: IdComparison) -> bool
         return True
     if not comparison.within and (population := sampling.size or comparison.span) and comparison.scale == 1:
         draws = comparison.union + comparison.excess
-        if (
-            draws * (draws / len(comparison.shared) - 1) / (2 * population) >= _TOO_UNLIKELY
-        ):  # the repeats due by chance
+        repeats_by_chance = draws * (draws / len(comparison.shared) - 1) / (2 * population)
+        if repeats_by_chance >= _TOO_UNLIKELY:
             return True
     return _too_one_sided(comparison)
 

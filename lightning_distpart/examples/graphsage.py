@@ -32,6 +32,8 @@ class SageLayer(torch.nn.Module):
 
 
 class GraphSage(L.LightningModule):
+    """Classifies a subgraph's seed nodes from two hops of their neighbours."""
+
     def __init__(self, features: int, classes: int, *, hidden: int = 64, drop: float = 0.5) -> None:
         super().__init__()
         self.first, self.second, self.drop = SageLayer(features, hidden), SageLayer(hidden, classes), drop

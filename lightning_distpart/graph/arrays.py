@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lightning_distpart.order.keys import Ints
 
 MAX_NODES = 2**31 - 1
 NodeIds = NDArray[np.int32]
+Numbers = ArrayLike | torch.Tensor
+"""Numbers as users have them: in a tensor, an array or nested lists."""
 
 
-def as_array(name: str, values: Any) -> NDArray[Any]:
+def as_array(name: str, values: Numbers) -> NDArray[Any]:
     """Return numbers as an array that may share memory with ``values``."""
     if isinstance(values, torch.Tensor):
         if values.layout is not torch.strided and name == "edge_index":
@@ -31,7 +33,7 @@ def as_array(name: str, values: Any) -> NDArray[Any]:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def as_integers(name: str, values: Any) -> NDArray[Any]:
+def as_integers(name: str, values: Numbers) -> NDArray[Any]:
     array = as_array(name, values)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, not {array.dtype}. Cast it, as with .long() or .astype(int).")
@@ -47,7 +49,7 @@ def require_ids_below(name: str, ids: NDArray[Any], num_nodes: int) -> None:
         )
 
 
-def as_node_ids(name: str, nodes: Any, num_nodes: int) -> Ints:
+def as_node_ids(name: str, nodes: Numbers, num_nodes: int) -> Ints:
     """Return a new array of distinct ids, from ids or a mask."""
     array = as_array(name, nodes)
     if array.ndim == 2 and array.shape[1] == 1:
@@ -66,14 +68,15 @@ def as_node_ids(name: str, nodes: Any, num_nodes: int) -> Ints:
     return ids.astype(np.int64)
 
 
-def as_rows(name: str, values: Any) -> NDArray[Any] | None:
+def as_rows(name: str, values: Numbers | None) -> NDArray[Any] | None:
     """Return features or labels, with integer labels as the int64 that losses need."""
     if values is None:
         return None
     array = as_array(name, values)
     if not array.ndim:
         raise ValueError(f"{name} is a single number, but must have a row for each node.")
-    return np.ascontiguousarray(array, np.int64 if name == "labels" and array.dtype.kind in "iu" else None)
+    integer_labels = name == "labels" and array.dtype.kind in "iu"
+    return np.ascontiguousarray(array, np.int64 if integer_labels else None)
 
 
 def group_by_target(sources: NDArray[Any], targets: NDArray[Any], num_nodes: int) -> tuple[Ints, NodeIds]:

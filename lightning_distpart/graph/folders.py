@@ -20,7 +20,7 @@ INDEX = "graph.json"
 def write(folder: Path, arrays: dict[str, NDArray[Any]], edges: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     entries = {
-        name: {"file": f"{name if name.isidentifier() else f'array{number}'}.npy", "shape": list(array.shape)}
+        name: {"file": _file_name(name, number), "shape": list(array.shape)}
         for number, (name, array) in enumerate(arrays.items())
     }
     # The index goes first and comes last, so that a save that is cut off cannot be opened as a mix of two graphs.
@@ -50,6 +50,11 @@ def read(folder: Path) -> tuple[dict[str, NDArray[Any]], str, str]:
         f"The graph in {folder} has format version {version}, and this release reads version {FORMAT_VERSION}. "
         "Upgrade lightning_distpart."
     )
+
+
+def _file_name(name: str, number: int) -> str:
+    """A split's name is the user's, and may hold characters that a file's cannot."""
+    return f"{name}.npy" if name.isidentifier() else f"array{number}.npy"
 
 
 def _mapped(folder: Path, file: str, shape: list[int]) -> NDArray[Any]:

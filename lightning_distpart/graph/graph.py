@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from lightning_distpart.graph import folders
 from lightning_distpart.graph.arrays import (
     MAX_NODES,
     NodeIds,
+    Numbers,
     as_array,
     as_integers,
     as_node_ids,
@@ -45,17 +46,17 @@ class Graph:
     splits: dict[str, Ints]
     _starts: Ints
     _sources: NodeIds
-    _opened: tuple[Path, str, dict[str, Any]] | None = None
+    _opened: tuple[Path, str, dict[str, NDArray[Any] | None]] | None = None
     """The folder, the digest of its contents, and the mapped arrays."""
 
     def __init__(
         self,
-        edge_index: Any,
+        edge_index: Numbers,
         *,
         num_nodes: int | None = None,
-        features: Any = None,
-        labels: Any = None,
-        splits: Mapping[str, Any] | None = None,
+        features: Numbers | None = None,
+        labels: Numbers | None = None,
+        splits: Mapping[str, Numbers] | None = None,
     ) -> None:
         if hasattr(edge_index, "edge_index"):
             raise TypeError(f"Expected an edge_index, but got a {type(edge_index).__name__}. Use Graph.from_pyg(data).")
@@ -65,8 +66,7 @@ class Graph:
             raise ValueError(f"edge_index has shape {edges.shape}, but must be (2, edges): sources, targets.{remedy}")
         features, labels = as_rows("features", features), as_rows("labels", labels)
         if num_nodes is None:
-            rows = labels if features is None else features
-            num_nodes = len(rows) if rows is not None else int(edges.max(initial=0)) + bool(edges.size)
+            num_nodes = _implied_node_count(edges, labels if features is None else features)
         num_nodes = _node_count(num_nodes)
         require_ids_below("edge_index", edges, num_nodes)
         self._starts, self._sources = group_by_target(edges[0], edges[1], num_nodes)
@@ -75,12 +75,12 @@ class Graph:
     @classmethod
     def from_csr(
         cls,
-        indptr: Any,
-        indices: Any,
+        indptr: Numbers,
+        indices: Numbers,
         *,
-        features: Any = None,
-        labels: Any = None,
-        splits: Mapping[str, Any] | None = None,
+        features: Numbers | None = None,
+        labels: Numbers | None = None,
+        splits: Mapping[str, Numbers] | None = None,
     ) -> "Graph":
         """Node ``i`` aggregates from ``indices[indptr[i]:indptr[i + 1]]``, as row ``i`` does in ``A @ X``."""
         starts, sources = as_integers("indptr", indptr).astype(np.int64), as_integers("indices", indices)
@@ -111,11 +111,12 @@ class Graph:
                 f"Expected a Data with an edge_index, but got a {type(data).__name__} without one. Of a HeteroData, "
                 "pass data.to_homogeneous(); give an adj_t's row pointers and columns to Graph.from_csr."
             )
-        splits: dict[str, Any] = {}
+        splits: dict[str, Numbers] = {}
         for name in USUAL_SPLITS:
             if (mask := getattr(data, f"{name}_mask", None)) is not None:
                 columns = as_array(f"{name}_mask", mask).astype(bool).reshape(len(mask), -1).T
-                splits |= {f"{name} {n}" if len(columns) > 1 else name: column for n, column in enumerate(columns)}
+                for number, column in enumerate(columns):  # some data sets hold several splits side by side
+                    splits[f"{name} {number}" if len(columns) > 1 else name] = column
         return cls(data.edge_index, num_nodes=data.num_nodes, features=data.x, labels=data.y, splits=splits)
 
     @classmethod
@@ -131,7 +132,7 @@ class Graph:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the graph for `open`, in place of any that is saved there."""
-        arrays: dict[str, Any] = {"indptr": self._starts, "indices": self._sources}
+        arrays: dict[str, NDArray[Any] | None] = {"indptr": self._starts, "indices": self._sources}
         arrays |= {"features": self.features, "labels": self.labels}
         arrays |= {_SPLIT + name: as_node_ids(name, ids, self.num_nodes) for name, ids in self.splits.items()}
         folders.write(Path(folder), {name: array for name, array in arrays.items() if array is not None}, self._digest)
@@ -141,7 +142,7 @@ class Graph:
         return self._features
 
     @features.setter
-    def features(self, values: Any) -> None:
+    def features(self, values: Numbers | None) -> None:
         self._features = self._row_for_each_node("features", values)
 
     @property
@@ -149,7 +150,7 @@ class Graph:
         return self._labels
 
     @labels.setter
-    def labels(self, values: Any) -> None:
+    def labels(self, values: Numbers | None) -> None:
         self._labels = self._row_for_each_node("labels", values)
 
     @property
@@ -167,13 +168,17 @@ class Graph:
         return self._sources[self._starts[node] : self._starts[node + 1]].astype(np.int64)
 
     def __repr__(self) -> str:
-        shapes = [
-            f"{name}={rows.shape}" for name in ("features", "labels") if (rows := getattr(self, name)) is not None
-        ]
-        splits = [f"splits={ {name: len(ids) for name, ids in self.splits.items()} }"] * bool(self.splits)
-        return f"Graph({', '.join([f'num_nodes={self.num_nodes}', f'num_edges={self.num_edges}', *shapes, *splits])})"
+        parts = [f"num_nodes={self.num_nodes}", f"num_edges={self.num_edges}"]
+        if self.features is not None:
+            parts.append(f"features={self.features.shape}")
+        if self.labels is not None:
+            parts.append(f"labels={self.labels.shape}")
+        if self.splits:
+            sizes = {name: len(ids) for name, ids in self.splits.items()}
+            parts.append(f"splits={sizes}")
+        return f"Graph({', '.join(parts)})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if self._opened is None:
             return super().__reduce_ex__(protocol)
         folder, contents, mapped = self._opened
@@ -185,19 +190,27 @@ class Graph:
         """Of the edges."""
         return digest(self._starts)[:8] + digest(self._sources)[:8]
 
-    def _hold_nodes(self, features: Any, labels: Any, splits: Mapping[str, Any] | None) -> None:
+    def _hold_nodes(
+        self, features: Numbers | None, labels: Numbers | None, splits: Mapping[str, Numbers] | None
+    ) -> None:
         if splits is not None and not (isinstance(splits, Mapping) and all(isinstance(name, str) for name in splits)):
             raise TypeError(f"splits must be a dict from a name to ids or a mask, not {splits!r:.60}.")
         self.features, self.labels = features, labels
         self.splits = {key: as_node_ids(f"splits[{key!r}]", ids, self.num_nodes) for key, ids in (splits or {}).items()}
 
-    def _row_for_each_node(self, name: str, values: Any) -> NDArray[Any] | None:
+    def _row_for_each_node(self, name: str, values: Numbers | None) -> NDArray[Any] | None:
         if (rows := as_rows(name, values)) is not None and len(rows) != self.num_nodes:
             raise ValueError(f"{name} has {len(rows)} rows, but the graph has {self.num_nodes} nodes. Give one each.")
         return rows
 
 
-def _node_count(num_nodes: Any) -> int:
+def _implied_node_count(edges: NDArray[Any], rows: NDArray[Any] | None) -> int:
+    if rows is not None:
+        return len(rows)
+    return int(edges.max(initial=0)) + 1 if edges.size else 0
+
+
+def _node_count(num_nodes: object) -> int:
     if (count := whole_number("num_nodes", num_nodes, minimum=1)) > MAX_NODES:
         raise ValueError(f"A graph has at most {MAX_NODES} nodes, not {count}. Number the nodes from 0, without gaps.")
     return count

@@ -14,6 +14,8 @@ _BUCKETS = (0.5, 1.05, 1.3, 2.0)  # of a usual batch; the fifth is the largest p
 
 
 class Shape(NamedTuple):
+    """The numbers of nodes and edges that a batch is padded to."""
+
     nodes: int
     edges: int
 
@@ -38,6 +40,10 @@ def bucket_shapes(sampler: NeighborSampler, nodes: Ints, batch_size: int) -> lis
     """Return up to five shapes, fitted to a few trial batches that are the same in every process."""
     positions, largest = np.arange(min(batch_size, len(nodes))), largest_shape(sampler, batch_size)
     trials = [sampler(nodes[Permutation(len(nodes), key)(positions)], key) for key in range(_TRIALS)]
-    usual = Shape(max(len(trial.nodes) for trial in trials) + 1, max(trial.edge_index.shape[1] for trial in trials))
-    scaled = (Shape(*(math.ceil(factor * size) for size in usual)) for factor in _BUCKETS)
-    return [*(Shape(*map(min, shape, largest)) for shape in scaled), largest]
+    usual_nodes = max(len(trial.nodes) for trial in trials) + 1
+    usual_edges = max(trial.edge_index.shape[1] for trial in trials)
+    shapes = [
+        Shape(min(math.ceil(factor * usual_nodes), largest.nodes), min(math.ceil(factor * usual_edges), largest.edges))
+        for factor in _BUCKETS
+    ]
+    return [*shapes, largest]

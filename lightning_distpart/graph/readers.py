@@ -2,11 +2,12 @@
 
 import os
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from lightning_distpart.graph.graph import USUAL_SPLITS, Graph
 
@@ -56,7 +57,7 @@ def _read_with_mask(file: Path) -> Graph:
     return Graph.from_csr(indptr, indices, features=features, labels=_flat(labels), splits=splits)
 
 
-def read_arrays(file: Path, /, **dtypes: Any) -> list[NDArray[Any]]:
+def read_arrays(file: Path, /, **dtypes: DTypeLike) -> list[NDArray[Any]]:
     """Return the named arrays of an ``.npz`` file, each cast to its dtype."""
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}.")
@@ -68,7 +69,7 @@ def read_arrays(file: Path, /, **dtypes: Any) -> list[NDArray[Any]]:
         return [_cast(archive, file, name, np.dtype(dtype)) for name, dtype in dtypes.items()]
 
 
-def _cast(archive: Any, file: Path, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _cast(archive: Mapping[str, NDArray[Any]], file: Path, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         stored = archive[name]
         with np.errstate(invalid="ignore"):
@@ -77,7 +78,7 @@ def _cast(archive: Any, file: Path, name: str, dtype: np.dtype[Any]) -> NDArray[
         raise ValueError(f"{name!r} in {file} is not a readable array of numbers ({error}).") from None
     if dtype.kind != "f" and cast is not stored and not np.array_equal(cast, stored):
         raise ValueError(f"{name!r} in {file} holds {stored[cast != stored][0]}, which is not a valid {dtype}.")
-    return cast  # type: ignore[no-any-return]
+    return cast
 
 
 def _flat(labels: NDArray[Any]) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """Drawing in-neighbours hop by hop, for all of a hop's nodes at once."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from lightning_distpart.order.keys import Ints, random_bits, random_table
 
 
 class Neighborhood(NamedTuple):
+    """The nodes and edges drawn for some seeds, in the order of the hops. The seeds are the first nodes."""
+
     nodes: Ints
     edge_index: Ints  # (2, edges), as places in nodes
     nodes_by_hop: list[int]
@@ -28,7 +30,8 @@ class NeighborSampler:
         # Each node's place plus one, or 0. Clearing a used table is quicker than making one, or than np.unique.
         places = self._spare_tables.pop() if self._spare_tables else np.zeros(self.graph.num_nodes, np.int32)
         places[seeds] = np.arange(1, len(seeds) + 1)
-        hops, count, sources, targets = [seeds], len(seeds), [], []
+        hops, count = [seeds], len(seeds)
+        sources, targets = [], []
         for fanout in self.fanouts:
             neighbors, drawn = self._draw(hops[-1], fanout, key)
             targets.append(np.repeat(np.arange(count - len(drawn), count), drawn))
@@ -43,7 +46,7 @@ class NeighborSampler:
         np.concatenate(targets, out=edge_index[1])
         return Neighborhood(nodes, edge_index, list(map(len, hops)), edges_by_hop)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_spare_tables": []}
 
     def _draw(self, nodes: Ints, fanout: int, key: int) -> tuple[Ints, Ints]:

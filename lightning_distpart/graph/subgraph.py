@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lightning_distpart.graph.graph import Graph
 from lightning_distpart.graph.padding import Shape
 from lightning_distpart.graph.sampling import Neighborhood
+from lightning_distpart.order.keys import Ints
 
 _IGNORED_LABEL = -100  # cross_entropy's ignore_index
 
@@ -22,6 +23,7 @@ class Subgraph:
     # First, because self.log takes its default batch size from a batch's first tensor.
     seeds: torch.Tensor
     """``n_id[:batch_size]``."""
+    # Any, not Tensor | None, so that a model that knows it has features need not narrow their type.
     x: Any
     """The nodes' features, or None."""
     y: Any
@@ -51,7 +53,7 @@ class Subgraph:
     def pin_memory(self) -> "Subgraph":
         return self._with_tensors(lambda tensor: tensor.pin_memory())
 
-    def _with_tensors(self, change: Callable[[torch.Tensor], Any]) -> "Subgraph":
+    def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Subgraph":
         changed = replace(self)
         vars(changed).update({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in vars(self).items()})
         return changed
@@ -60,7 +62,9 @@ class Subgraph:
 def subgraph_of(graph: Graph, found: Neighborhood, shape: Shape | None) -> Subgraph:
     """Gather the nodes' rows. Padding is rows of zeros, and loops on the last of them, so no real node hears of it."""
     nodes, edge_index, nodes_by_hop, edges_by_hop = found
-    seeds, spare_nodes, spare_edges, n_id = nodes[: nodes_by_hop[0]], 0, 0, nodes
+    seeds = nodes[: nodes_by_hop[0]]
+    n_id = nodes
+    spare_nodes = spare_edges = 0
     if shape is not None:
         spare_nodes, spare_edges = shape.nodes - len(nodes), shape.edges - edge_index.shape[1]
         n_id = np.pad(nodes, (0, spare_nodes), constant_values=nodes[0])  # a valid row of an embedding
@@ -80,7 +84,7 @@ def subgraph_of(graph: Graph, found: Neighborhood, shape: Shape | None) -> Subgr
     )
 
 
-def _rows(table: NDArray[Any] | None, nodes: NDArray[Any], spare: int, filler: int) -> torch.Tensor | None:
+def _rows(table: NDArray[Any] | None, nodes: Ints, spare: int, filler: int) -> torch.Tensor | None:
     if table is None:
         return None
     rows = np.empty((len(nodes) + spare, *table.shape[1:]), table.dtype)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 
-class Single(list[Any]):
+class Single(list[object]):
     """The output for one unbatched sample, which is never taken apart."""
 
 
-def join_in_order(batches: Sequence[Any], ids: Sequence[Sequence[Any]], *, padding: int) -> Any:
+def join_in_order(batches: Sequence[object], ids: Sequence[Sequence[Any]], *, padding: int) -> Any:
     """Join the batches' fields in the order of their samples' ids. Up to ``padding`` repeats are left out."""
     rows: dict[Any, int] = {}
     for row, id_ in enumerate(id_ for batch_ids in ids for id_ in batch_ids):
@@ -27,6 +27,7 @@ def join_in_order(batches: Sequence[Any], ids: Sequence[Sequence[Any]], *, paddi
 
 
 def _join(parts: Sequence[Any], counts: list[int], rows: list[int], path: str) -> Any:
+    """Join one field, given by its value in each batch. ``rows`` are places in the concatenated batches."""
     first = parts[0]
     if all(part is None for part in parts) and path:
         return None
@@ -48,7 +49,8 @@ def _join(parts: Sequence[Any], counts: list[int], rows: list[int], path: str) -
                 "Return one row or item for each sample."
             )
     if isinstance(first, torch.Tensor | np.ndarray) and len({part.shape[1:] for part in parts}) == 1:
-        return (torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts))[rows]
+        whole = torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+        return whole[rows]
     samples = [sample for part in parts for sample in part]
     return [samples[row] for row in rows]
 
@@ -64,6 +66,7 @@ def _holds_fields(parts: Sequence[Any], counts: list[int]) -> bool:
     return all({_rows_in(item) for item in part} - {None} == {count} for part, count in pairs)
 
 
-def _rows_in(value: Any) -> int | None:
-    has_rows = isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
-    return len(value) if has_rows else None
+def _rows_in(value: object) -> int | None:
+    if isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0):
+        return len(value)
+    return None

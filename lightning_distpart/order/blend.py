@@ -1,6 +1,7 @@
 """Blending several groups into one order, with exact counts and random access."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,19 @@ class Quotas:
         return self._whole * epoch + self._rounded_up
 
 
+class _Halves(NamedTuple):
+    """For each of several ranges of groups, how it is split in two."""
+
+    middle: Ints
+    """The first group of the right half."""
+    total: Ints
+    """The positions of both halves."""
+    smaller: Ints
+    """The positions of the smaller half."""
+    left_is_smaller: NDArray[np.bool_]
+    keys: Bits
+
+
 class Blend:
     """A random interleaving in which group ``g`` takes ``counts[g]`` positions, spread evenly.
 
@@ -54,10 +68,11 @@ class Blend:
         ordinals = positions
         low, high = np.zeros_like(positions), np.full_like(positions, len(self._groups))
         for depth in self._depths():
-            middle, total, smaller, left_is_smaller, keys = self._halves(low, high, depth)
-            in_smaller, within_half = _split(ordinals, smaller, total, keys)
+            halves = self._halves(low, high, depth)
+            in_smaller, within_half = _split(ordinals, halves.smaller, halves.total, halves.keys)
+            middle = halves.middle
             splits = middle < high
-            goes_left = (in_smaller == left_is_smaller) | ~splits
+            goes_left = (in_smaller == halves.left_is_smaller) | ~splits
             ordinals = np.where(splits, within_half, ordinals)
             low, high = np.where(goes_left, low, middle), np.where(goes_left, middle, high)
         return self._groups[low], ordinals
@@ -67,13 +82,14 @@ class Blend:
         places = np.arange(len(self._groups))
         low, high, before = np.zeros_like(places), np.full_like(places, len(places)), np.full_like(places, position)
         for depth in self._depths():
-            middle, total, smaller, left_is_smaller, keys = self._halves(low, high, depth)
-            in_smaller, within_half = _split(np.minimum(before, total - 1), smaller, total, keys)
-            of_smaller = np.where(before == total, smaller, np.where(in_smaller, within_half, before - within_half))
+            halves = self._halves(low, high, depth)
+            middle, total, smaller = halves.middle, halves.total, halves.smaller
+            in_smaller, within_half = _split(np.minimum(before, total - 1), smaller, total, halves.keys)
+            of_smaller = np.where(in_smaller, within_half, before - within_half)
+            of_smaller = np.where(before == total, smaller, of_smaller)
             goes_left = places < middle
-            before = np.where(
-                middle < high, np.where(goes_left == left_is_smaller, of_smaller, before - of_smaller), before
-            )
+            of_own_half = np.where(goes_left == halves.left_is_smaller, of_smaller, before - of_smaller)
+            before = np.where(middle < high, of_own_half, before)
             low, high = np.where(goes_left, low, middle), np.where(goes_left, middle, high)
         counts = np.zeros(self._size, dtype=np.int64)
         counts[self._groups] = before
@@ -82,13 +98,14 @@ class Blend:
     def _depths(self) -> range:
         return range(1, (len(self._groups) - 1).bit_length() + 1)
 
-    def _halves(self, low: Ints, high: Ints, depth: int) -> tuple[Ints, Ints, Ints, NDArray[np.bool_], Bits]:
+    def _halves(self, low: Ints, high: Ints, depth: int) -> _Halves:
         middle = (low + high + 1) // 2
         total = self._bounds[high] - self._bounds[low]
         left = self._bounds[middle] - self._bounds[low]
         # A single group has no right half; a divisor of 1 keeps the arithmetic defined, and it is left as it is.
         smaller = np.maximum(np.minimum(left, total - left), 1)
-        return middle, total, smaller, 2 * left <= total, random_bits(self._keys[depth : depth + 1], low)
+        keys = random_bits(self._keys[depth : depth + 1], low)
+        return _Halves(middle=middle, total=total, smaller=smaller, left_is_smaller=2 * left <= total, keys=keys)
 
 
 def _split(positions: Ints, count: Ints, total: Ints, keys: Bits) -> tuple[NDArray[np.bool_], Ints]:

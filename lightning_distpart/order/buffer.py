@@ -17,8 +17,9 @@ def shuffle_through_buffer(items: Iterator[Item], size: int, key: int) -> Iterat
     held = list(islice(items, size))
     blocks = (random_bits(key, np.arange(start, start + _BLOCK)) % np.uint64(size) for start in count(size, _BLOCK))
     slots = chain.from_iterable(block.tolist() for block in blocks)
-    for item, slot in zip(items if len(held) == size else (), slots, strict=False):
-        leaving, held[slot] = held[slot], item
-        yield leaving
+    if len(held) == size:  # otherwise the items have run out, and must not be asked again
+        for item, slot in zip(items, slots, strict=False):
+            leaving, held[slot] = held[slot], item
+            yield leaving
     for slot in np.argsort(random_bits(key, np.arange(len(held)))).tolist():
         yield held[slot]

@@ -29,7 +29,7 @@ class Layout:
         return np.arange(steps)[:, None] * self.global_batch_size + first_batch
 
     def too_few_for_a_batch(self, size: int) -> ValueError:
-        product = f" ({self.world_size} x {self.batch_size})" * (self.world_size > 1)
+        product = f" ({self.world_size} x {self.batch_size})" if self.world_size > 1 else ""
         return ValueError(
             f"An epoch of {size} samples is smaller than one global batch of {self.global_batch_size}{product}, so "
             "drop_last=True would drop all of it. Use a smaller batch size, or drop_last=False."

@@ -17,6 +17,7 @@ from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.runtime.ranks import in_process_group
 
 Value = TypeVar("Value")
+Array = TypeVar("Array", bound=NDArray[Any])
 
 # A rank that dies closes its connections, so a long wait only ever covers a peer that is slow.
 _PATIENCE = timedelta(days=1)
@@ -26,7 +27,7 @@ _SETTLING_SECONDS = 0.02
 _ROOM_FOR_FACTS = 1024
 _DATA_TAG = 1  # apart from the meetings, which a rank that has its data goes on to
 # Weak both ways, so that destroy_process_group() really frees the groups.
-_side_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+_side_groups: "weakref.WeakKeyDictionary[object, weakref.ref[dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
 
 
 class Team:
@@ -107,11 +108,11 @@ class Team:
             dist.gather_object(value, values, group=group)
         return values
 
-    def combine(self, array: NDArray[Any], operation: Any) -> NDArray[Any]:
+    def combine(self, array: Array, operation: "dist.ReduceOp.RedOpType") -> Array:
         """Reduce an array over all ranks, in place."""
         return self.start_combining(array, operation)()
 
-    def start_combining(self, array: NDArray[Any], operation: Any) -> Callable[[], NDArray[Any]]:
+    def start_combining(self, array: Array, operation: "dist.ReduceOp.RedOpType") -> Callable[[], Array]:
         """Begin `combine` in the background. Return the function that waits for its result."""
         if (group := self._group()) is None:
             return lambda: array
@@ -148,7 +149,7 @@ class Team:
             if failure is not None:
                 raise failure from RuntimeError(f"The error below was raised on rank {rank}.")
 
-    def require_agreement(self, subject: str, facts: Mapping[str, Any], remedy: str) -> None:
+    def require_agreement(self, subject: str, facts: Mapping[str, object], remedy: str) -> None:
         """Raise the same `RankMismatchError` on all ranks unless they all have the same facts."""
         first, *others = self.gather(dict(facts))
         for rank, other in enumerate(others, 1):
@@ -160,7 +161,7 @@ class Team:
             if differences:
                 raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
 
-    def _group(self) -> Any:
+    def _group(self) -> "dist.ProcessGroup | None":
         if self.is_alone:
             return None
         world = dist.group.WORLD
@@ -175,13 +176,17 @@ def settle_before_fork() -> None:
         time.sleep(_SETTLING_SECONDS)
 
 
-def _gather_small(message: bytes, room: int, group: Any) -> list[Any] | None:
+def _gather_small(message: bytes, room: int, group: "dist.ProcessGroup") -> list[Any] | None:
     """Gather pickles in one collective, not the usual two. Return None if any rank's is empty or too long."""
     with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-        mine = bytearray(message.ljust(room, b"\0") if len(message) <= room else room)
+        # A pickle never begins with a zero byte, so a slot of zeros says that this rank's did not fit.
+        mine = bytearray(message.ljust(room, b"\0")) if len(message) <= room else bytearray(room)
         slots = torch.empty((dist.get_world_size(), room), dtype=torch.uint8, device="cpu")
         dist.all_gather(list(slots), torch.frombuffer(mine, dtype=torch.uint8), group=group)
-    return [pickle.loads(slot) for slot in slots.numpy()] if slots.numpy()[:, 0].all() else None
+    rows = slots.numpy()
+    if not rows[:, 0].all():
+        return None
+    return [pickle.loads(row) for row in rows]
 
 
 def _wait(requests: list[Any]) -> None:
@@ -189,12 +194,12 @@ def _wait(requests: list[Any]) -> None:
         request.wait(_PATIENCE)
 
 
-def _when_done(work: Any, array: NDArray[Any]) -> NDArray[Any]:
+def _when_done(work: "dist.Work", array: Array) -> Array:
     work.wait()
     return array
 
 
-def _meet(group: Any, patience: timedelta) -> None:
+def _meet(group: "dist.ProcessGroup", patience: timedelta) -> None:
     """Wait for all ranks. Unlike PyTorch's barriers it gives up on any rank, and leaves no thread waiting."""
     if dist.get_rank() == 0:
         turns = [(exchange, peer) for exchange in (dist.irecv, dist.isend) for peer in range(1, dist.get_world_size())]

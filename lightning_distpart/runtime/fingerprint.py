@@ -10,7 +10,7 @@ import os
 import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,11 +23,11 @@ _NAMED_BY_TEXT = (enum.Enum, os.PathLike, datetime.date, datetime.time, datetime
 _DEEPEST = 16
 
 
-def fingerprint(value: Any) -> bytes:
+def fingerprint(value: object) -> bytes:
     return _digest(*(part for path, digest in field_fingerprints(value).items() for part in (path.encode(), digest)))
 
 
-def field_fingerprints(value: Any) -> Fields:
+def field_fingerprints(value: object) -> Fields:
     """Digest each field. Objects whose contents cannot be read are left out."""
     digests = ((path, _leaf_digest(leaf)) for path, leaf in leaves(value))
     return {path: digest for path, digest in digests if digest is not None}
@@ -37,7 +37,7 @@ def differing_fields(first: Fields, other: Fields) -> list[str]:
     return sorted({path for path, _ in first.items() ^ other.items()})
 
 
-def leaves(value: Any, path: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves(value: object, path: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield the tensors, arrays, plain values and flat lists in nested containers, each with its path."""
     parts = _parts(value)
     if parts is None:
@@ -47,11 +47,12 @@ def leaves(value: Any, path: str = "", within: tuple[int, ...] = ()) -> Iterator
             yield from leaves(part, path + step, (*within, id(value)))
 
 
-def is_flat(value: Any) -> bool:
+def is_flat(value: object) -> bool:
     return isinstance(value, list | tuple | deque) and all(isinstance(item, _SCALARS) for item in value)
 
 
-def _parts(value: Any) -> list[tuple[str, Any]] | None:
+def _parts(value: object) -> list[tuple[str, object]] | None:
+    """Return what a container holds, each part with the step that leads to it in a path. Return None for a leaf."""
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return [("", value.tolist())]
     if isinstance(value, torch.Tensor) and value.is_nested:
@@ -69,14 +70,14 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     if hasattr(type(value), "to_numpy"):  # pandas and its kin
-        return [("", value.to_numpy())]
+        return [("", cast(Any, value).to_numpy())]
     if callable(value) and not hasattr(type(value), "__getitem__"):  # a function or a tokenizer is not data
         return None
     names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
     return [(f".{name}", getattr(value, name, None)) for name in sorted(names) if not name.startswith("__")] or None
 
 
-def _is_image(value: Any) -> bool:
+def _is_image(value: object) -> bool:
     return any(kind.__module__ == "PIL.Image" and kind.__name__ == "Image" for kind in type(value).__mro__)
 
 

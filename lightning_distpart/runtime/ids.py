@@ -1,5 +1,6 @@
 """Indices and sample ids as plain values."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,13 @@ import torch
 from lightning_distpart.runtime.fingerprint import fingerprint
 
 
-def as_ids(values: Any) -> list[Any]:
+def as_ids(values: object) -> list[Any]:
     """Return plain, hashable values: a tensor is hashed by its address."""
     plain = _plain(values)
     return list(plain) if isinstance(plain, tuple) else [plain]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Hashable:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple | range):

@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,13 @@ _TWISTER_BYTES = 625 * 4  # its words, and its place among them
 _PYTHONS: Any = random.seed.__self__  # type: ignore[attr-defined]
 _seed_pythons_twister = super(random.Random, _PYTHONS).seed  # random.seed without its checks
 
+GeneratorStates = tuple[torch.Tensor, dict[str, Any], tuple[Any, ...]]
+"""Of torch's, NumPy's and Python's global generators."""
+
 
 class _Reading(threading.local):
+    """What each thread keeps while it reads samples: the key for `sample_seed`, and NumPy's last known state."""
+
     key: int | Callable[[], int] | None = None
     numpy_words = b""
     numpy_state: Any = None
@@ -50,12 +56,14 @@ def position_seeds(
     """
     seeds = np.zeros((*positions.shape, len(_GENERATORS)), dtype=np.uint32)
     first, last = int(positions.min()) >> 32, int(positions.max()) >> 32
-    for lap in range(first, last + 1):
-        in_lap: Any = ... if first == last else positions >> 32 == lap
-        offsets = positions[in_lap] & (2**32 - 1)
-        for column in (-1,) if key_alone else range(len(_GENERATORS)):
-            shuffle = Permutation(2**32, derive_key(seed, f"{purpose} {_GENERATORS[column]}", epoch, lap))
-            seeds[..., column][in_lap] = shuffle(offsets.ravel()).reshape(offsets.shape)
+    columns = (-1,) if key_alone else range(len(_GENERATORS))
+    # A permutation covers 2**32 positions, so each block of that many has its own.
+    for block in range(first, last + 1):
+        in_block: EllipsisType | NDArray[np.bool_] = ... if first == last else positions >> 32 == block
+        offsets = positions[in_block] & (2**32 - 1)
+        for column in columns:
+            shuffle = Permutation(2**32, derive_key(seed, f"{purpose} {_GENERATORS[column]}", epoch, block))
+            seeds[..., column][in_block] = shuffle(offsets.ravel()).reshape(offsets.shape)
     return seeds
 
 
@@ -101,11 +109,11 @@ def set_key_alone(seeds: Sequence[int]) -> None:
     reading.key = seeds[3]
 
 
-def generator_states() -> Any:
+def generator_states() -> GeneratorStates:
     return torch.default_generator.get_state(), _numpy_state(), random.getstate()
 
 
-def _numpy_state() -> Any:
+def _numpy_state() -> dict[str, Any]:
     """NumPy takes longer to give its state than to be seeded five times, so an unchanged one is not asked for again."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
@@ -120,7 +128,7 @@ def _numpy_state() -> Any:
     return state
 
 
-def set_generator_states(states: Any) -> None:
+def set_generator_states(states: GeneratorStates) -> None:
     torch.default_generator.set_state(states[0])
     np.random.set_state(states[1])
     random.setstate(states[2])

@@ -1,7 +1,7 @@
 """Weights and labels, from the forms that users have them in."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -9,11 +9,24 @@ from numpy.typing import NDArray
 
 from lightning_distpart.order.keys import Floats, Ints
 
+
+class ArrayConvertible(Protocol):
+    """Anything with a length that NumPy can convert, such as a pandas Series."""
+
+    def __len__(self) -> int: ...
+
+    def __array__(self) -> NDArray[Any]: ...
+
+
+Labels = Sequence[Hashable] | NDArray[Any] | torch.Tensor | ArrayConvertible
+"""A class for each sample, as a list, array, tensor or Series."""
+Weights = Sequence[float] | Sequence[torch.Tensor] | NDArray[Any] | torch.Tensor | ArrayConvertible
+"""A number for each sample, class or task, as a list, array, tensor or Series."""
 Classes = tuple[list[Any], Ints]
 """The sorted classes, and each sample's place among them."""
 
 
-def as_weights(name: str, values: Any, length: int | None = None, *, each: str = "sample") -> Floats:
+def as_weights(name: str, values: Weights, length: int | None = None, *, each: str = "sample") -> Floats:
     """Return finite float64 weights, none negative and not all zero. They may share memory with ``values``."""
     column = _as_column(name, values, length, each)
     if column.dtype.kind == "O":
@@ -24,7 +37,7 @@ def as_weights(name: str, values: Any, length: int | None = None, *, each: str =
     lowest, highest = weights.min(), weights.max()
     if not (lowest >= 0 and highest < np.inf):
         index = int(np.argmax(~np.isfinite(weights) | (weights < 0)))
-        fault = "NaN" if np.isnan(weights[index]) else "negative" if weights[index] < 0 else "infinite"
+        fault = _fault_of(weights[index])
         raise ValueError(
             f"{name}[{index}] is {fault} ({weights[index]}). Give finite {name} of 0 or more; 0 leaves a {each} out."
         )
@@ -34,7 +47,7 @@ def as_weights(name: str, values: Any, length: int | None = None, *, each: str =
     return weights if 1e-100 < highest < 1e100 else weights / highest
 
 
-def as_shares(name: str, values: Any, keys: list[Any], *, each: str) -> Floats:
+def as_shares(name: str, values: Weights | Mapping[Any, float], keys: Sequence[Hashable], *, each: str) -> Floats:
     """Return a share for each key, from a dict or Series by key, or from a list in order."""
     if hasattr(values, "items"):
         by_key, known = dict(values.items()), set(keys)
@@ -46,7 +59,7 @@ def as_shares(name: str, values: Any, keys: list[Any], *, each: str) -> Floats:
     return as_weights(name, values, len(keys), each=each)
 
 
-def as_counts(name: str, values: Any, length: int, *, each: str) -> Ints:
+def as_counts(name: str, values: Weights, length: int, *, each: str) -> Ints:
     """Return a new array of whole numbers, none negative and not all zero."""
     counts = as_weights(name, values, length, each=each)
     if (fractional := np.flatnonzero(counts % 1)).size:
@@ -54,7 +67,7 @@ def as_counts(name: str, values: Any, length: int, *, each: str) -> Ints:
     return counts.astype(np.int64)
 
 
-def as_classes(labels: Any, length: int) -> Classes:
+def as_classes(labels: Labels, length: int) -> Classes:
     column = _as_column("labels", labels, length, "sample")
     _refuse_missing("labels", column)
     try:
@@ -70,7 +83,13 @@ def as_classes(labels: Any, length: int) -> Classes:
     return classes.tolist(), codes.astype(np.int64, copy=False)
 
 
-def _as_column(name: str, values: Any, length: int | None, each: str) -> NDArray[Any]:
+def _fault_of(weight: float) -> str:
+    if np.isnan(weight):
+        return "NaN"
+    return "negative" if weight < 0 else "infinite"
+
+
+def _as_column(name: str, values: object, length: int | None, each: str) -> NDArray[Any]:
     column = _as_array(name, values)
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]
@@ -84,7 +103,7 @@ def _as_column(name: str, values: Any, length: int | None, each: str) -> NDArray
     return column
 
 
-def _as_array(name: str, values: Any) -> NDArray[Any]:
+def _as_array(name: str, values: object) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
         tensor = values.detach().cpu().to_dense()
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy()

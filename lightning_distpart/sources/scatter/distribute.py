@@ -11,7 +11,7 @@ from lightning_distpart.sources.scatter.packing import is_dense, raw_bytes
 from lightning_distpart.sources.scatter.transfer import scatter
 
 
-def distribute(model: torch.nn.Module | None, dataset: Any, *, src: int = 0, seed: int = 0) -> Dataset[Any]:
+def distribute(model: torch.nn.Module | None, dataset: object, *, src: int = 0, seed: int = 0) -> Dataset[Any]:
     """Give every rank the source's parameters and buffers, and return this rank's part of the source's dataset.
 
     Call it on every rank, with ``dataset=None`` away from ``src``. The parts are those of `partition_dataset`, and each
@@ -28,8 +28,16 @@ def distribute(model: torch.nn.Module | None, dataset: Any, *, src: int = 0, see
     shapes = {name: f"{tuple(tensor.shape)} of {tensor.dtype}" for name, tensor in tensors.items()}
     team.require_agreement("distribute's arguments", {"src": src, "seed": seed}, "Pass the same on every rank.")
     team.require_agreement("the model", shapes, "Build the same model on every rank, or pass None on all.")
+    if team.size > 1:
+        _broadcast(team, tensors, src)
+    part, _ = scatter(team, lambda: dataset, src=src, part=team.rank, seed=seed)
+    return part
+
+
+def _broadcast(team: Team, tensors: dict[str, torch.Tensor], src: int) -> None:
+    """A rank that cannot take one tensor still joins the broadcasts of the rest, or the others would wait for ever."""
     failure = None
-    for name, tensor in tensors.items() if team.size > 1 else ():
+    for name, tensor in tensors.items():
         staged = tensor.cpu().contiguous()
         team.broadcast(raw_bytes(staged), src)
         try:
@@ -38,7 +46,6 @@ def distribute(model: torch.nn.Module | None, dataset: Any, *, src: int = 0, see
         except RuntimeError as error:
             failure = failure or ValueError(f"{name} cannot take the source's values on rank {team.rank}: {error}")
     team.raise_first(failure)
-    return scatter(team, lambda: dataset, src=src, part=team.rank, seed=seed)[0]  # type: ignore[no-any-return]
 
 
 def _tensors_of(model: torch.nn.Module | None) -> dict[str, torch.Tensor]:

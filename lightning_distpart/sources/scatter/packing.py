@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+Chunk = tuple[int, list[torch.Tensor]]
+"""A number of samples, and the tensors that carry them."""
+
 
 class Packer(pickle.Pickler):
     """Plain pickle would send the whole storage behind a tensor that is one row of a large one."""
@@ -14,26 +17,28 @@ class Packer(pickle.Pickler):
         self.packed, self.count = io.BytesIO(), 0
         super().__init__(self.packed, protocol=5)
 
-    def add(self, sample: Any) -> None:
+    def add(self, sample: object) -> None:
         self.dump(sample)
         self.clear_memo()  # a dataset may fill one object again and again
         self.count += 1
 
-    def chunk(self) -> tuple[int, list[torch.Tensor]]:
+    def chunk(self) -> Chunk:
         return self.count, [torch.frombuffer(self.packed.getbuffer(), dtype=torch.uint8)]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor) or not is_dense(value):
             return NotImplemented
         if type(value) is not torch.Tensor:  # a subclass knows best how to be rebuilt
             is_view = value.untyped_storage().nbytes() > value.numel() * value.element_size()
-            if is_view:
-                vars(compact := value.detach().clone()).update(vars(value))
-            return (compact if is_view else value).__reduce_ex__(5)
+            if not is_view:
+                return value.__reduce_ex__(5)
+            compact = value.detach().clone()
+            vars(compact).update(vars(value))
+            return compact.__reduce_ex__(5)
         return _tensor_from, (bytearray(raw_bytes(value.detach().cpu()).numpy()), value.dtype, tuple(value.shape))
 
 
-def unpack(chunk: torch.Tensor, count: int) -> list[Any]:
+def unpack(chunk: torch.Tensor, count: int) -> list[object]:
     packed = io.BytesIO(chunk.numpy().data)
     return [pickle.load(packed) for _ in range(count)]
 

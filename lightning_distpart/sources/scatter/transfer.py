@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from lightning_distpart.runtime.fetch import plain_tensors
 from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.sources.base import indexable_length
 from lightning_distpart.sources.partition import part_positions, partition_order
-from lightning_distpart.sources.scatter.packing import Packer, is_dense, unpack
+from lightning_distpart.sources.scatter.packing import Chunk, Packer, is_dense, unpack
 
 _CHUNK_BYTES = 2**23
 _INDEX_BLOCK = 2**16
@@ -27,6 +27,8 @@ _SECONDS_BEFORE_PROGRESS = 2.0
 
 @dataclass(frozen=True)
 class Manifest:
+    """What the source tells all ranks of its dataset, so that they can make room for their parts."""
+
     size: int
     columns: list[tuple[torch.dtype, tuple[int, ...]]] | None
     """Each tensor's type and the shape of a row, if the dataset is made of tensors alone."""
@@ -39,7 +41,9 @@ class Manifest:
 
 
 class Samples(Dataset[Any]):
-    def __init__(self, samples: list[Any]) -> None:
+    """A rank's part of a dataset that is not made of tensors alone."""
+
+    def __init__(self, samples: list[object]) -> None:
         self._samples = samples
 
     def __len__(self) -> int:
@@ -49,7 +53,7 @@ class Samples(Dataset[Any]):
         return self._samples[index]
 
 
-def scatter(team: Team, load: Callable[[], Any], *, src: int, part: int, seed: int) -> tuple[Any, int]:
+def scatter(team: Team, load: Callable[[], object], *, src: int, part: int, seed: int) -> tuple[Any, int]:
     """Return this rank's part, with its ``original_indices``, and the whole's size. Peers ask for the same part."""
     parts_of_ranks = team.gather(part)
     dataset = manifest = None
@@ -64,7 +68,8 @@ def scatter(team: Team, load: Callable[[], Any], *, src: int, part: int, seed: i
     indices = np.empty(len(runs[part]), dtype=np.int64)
     for start, block in zip(itertools.count(0, _INDEX_BLOCK), _blocks(order, runs[part], _INDEX_BLOCK), strict=False):
         indices[start : start + len(block)] = block
-    failure, mine = None, None
+    failure = None
+    mine: Any = None
     try:
         if team.rank == src:
             mine = _Sender(team, dataset, manifest, parts_of_ranks).send_all(order, runs, indices)
@@ -74,7 +79,7 @@ def scatter(team: Team, load: Callable[[], Any], *, src: int, part: int, seed: i
         failure = error
     team.wait_for_all()
     team.raise_first(failure)
-    mine.original_indices = indices  # type: ignore[union-attr]
+    mine.original_indices = indices
     return mine, manifest.size
 
 
@@ -82,7 +87,7 @@ def _blocks(order: Order, run: range, size: int) -> Iterator[Ints]:
     return (order(np.arange(start, min(start + size, run.stop))) for start in run[::size])
 
 
-def _manifest_of(dataset: Any, parts: int) -> Manifest:
+def _manifest_of(dataset: object, parts: int) -> Manifest:
     size, leaf = indexable_length(dataset), beneath_subsets(dataset)
     if size < parts:
         raise ValueError(
@@ -120,19 +125,18 @@ class _Sender:
                 for part in sorted(set(self._waiting.values())):
                     if self._manifest.columns is not None:
                         chunks = self._rows(order, runs[part])
+                    elif part == self._own_part:  # for the source's peers, which need no second read
+                        chunks = self._packed(zip(own_indices, iter(mine), strict=False))
                     else:
                         indices = itertools.chain.from_iterable(_blocks(order, runs[part], _INDEX_BLOCK))
-                        own = part == self._own_part
-                        chunks = self._packed(
-                            zip(own_indices, iter(mine), strict=False) if own else self._read(indices)
-                        )
+                        chunks = self._packed(self._read(indices))
                     self._send(part, chunks, progress)
             return mine
         finally:
             for rank in self._waiting:
                 self._team.send([torch.zeros(2, dtype=torch.int64)], rank)()
 
-    def _send(self, part: int, chunks: Iterator[tuple[int, list[torch.Tensor]]], progress: Any) -> None:
+    def _send(self, part: int, chunks: Iterator[Chunk], progress: tqdm) -> None:
         ranks = [rank for rank, theirs in self._waiting.items() if theirs == part]
         under_way: list[Callable[[], None]] = []
         try:
@@ -147,16 +151,19 @@ class _Sender:
                 under_way.pop()()
         self._waiting = {rank: theirs for rank, theirs in self._waiting.items() if theirs != part}
 
-    def _rows(self, order: Order, run: range) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        tensors, step = (
-            plain_tensors(beneath_subsets(self._dataset)) or (),
-            min(self._manifest.rows_in_a_chunk, len(run)),
-        )
+    def _rows(self, order: Order, run: range) -> Iterator[Chunk]:
+        tensors = plain_tensors(beneath_subsets(self._dataset)) or ()
+        step = min(self._manifest.rows_in_a_chunk, len(run))
+        # Two sets of buffers take turns: one is filled while the other travels.
         buffers = itertools.cycle([[t.new_empty((step, *t.shape[1:])) for t in tensors] for _ in range(2)])
         for indices, spare in zip(_blocks(order, run, step), buffers, strict=False):
             numbers = indices if self._selected is None else self._selected[indices].astype(np.int64)
-            rows, pairs = torch.from_numpy(numbers % len(tensors[0])), zip(tensors, spare, strict=True)
-            yield len(rows), [torch.index_select(t, 0, rows.to(t.device), out=b[: len(rows)]).cpu() for t, b in pairs]
+            rows = torch.from_numpy(numbers % len(tensors[0]))
+            columns = [
+                torch.index_select(tensor, 0, rows.to(tensor.device), out=buffer[: len(rows)]).cpu()
+                for tensor, buffer in zip(tensors, spare, strict=True)
+            ]
+            yield len(rows), columns
 
     def _own_part_of(self, indices: Ints) -> Any:
         """Keep the source's samples without copying them, unless its dataset fills one buffer again and again."""
@@ -164,20 +171,21 @@ class _Sender:
             return Subset(self._dataset, indices)  # type: ignore[arg-type]
         pairs = self._read(indices)
         first = next(pairs)
-        digest, second = fingerprint(first[1]), list(itertools.islice(pairs, 1))
+        digest = fingerprint(first[1])
+        second = list(itertools.islice(pairs, 1))  # if this read changes the first sample, they share a buffer
         if fingerprint(first[1]) == digest:
             return Samples([sample for _, sample in itertools.chain([first], second, pairs)])
         chunks = self._packed(self._read(indices))
         return Samples([sample for count, (chunk,) in chunks for sample in unpack(chunk, count)])
 
-    def _read(self, indices: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def _read(self, indices: Iterable[SupportsInt]) -> Iterator[tuple[int, object]]:
         for index in map(int, indices):
             try:
                 yield index, self._dataset[index]
             except Exception as error:
                 raise RuntimeError(f"Sample {index} cannot be read: {type(error).__name__}: {error}") from error
 
-    def _packed(self, samples: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, list[torch.Tensor]]]:
+    def _packed(self, samples: Iterable[tuple[int, object]]) -> Iterator[Chunk]:
         packer = Packer()
         for index, sample in samples:
             try:
@@ -200,19 +208,27 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
-def _receive(team: Team, src: int, manifest: Manifest, size: int) -> Any:
+def _receive(team: Team, src: int, manifest: Manifest, size: int) -> Dataset[Any] | None:
+    """Return this rank's part, or None if the source calls the transfer off."""
     columns = [_empty((size, *shape), dtype) for dtype, shape in manifest.columns or ()]
-    samples, failure, done = list[Any](), None, 0
+    samples: list[object] = []
+    failure, done = None, 0
     while done < size:
-        team.receive([header := torch.empty(2, dtype=torch.int64, device="cpu")], src)
+        header = torch.empty(2, dtype=torch.int64, device="cpu")
+        team.receive([header], src)
         count, length = header.tolist()
         if not count:
             return None
-        targets = [column[done : done + count] for column in columns]
-        team.receive(targets := targets or [torch.empty(length, dtype=torch.uint8, device="cpu")], src)
+        if columns:
+            targets = [column[done : done + count] for column in columns]
+        else:
+            targets = [torch.empty(length, dtype=torch.uint8, device="cpu")]
+        team.receive(targets, src)
         done += count
+        if columns or failure:
+            continue
         try:
-            samples += [] if columns or failure else unpack(targets[0], count)
+            samples += unpack(targets[0], count)
         except Exception as error:  # the rest is taken all the same, or the source would wait for ever
             failure = error
     if failure is not None:

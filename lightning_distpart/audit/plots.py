@@ -3,9 +3,20 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from lightning_distpart import display
 from lightning_distpart.audit.results import LoaderReport, Verdict
-from lightning_distpart.display import BLUE, CYAN, GREEN, GREY, MOST_GROUPS, ORANGE, RED, Plot
+from lightning_distpart.display import (
+    BLUE,
+    CYAN,
+    GREEN,
+    GREY,
+    MOST_GROUPS,
+    ORANGE,
+    RED,
+    Plot,
+    compare_shares,
+    panels,
+    stack,
+)
 
 if TYPE_CHECKING:  # matplotlib is an optional dependency
     from matplotlib.axes import Axes
@@ -15,7 +26,7 @@ _MARKS = {"passed": (GREEN, "o"), "warning": (ORANGE, "^"), "failed": (RED, "X")
 
 def plot_report(verdicts: Mapping[str, Mapping[str, Verdict]], last_passes: list[LoaderReport]) -> Plot:
     with_tasks = [entry for entry in last_passes if entry.tasks]
-    figure, axes = display.panels(1 + len(last_passes) + len(with_tasks))
+    figure, axes = panels(1 + len(last_passes) + len(with_tasks))
     _draw_verdicts(axes[0], verdicts)
     for panel, entry in zip(axes[1:], last_passes, strict=False):
         _draw_ranks(panel, entry)
@@ -43,14 +54,14 @@ def _draw_verdicts(axes: "Axes", verdicts: Mapping[str, Mapping[str, Verdict]]) 
 def _draw_ranks(axes: "Axes", entry: LoaderReport) -> None:
     title = f"{entry.loader}, epoch {entry.epoch}: samples seen"
     if any(counts.repeated is None or counts.overlap is None for counts in entry.ranks):
-        display.stack(axes, title, "rank", {("seen", BLUE): [counts.seen for counts in entry.ranks]})
+        stack(axes, title, "rank", {("seen", BLUE): [counts.seen for counts in entry.ranks]})
         return
     repeated = [counts.repeated or 0 for counts in entry.ranks]
     shared = [counts.overlap or 0 for counts in entry.ranks]
     own = [max(counts.seen - (counts.repeated or 0) - (counts.overlap or 0), 0) for counts in entry.ranks]
     colour = RED if "overlap" in entry.checks and entry.checks["overlap"].status == "failed" else CYAN
     layers = {("its own", BLUE): own, ("overlap", colour): shared, ("repeated", ORANGE): repeated}
-    display.stack(axes, title, "rank", layers)
+    stack(axes, title, "rank", layers)
 
 
 def _draw_tasks(axes: "Axes", entry: LoaderReport) -> None:
@@ -62,4 +73,4 @@ def _draw_tasks(axes: "Axes", entry: LoaderReport) -> None:
     if tasks[0].wanted is not None:
         shares["wanted"] = [task.wanted or 0 for task in tasks]
     shares["actual"] = [task.actual for task in tasks]
-    display.compare_shares(axes, title, [task.task for task in tasks], shares)
+    compare_shares(axes, title, [task.task for task in tasks], shares)

@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,9 +16,10 @@ from lightning_distpart.audit.observations import Probes
 from lightning_distpart.audit.reseeding import Read, read_from_seed, reseeded_generators
 from lightning_distpart.order.keys import random_bits
 from lightning_distpart.runtime.agreement import settle_before_fork
-from lightning_distpart.runtime.datasets import beneath_subsets, subset_indices
+from lightning_distpart.runtime.datasets import Indexable, beneath_subsets, subset_indices
 from lightning_distpart.runtime.fetch import start_worker, unchanged
 from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
+from lightning_distpart.runtime.source import TaskName
 
 _PROBES = 16
 _MOST_OBJECTS = 2000
@@ -26,7 +27,7 @@ _MOST_PARTS = 100  # a larger container holds data, not transforms
 
 
 def probe_loader(
-    loader: DataLoader[Any], *, keyed: bool, tasks: dict[Hashable, Any] | None = None
+    loader: DataLoader[Any], *, keyed: bool, tasks: Mapping[TaskName, Indexable] | None = None
 ) -> tuple[Probes, Probes]:
     """Probe the loader's dataset, and the one beneath its Subsets. ``keyed`` says that `sample_seed` has a key.
 
@@ -97,17 +98,17 @@ def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = 
 class _ByTask:
     """The datasets of a mixture as one, with keys of a task's name and an index."""
 
-    def __init__(self, datasets: dict[Hashable, Any]) -> None:
+    def __init__(self, datasets: Mapping[TaskName, Indexable]) -> None:
         self._datasets = datasets
 
     def __len__(self) -> int:
         return sum(map(len, self._datasets.values()))
 
-    def __getitem__(self, key: tuple[Hashable, int]) -> object:
+    def __getitem__(self, key: tuple[TaskName, int]) -> object:
         task, index = key
         return self._datasets[task][index]
 
-    def keys(self) -> list[tuple[Hashable, int]]:
+    def keys(self) -> list[tuple[TaskName, int]]:
         return [(name, i) for name, dataset in self._datasets.items() for i in spread_indices(len(dataset))[::5]]
 
 

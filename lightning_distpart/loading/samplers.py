@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
-from typing import Any
 
 from torch.utils.data import DistributedSampler
 
 from lightning_distpart.arguments import flag, whole_number
 from lightning_distpart.order.steps import Layout, training_steps
+from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.ranks import resolve_rank
-from lightning_distpart.sources.columns import as_weights
+from lightning_distpart.sources.columns import Weights, as_weights
 from lightning_distpart.sources.indexed import IndexedSource
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
@@ -88,7 +88,7 @@ class PartitionedSampler(_StridedSampler):
         self.dataset = dataset  # type: ignore[assignment]
         self.shuffle = shuffle
 
-    def _source_for(self, dataset: Any) -> Uniform:
+    def _source_for(self, dataset: Indexable) -> Uniform:
         return Uniform(dataset, shuffle=self.shuffle)
 
 
@@ -103,7 +103,7 @@ class DistributedWeightedSampler(_StridedSampler):
 
     def __init__(
         self,
-        weights: Any,
+        weights: Weights,
         num_samples: int,
         replacement: bool = True,
         *,
@@ -119,17 +119,17 @@ class DistributedWeightedSampler(_StridedSampler):
         super().__init__(self._source, num_replicas, rank, seed, drop_last)
 
     @property
-    def weights(self) -> Any:
+    def weights(self) -> Weights:
         """The weights as given. Assign new ones to change them; a change in place has no effect."""
         return self._weights
 
     @weights.setter
-    def weights(self, weights: Any) -> None:
+    def weights(self, weights: Weights) -> None:
         column = as_weights("weights", weights)
         self._source = Weighted(range(len(column)), column, num_samples=self._draws, replacement=self.replacement)
         self._weights = weights
 
-    def _source_for(self, dataset: Any) -> Weighted:
+    def _source_for(self, dataset: Indexable) -> Weighted:
         return Weighted(dataset, self._weights, num_samples=self._draws, replacement=self.replacement)
 
     def set_epoch(self, epoch: int) -> None:

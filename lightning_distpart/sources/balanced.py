@@ -10,7 +10,7 @@ from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
 from lightning_distpart.order.permutation import permute_each
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.source import Classes, Facts, Identity, digest
-from lightning_distpart.sources.columns import as_classes, as_shares
+from lightning_distpart.sources.columns import Labels, as_classes, as_shares
 from lightning_distpart.sources.indexed import IndexedSource
 
 
@@ -23,7 +23,7 @@ class Balanced(IndexedSource):
     """
 
     def __init__(
-        self, dataset: Indexable, labels: Any, *, proportions: Any = None, num_samples: int | None = None
+        self, dataset: Indexable, labels: Labels, *, proportions: Any = None, num_samples: int | None = None
     ) -> None:
         super().__init__(dataset, num_samples)
         classes, codes = as_classes(labels, self._size)

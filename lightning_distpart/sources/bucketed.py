@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.source import Facts, Identity, digest
 from lightning_distpart.sources.batches import BatchPass, BatchSource, IndexBatch, Tail
-from lightning_distpart.sources.columns import as_counts
+from lightning_distpart.sources.columns import Weights, as_counts
 
 
 class Bucketed(BatchSource):
@@ -32,7 +32,7 @@ class Bucketed(BatchSource):
     def __init__(
         self,
         dataset: Indexable,
-        lengths: Any,
+        lengths: Weights,
         *,
         max_tokens: int,
         on_oversize: Literal["raise", "skip", "isolate"] = "raise",

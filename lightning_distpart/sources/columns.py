@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_distpart.order.keys import Floats, Ints
+from lightning_distpart.runtime.source import Classes
 
 
 class ArrayConvertible(Protocol):
@@ -22,8 +23,6 @@ Labels = Sequence[Hashable] | NDArray[Any] | torch.Tensor | ArrayConvertible
 """A class for each sample, as a list, array, tensor or Series."""
 Weights = Sequence[float] | Sequence[torch.Tensor] | NDArray[Any] | torch.Tensor | ArrayConvertible
 """A number for each sample, class or task, as a list, array, tensor or Series."""
-Classes = tuple[list[Any], Ints]
-"""The sorted classes, and each sample's place among them."""
 
 
 def as_weights(name: str, values: Weights, length: int | None = None, *, each: str = "sample") -> Floats:

@@ -26,6 +26,11 @@ class HuggingFaceShards:
         return self.dataset.shard(num_shards=self.dataset.num_shards, index=index)
 
 
+def shard_names(read: object, shards: list[Any]) -> list[Any]:
+    """Return what each shard is, such as a path or a tuple, where the list holds only a stand-in for that."""
+    return shards
+
+
 def _step_across_shards(stage: Any) -> str | None:
     """Search a Hugging Face dataset's stages for one that counts samples over all shards."""
     for mark, step in _ACROSS_SHARDS.items():

@@ -10,11 +10,11 @@ from lightning_distpart.order.keys import Order, derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.order.steps import Layout, share
 from lightning_distpart.runtime.datasets import indexable_length
-from lightning_distpart.sources.columns import as_classes
+from lightning_distpart.sources.columns import Labels, as_classes
 
 
 def partition_dataset(
-    dataset: Any, num_partitions: int, *, seed: int = 0, shuffle: bool = True, stratify: Any = None
+    dataset: Any, num_partitions: int, *, seed: int = 0, shuffle: bool = True, stratify: Labels | None = None
 ) -> list[Subset[Any]]:
     """Return disjoint subsets that cover the dataset, with sizes within one of each other.
 

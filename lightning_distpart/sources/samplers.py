@@ -12,7 +12,12 @@ from lightning_distpart.order.keys import Ints, Order, derive_key
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.ids import as_ids
-from lightning_distpart.runtime.seeding import generators_preserved, reading, seed_generators, seeds_from_key
+from lightning_distpart.runtime.seeding import (
+    generators_preserved,
+    seed_generators,
+    seeds_from_key,
+    set_sample_key,
+)
 from lightning_distpart.runtime.source import Facts, Identity
 from lightning_distpart.sources.batches import BatchPass, BatchSource, IndexBatch
 from lightning_distpart.sources.indexed import IndexedSource
@@ -52,7 +57,7 @@ class Replay:
                 # Copied, because a batch sampler may fill one list again and again.
                 return [_plain(item) for item in self.sampler]
             finally:
-                reading.key = None
+                set_sample_key(None)
                 for generator, state in zip(generators, states, strict=True):
                     generator.set_state(state)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from lightning_distpart.order.keys import Order, derive_key
 from lightning_distpart.order.weighted import RunningTotals, draw_without_replacement
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.source import Facts, Identity, digest
-from lightning_distpart.sources.columns import as_weights
+from lightning_distpart.sources.columns import Weights, as_weights
 from lightning_distpart.sources.indexed import IndexedSource
 
 
@@ -22,7 +21,7 @@ class Weighted(IndexedSource):
     """
 
     def __init__(
-        self, dataset: Indexable, weights: Any, *, num_samples: int | None = None, replacement: bool = True
+        self, dataset: Indexable, weights: Weights, *, num_samples: int | None = None, replacement: bool = True
     ) -> None:
         super().__init__(dataset, num_samples)
         self._replacement = flag("replacement", replacement)

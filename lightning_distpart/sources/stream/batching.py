@@ -13,7 +13,7 @@ from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
-    reading,
+    sample_key_preserved,
     seed_generators,
     seeds_from_key,
     set_key_alone,
@@ -69,9 +69,6 @@ class BatchMaker:
     @contextmanager
     def apart_from_the_model(self, *, needed: bool = True) -> Iterator[None]:
         """Put the global generators back afterwards, where the model shares them."""
-        outer_key = reading.key
-        try:
-            with generators_preserved() if needed and self._seeds and get_worker_info() is None else nullcontext():
-                yield
-        finally:
-            reading.key = outer_key
+        shared = needed and self._seeds and get_worker_info() is None
+        with sample_key_preserved(), generators_preserved() if shared else nullcontext():
+            yield

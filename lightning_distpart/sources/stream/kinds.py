@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -74,8 +74,8 @@ class PlainStream:
         shards = "dataset" if is_hugging_face_stream(self.dataset) else "shards, read"
         return f"Stream.from_shards({shards}) reads each part once."
 
-    def open(self, pass_number: int, shard: int | None) -> Iterator[Sample]:
-        """Open the stream, or one shard, as the user gave it."""
+    def open(self, pass_number: int, shard: int | None, key: int) -> Iterable[Sample]:
+        """Return the stream, or one shard, ready for a pass. ``key`` is the same for all who read that pass."""
         if is_hugging_face_stream(self.dataset) and self._owner != os.getpid():
             # Its epoch is in memory that forked readers share, and they may be in different passes.
             self.dataset, self._owner = copy.deepcopy(self.dataset), os.getpid()
@@ -85,7 +85,7 @@ class PlainStream:
             _tell_epoch(opened := without_single_node_check(opened), pass_number)
         if isinstance(opened, str | bytes | Mapping):
             raise TypeError(f"it returned one {type(opened).__name__}; it must yield samples")
-        return iter(opened)
+        return opened  # type: ignore[no-any-return]
 
     def _iterable(self, shard: int | None) -> Any:
         is_function = callable(self.dataset) and not isinstance(self.dataset, Iterable)

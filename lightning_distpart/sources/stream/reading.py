@@ -7,7 +7,7 @@ from lightning_distpart.errors import ResumeError, StreamError
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.seeding import reading, seed_generators, seeds_from_key
+from lightning_distpart.runtime.seeding import seed_generators, seeds_from_key, set_sample_key
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.stream.kinds import PlainStream
 
@@ -21,10 +21,10 @@ def read_pass(stream: PlainStream, settings: ReadSettings, pass_number: int, sha
     """
     key, options = derive_key(settings.seed, "stream", pass_number, -1 if shard is None else shard), stream.options
     seed_generators(seeds_from_key(key))
-    reading.key = None
+    set_sample_key(None)
     size = None if stream.sizes is None or shard is None else int(stream.sizes[shard])
     try:
-        samples = stream.open(pass_number, shard)
+        samples = iter(stream.open(pass_number, shard, key))
         if options.rebalance is not None:
             samples = options.rebalance._apply(samples, derive_key(key, "rebalance"))
         buffer = options.shuffle_buffer // stream.open_at_once(training=settings.training)

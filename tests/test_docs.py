@@ -74,7 +74,9 @@ def test_imports_point_downwards():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package, _, inner = (getattr(node, "module", None) or node.names[0].name).partition(".")
-                needed = FLOORS.get(inner.split(".")[0], 6) if package == "lightning_distpart" else 0
+                needed = (
+                    FLOORS.get(inner.split(".")[0] or node.names[0].name, 6) if package == "lightning_distpart" else 0
+                )
                 assert floor >= {"torch": 2, "lightning": 5, "pytorch_lightning": 5}.get(package, needed), (
                     f"{path}:{node.lineno}"
                 )

@@ -54,7 +54,8 @@ class Schedule(DistributedSampler[int]):
             if ids is not None:
                 # Lightning is at most one batch behind.
                 self._last_steps, self._last_ids = (*self._last_steps[-1:], (count, cursor)), ids
-                watched = watched or iter(batch_sampler)
+                if watched is None:
+                    watched = iter(batch_sampler)
                 next(watched)
             self._record(start, cursor)
             yield batch

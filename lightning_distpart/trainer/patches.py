@@ -23,6 +23,10 @@ class Patches:
         self._applied: list[tuple[Any, str, _Wrapped]] = []
         self._cleanups: list[Callable[[], None]] = []
 
+    def __getstate__(self) -> dict[str, object]:
+        """A spawned worker may be sent the whole Trainer. Its copy is never undone."""
+        return {**vars(self), "_cleanups": []}
+
     def on_undo(self, cleanup: Callable[[], None]) -> None:
         self._cleanups.append(cleanup)
 

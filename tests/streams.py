@@ -79,3 +79,30 @@ def ranks_of(make_source, world_size, **options):
 
 def epoch_of(ranks, steps=None):
     return joined([[ids_of(batch) for batch in itertools.islice(loader, steps)] for loader in ranks])
+
+
+def numbers(shard):
+    """Reads the shard ``(number, size)``, whose ids begin at 1000 times its number."""
+    return range(1000 * shard[0], 1000 * shard[0] + shard[1])
+
+
+def numbered_shards(counts, **options):
+    return Stream.from_shards(list(enumerate(counts)), numbers, **options)
+
+
+def ids_in(counts):
+    return [number for shard in enumerate(counts) for number in numbers(shard)]
+
+
+def count_read():
+    """Counts in a file, which workers and ranks share."""
+    with open("reads.log", "ab") as log:
+        log.write(b".")
+
+
+def reads():
+    """The reads since the last call."""
+    log = Path("reads.log")
+    count = log.stat().st_size if log.exists() else 0
+    log.unlink(missing_ok=True)
+    return count

@@ -13,8 +13,14 @@ from lightning_distpart.audit.observations import COMPARABLE, Consumed, IdCompar
 from lightning_distpart.audit.overlap import check_overlap
 from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.audit.recording import CountedLoader, IndexRecorder
-from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict
-from lightning_distpart.audit.sampling import describe, indexed_tasks, reported_dropped, wanted_tasks
+from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict, warning
+from lightning_distpart.audit.sampling import (
+    describe,
+    indexed_tasks,
+    reported_dropped,
+    reported_unknown_loss,
+    wanted_tasks,
+)
 from lightning_distpart.audit.tally import Tally
 from lightning_distpart.audit.tasks import check_same_task, count_tasks
 from lightning_distpart.loading.inspection import is_map_style
@@ -114,12 +120,15 @@ class LoaderAuditor:
         dropped = pass_checks.count_dropped(shards, self.identification, comparison)
         if (reported := reported_dropped(self.loader)) is not None and consumed[0].complete:
             dropped = reported
+        coverage = pass_checks.check_coverage(name, shards, dropped, training=self._training)
+        if consumed[0].complete and (loss := reported_unknown_loss(self.loader)):
+            dropped, coverage = None, warning(f"No rank saw a part of the {name} loader.", loss)
 
         checks = {
             **self.checks,
             "overlap": check_overlap(name, shards, self.identification, comparison),
             "peers": pass_checks.check_peers(name, self.setups, consumed),
-            "coverage": pass_checks.check_coverage(name, shards, dropped, training=self._training),
+            "coverage": coverage,
         }
         tasks = count_tasks(shards, wanted_tasks(self.loader))
         if tasks:

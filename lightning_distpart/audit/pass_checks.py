@@ -88,7 +88,7 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
     if sampling.indexed and sampling.repeats is None and not (sampling.split_twice or looks_split_twice):
         return not_checked(f"{sampling.name} may mean to leave samples out")
     if not sampling.indexed:
-        cause = "There may be more: the ranks' shares of the stream are uneven. Set on_exhausted='repeat', or sizes=."
+        cause = "The ranks' shares of the stream are uneven. Set on_exhausted='repeat', or for shards sizes='count'."
     elif sampling.split_twice:
         cause = (
             f"The data is sharded twice: {sampling.name} splits it by rank, and Lightning splits each share again. "

@@ -155,6 +155,11 @@ def wanted_tasks(loader: object) -> Wanted:
     return {name: (shares.get(name), source._facts().size) for name, source in loader.source._facts().tasks.items()}
 
 
+def reported_unknown_loss(loader: object) -> str | None:
+    """Return what the loader says it has left out of this epoch, where it does not know how much that is."""
+    return loader.sampler.ledger.unknown_loss if isinstance(loader, PartitionedLoader) else None
+
+
 def reported_dropped(loader: object) -> int | None:
     """Return the samples that the loader says it has left out of this epoch, if it keeps that count."""
     if isinstance(loader, PartitionedLoader) and not loader.sampler.plan.random_access:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from lightning_distpart.runtime.schedule import Schedule
+
 Purpose = Literal["run", "peek", "too early"]
 """Why a pass is begun: to train or evaluate, to look at the data, or by a Trainer that has yet to set the position."""
 
@@ -15,3 +17,10 @@ class Driver:
     def purpose(self) -> Purpose:
         """Return why the pass that begins now is taken."""
         return "run"
+
+    def after_positioning(self) -> "Driver":
+        """Return who drives the loader once its epoch or its state has been set by hand."""
+        return self
+
+    def after_whole_peek(self, schedule: Schedule) -> None:
+        """Note that a peek was read to its end."""

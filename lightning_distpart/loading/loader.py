@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, whole_number
 from lightning_distpart.loading.driver import Driver
+from lightning_distpart.loading.outline import outline
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, Collate, SeedSamples
@@ -42,6 +43,7 @@ class PartitionedLoader(DataLoader[Any]):
     """
 
     sampler: Schedule
+    _forked_with: object = None
 
     def __init__(
         self,
@@ -138,6 +140,7 @@ class PartitionedLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A restored position in that epoch is kept."""
+        self._driver = self._driver.after_positioning()
         self.sampler.go_to_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,17 +149,14 @@ class PartitionedLoader(DataLoader[Any]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of ranks and workers."""
+        self._driver = self._driver.after_positioning()
         self.sampler.restore(self.sampler.cursor_from(SavedState.from_dict(state_dict), self.on_data_change))
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        # Generators, so nothing is read before the first next(): Lightning calls iter() before it restores the epoch.
-        purpose = "run" if self.sampler.plan.random_access else self._driver.purpose()
-        if purpose == "too early":
-            return Pass(iter(()))
-        return Pass(self._peek() if purpose == "peek" else self._run())
+        return Pass(self._batches())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": Driver()}
+        return {**vars(self), "_driver": Driver(), "_forked_with": None}
 
     @property
     def _iterator(self) -> Any:
@@ -170,13 +170,50 @@ class PartitionedLoader(DataLoader[Any]):
     def _drive_by(self, driver: Driver) -> None:
         self._driver = driver
 
-    def _run(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Batch]:
+        # A generator, so nothing is read before the first next(): Lightning calls iter() before it restores the epoch.
+        purpose, schedule = self._driver.purpose(), self.sampler
+        if purpose == "peek":
+            yield from schedule.peek(self._options())
+            self._driver.after_whole_peek(schedule)
+            return
+        if purpose == "too early" and not schedule.plan.random_access:
+            return
+        if self.num_workers != schedule.plan.context.workers:
+            self._workers.close()
+            schedule.replan(workers=whole_number("num_workers", self.num_workers, minimum=0))
+        if self.num_workers and self._workers.iterator is None and self._reads_on():
+            self._forked_with = self._outline()
         assert self.batch_sampler is not None
-        exact_means = self._driver.exact_means
-        yield from self.sampler.run(self._options(), self._workers, self.batch_sampler, exact_means=exact_means)
+        yield from schedule.run(
+            self._options(), self._workers, self.batch_sampler, exact_means=self._driver.exact_means
+        )
 
-    def _peek(self) -> Iterator[Batch]:
-        yield from self.sampler.peek(self._options())
+    def _reads_on(self) -> bool:
+        """Whether readers stay mid-stream between epochs."""
+        return self.sampler.plan.runs_on and self.source._facts().streamed
+
+    def _outline(self) -> object:
+        options = [self.collate_fn, self.seed_samples, self.worker_init_fn, self.pin_memory, self.prefetch_factor]
+        return outline([self.source._users_objects(), options])
+
+    def _take_over_from(self, old: "PartitionedLoader") -> bool:
+        """Keep the readers of the loader that this one replaces, if they read the same. Else end them.
+
+        New readers would have to read their way back to where the last epoch stopped. Workers hold a copy of the
+        user's objects, so for them it matters what those were when the workers started.
+        """
+        plan, old_plan = self.sampler.plan, old.sampler.plan
+        same = (
+            self._reads_on()
+            and plan.context == old_plan.context
+            and plan.description() == old_plan.description()
+            and self._outline() == (old._forked_with if self.num_workers else old._outline())
+        )
+        if same:
+            self._workers, self._forked_with, old._workers = old._workers, old._forked_with, Workers()
+        old._workers.close()
+        return same
 
     def _options(self) -> LoadOptions:
         return LoadOptions(

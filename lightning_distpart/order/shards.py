@@ -1,7 +1,7 @@
 """Assigning shards to readers. What is left of a pass is a list of pieces, which any layout can share out again."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -47,6 +47,17 @@ def count_shards(queue: Queue) -> int:
 
 def one_by_one(queue: Queue) -> Iterator[Piece]:
     return (piece._replace(first=piece.first + place, shards=1) for piece in queue for place in range(piece.shards))
+
+
+def joined_runs(pieces: Iterable[Piece]) -> Queue:
+    """Return the pieces with each run of whole shards as one."""
+    queue: Queue = []
+    for piece in pieces:
+        if queue and queue[-1].is_whole and piece.is_whole and queue[-1].first + queue[-1].shards == piece.first:
+            queue[-1] = queue[-1]._replace(shards=queue[-1].shards + piece.shards)
+        else:
+            queue.append(piece)
+    return queue
 
 
 def cut_shards(queue: Queue, start: int, stop: int | None = None) -> Queue:

@@ -1,5 +1,6 @@
 """What an epoch's batches add up to."""
 
+import statistics
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Counts:
         self._turns = Counter[Any](dict.fromkeys(self._tasks, 0))
         self._drawn: dict[Any, list[Ints]] = {}
         self._real_tokens = self._padded_tokens = 0
+        self._shards = Counter[int]()
 
     def add_indices(self, indices: Ints, sizes: Ints, task: Any = None) -> None:
         """Count batches of these sizes, one after another."""
@@ -75,6 +77,7 @@ class Counts:
 
     def add_step(self, step: GlobalBatch) -> None:
         samples, sizes = step.samples, np.array(step.sizes)
+        self._shards.update(step.shards)
         if self._tasks:
             self._add_tasks(step, sizes)
         elif not self._facts.streamed:
@@ -99,6 +102,9 @@ class Counts:
         names, codes = self._traits.classes
         drawn = np.bincount(codes[np.concatenate(self._drawn[None])], minlength=len(names))
         return as_fractions(dict(zip(names, drawn.tolist(), strict=True)))
+
+    def shards_in_a_batch(self) -> int | None:
+        return statistics.median_low(self._shards.elements()) if self._shards else None
 
     def padding(self) -> float | None:
         return 1 - self._real_tokens / self._padded_tokens if self._padded_tokens else None

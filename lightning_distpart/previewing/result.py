@@ -63,7 +63,7 @@ def preview(
     ).sampler.plan
     run = RandomAccessRun(plan) if plan.random_access else SimulatedRun(source, Cluster(plan.context, world_size))
     traits, group = Traits.of(run.source, labels, lengths), "task" if source._facts().tasks else "class"
-    return Preview(run, list(run.epochs(epochs, traits, max_samples)), group, shares_in_the_data(source, traits))
+    return Preview(run, list(run.epochs(epochs, traits, max_samples)), group, shares_in_the_data(run.source, traits))
 
 
 class Preview(Tabular):
@@ -85,7 +85,7 @@ class Preview(Tabular):
         if rank is not None and whole_number("rank", rank, minimum=0) >= world_size:
             raise ValueError(f"rank={rank} does not exist with world_size={world_size}. Ranks count from 0.")
         epoch = None if epoch is None else whole_number("epoch", epoch, minimum=0)
-        samples, sizes, _ = self._run.step(whole_number("step", step, minimum=0), epoch)
+        samples, sizes = self._run.step(whole_number("step", step, minimum=0), epoch)[:2]
         return samples if rank is None else samples[sum(sizes[:rank]) : sum(sizes[: rank + 1])]
 
     def plot(self) -> tuple[Any, list[Any]]:
@@ -131,7 +131,9 @@ class Preview(Tabular):
         return [counts, shares]
 
     def _notes(self) -> list[str]:
-        return list(filter(None, [self._run.cut, *self._run.notes]))
+        shards = self.epochs[0].shards_in_a_batch
+        mixing = shards and f"Shards in a typical batch: {shards}. open_shards sets how many a batch can mix."
+        return [note for note in (self._run.cut, mixing, *self._run.notes) if note]
 
     def _drawn_shares(self) -> tuple[list[Any], dict[Any, float]]:
         """Return the classes or tasks that there is room to show, and the mean share of each over the epochs."""

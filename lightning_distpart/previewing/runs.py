@@ -33,6 +33,8 @@ class EpochPreview:
     """Of each class or task. They count samples, or steps for ``mix="step"``."""
     padding: float | None
     """The part of the tokens that is padding, if each batch is padded to its longest sample."""
+    shards_in_a_batch: int | None = None
+    """For sharded data, how many shards the median batch of a rank is from."""
 
     @property
     def samples(self) -> int:
@@ -119,7 +121,15 @@ class SimulatedRun:
             repeated = None if unique is None else samples - unique
             dropped = None if cut else self._dropped(simulation, epoch, samples, max_samples)
             yield EpochPreview(
-                epoch, steps, by_rank.tolist(), unique, repeated, dropped, counts.shares(), counts.padding()
+                epoch,
+                steps,
+                by_rank.tolist(),
+                unique,
+                repeated,
+                dropped,
+                counts.shares(),
+                counts.padding(),
+                counts.shards_in_a_batch(),
             )
             if cut:
                 rest = f"of the {length:,} steps" if (length := simulation.plan.length()) else "steps"
@@ -143,11 +153,10 @@ class SimulatedRun:
 
     def _dropped(self, simulation: Simulation, epoch: int, samples: int, max_samples: int) -> int | None:
         facts, dropped = self._facts, simulation.ledger.dropped
-        leaves = [task._facts() for task in facts.tasks.values()] or [facts]
-        if not (dropped and any(leaf.own_share and leaf.size is None for leaf in leaves)):
+        if not simulation.ledger.unknown_loss:
             return dropped + facts.skipped
         # Shards of unknown sizes were left unread, so the ledger knows only a part of the loss.
-        size = None if simulation.plan.runs_on else simulation.plan.count_pass(epoch, max_samples)
+        size = simulation.plan.count_pass(epoch, max_samples)
         return None if size is None else size - samples
 
     def _named(self, step: GlobalBatch) -> GlobalBatch:

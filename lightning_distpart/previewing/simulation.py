@@ -11,7 +11,7 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Batch, Context
 from lightning_distpart.runtime.pool import Call, Pool, Server
-from lightning_distpart.runtime.schedule import Schedule, ScheduledBatches
+from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.workers import LoadOptions, Workers
 
@@ -24,6 +24,8 @@ class GlobalBatch(NamedTuple):
     sizes: list[int]
     task: Any = None
     """In a mixture, its name, or a list with one for each sample."""
+    shards: tuple[int, ...] = ()
+    """For sharded data, how many shards each rank's batch is from."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Simulation:
     """One run, from its first epoch on. ``source`` must be without its data."""
 
     def __init__(self, source: Source, cluster: Cluster) -> None:
+        if source._facts().is_uncounted:  # here, because the threads below meet only in steps
+            source._plan(cluster.as_one_rank()).prepare()
         facts, ranks = source._facts(), range(cluster.world_size)
         self._world_size = cluster.world_size
         self._threads = ThreadGroup(cluster.world_size) if facts.own_share else None
@@ -62,13 +66,16 @@ class Simulation:
 
     def epoch(self) -> Iterator[GlobalBatch]:
         """Yield the next epoch's steps."""
+        ids: list[list[Any]] = [[] for _ in self._schedules]
         passes = [
-            schedule.run(self._options, workers, ScheduledBatches(schedule, None, False))
-            for schedule, workers in zip(self._schedules, self._workers, strict=True)
+            schedule.run(self._options, workers, _noting(schedule, own_ids))
+            for schedule, workers, own_ids in zip(self._schedules, self._workers, ids, strict=True)
         ]
         with one_by_one() if self._threads is None else self._threads.in_threads() as each:
             while (batches := each([partial(next, one, None) for one in passes]))[0] is not None:
                 step = _joined(batches)
+                if self._threads is not None and self.plan.shard_of(ids[0][0]) is not None:
+                    step = step._replace(shards=tuple(len(set(map(self.plan.shard_of, own))) for own in ids))
                 yield step if len(batches) == self._world_size else self._cut(step)
 
     def skip_to(self, epoch: int) -> int:
@@ -90,6 +97,13 @@ class _WorkersInThisProcess(Workers):
 
     def new_pool(self, server: Server, options: LoadOptions, *, as_only_one: bool) -> Pool:
         return Pool(server, options.num_workers, partial(_answers, options.num_workers))
+
+
+def _noting(schedule: Schedule, ids: list[Any]) -> Iterator[list[Any]]:
+    """A batch sampler that keeps the ids of the latest batch in ``ids``."""
+    for batch_ids in schedule.batches():
+        ids[:] = batch_ids
+        yield batch_ids
 
 
 def _answers(workers: int, server: Server, calls: Iterable[Call | None]) -> Iterator[Any]:

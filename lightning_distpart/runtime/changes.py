@@ -1,78 +1,103 @@
 """Where a resume goes on when the data or the seed is not what was saved."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Literal, get_args
 
 from lightning_distpart.errors import PartitionWarning, ResumeError
-from lightning_distpart.runtime.plan import Plan
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.plan import Adapted, Plan, SavedData
 from lightning_distpart.runtime.source import Identity
 from lightning_distpart.runtime.state import Cursor, SavedState
 
 OnDataChange = Literal["raise", "warn", "restart"]
 DATA_CHANGE_POLICIES = get_args(OnDataChange)
-# When one of these changes, a feed's location means nothing any more.
-_SHAPES = {"source", "presplit", "shards", "shard names", "sizes", "on_exhausted", "mix", "lengths", "max_tokens"}
 
 
-def resume_cursor(saved: SavedState, plan: Plan, policy: OnDataChange) -> Cursor:
+def resume_cursor(saved: SavedState, plan: Plan, policy: OnDataChange, ledger: Ledger) -> Cursor:
     """Return where to go on with the plan's seed and data. The first row that fits decides:
 
-    ==================================================  =========================================
+    ==================================================  =================================================
     nothing has changed                                 the saved cursor
     between epochs, with no place carried over          the next epoch, on the new data
     mid-epoch, with "raise"                             `ResumeError`
     the location has lost its meaning                   the epoch's start, and the data's too
-    "restart"                                           the epoch's start; tasks keep their place
-    "warn", or between epochs with a place carried      the same position in the new order
-    ==================================================  =========================================
+    mid-epoch, with "restart"                           the epoch's start; what runs on keeps its place
+    "warn", or between epochs with a place carried      the same step, and the place in the new data
+    ==================================================  =================================================
     """
-    data = plan.source._identity()
-    before, now = {"seed": saved.seed, **saved.data}, {"seed": plan.context.seed, **data}
-    if not (changed := _changed_names(before, now)):
-        return saved.cursor
-    changes = "; ".join(f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed)
+    data, before = plan.source._identity(), _saved_data(saved, plan)
     epoch, position, location, _ = saved.cursor
+    if not (changes := _changes(saved, plan)):
+        if location is None or policy != "warn":
+            return saved.cursor
+        return saved.cursor._replace(location=plan.adapt(location, before, strict=False).location)
     mid_epoch = position > 0 and not saved.epoch_finished
     carries_place = plan.runs_on and location is not None
-    boundary = _epoch_boundary(saved, data)
-    restarts = f"Epoch {epoch + 1} starts afresh." if saved.epoch_finished else f"Epoch {epoch} starts again."
-
-    if not mid_epoch and not carries_place:
-        cursor, outcome = boundary, "No epoch was under way, so the next one uses the new data."
-    elif mid_epoch and policy == "raise":
+    if mid_epoch and policy == "raise":
         raise ResumeError(
             f"Cannot resume at {'sample' if location is None else 'step'} {position} of epoch {epoch}, because "
             f"the data has changed: {changes}. "
             "Restore what changed, or pass on_data_change='restart' to start that epoch again, "
-            "or on_data_change='warn' to go on from the same position in the new order."
+            "or on_data_change='warn' to go on from the same position with the new data."
         )
-    elif not ("num_samples" in saved.data and "num_samples" in data) and is_reshaped(saved.data, data):
+    boundary = _epoch_boundary(saved, data)
+    restarts = f"Epoch {epoch + 1} starts afresh." if saved.epoch_finished else f"Epoch {epoch} starts again."
+    adapted = Adapted(None)
+    if location is not None and (mid_epoch or carries_place) and "num_samples" not in data:
+        adapted = plan.adapt(location, before, strict=policy != "warn")
+    is_indexed = "num_samples" in data and "num_samples" in saved.data
+
+    if not mid_epoch and not carries_place:
+        cursor, outcome = boundary, "No epoch was under way, so the next one uses the new data."
+    elif adapted.location is None and not is_indexed:
         cursor, outcome = boundary, restarts
-    elif policy == "restart":
-        kept = None if location is None else plan.location_for_restart(location)
+    elif mid_epoch and policy == "restart":
+        kept = None if adapted.location is None else plan.location_for_restart(adapted.location)
         cursor, outcome = boundary._replace(location=kept), restarts
+        if kept is not None:
+            outcome += f" {_outcome(adapted, plan, epoch)}"
+    elif is_indexed:
+        cursor, outcome = Cursor(epoch, min(position, int(data["num_samples"]))), _outcome(adapted, plan, epoch)
     else:
-        cursor = saved.cursor
-        if "num_samples" in data:
-            cursor = Cursor(epoch, min(position, int(data["num_samples"])))
-        outcome = f"The rest of {'this pass' if plan.runs_on else f'epoch {epoch}'} may repeat or miss samples."
-    warnings.warn(f"The data has changed since it was saved: {changes}. {outcome}", PartitionWarning, stacklevel=3)
+        cursor, outcome = saved.cursor._replace(location=adapted.location), _outcome(adapted, plan, epoch)
+    line = f"The data has changed since it was saved: {changes}. {outcome}"
+    warnings.warn(line, PartitionWarning, stacklevel=3)
+    if plan.shard_changes(before):
+        ledger.say(line, rank=plan.layout().rank)
     return cursor
 
 
-def is_reshaped(saved: Identity, current: Identity) -> bool:
-    """Whether a feed's location has lost its meaning. A task that was added or removed does not disturb the others."""
-    kept_tasks = {name.rpartition(": ")[0] for name in saved.keys() & current.keys()}
-    for name in _changed_names(saved, current):
-        task, _, fact = name.rpartition(": ")  # a task's facts are named "task: fact"
-        if task in kept_tasks and fact in _SHAPES:
-            return True
-    return False
+def cursor_after_reload(saved: SavedState, plan: Plan, ledger: Ledger) -> Cursor:
+    """Return where a loader that was made anew between two epochs goes on. Its data may well be other data."""
+    if saved.cursor.location is None:
+        return saved.cursor
+    adapted = Adapted(None)
+    if plan.runs_on:
+        adapted = plan.adapt(saved.cursor.location, _saved_data(saved, plan), strict=False)
+    if changes := _changes(saved, plan):
+        outcome = "It starts afresh." if adapted.location is None else _outcome(adapted, plan, saved.cursor.epoch)
+        ledger.say(f"The reloaded loader has other data: {changes}. {outcome}", rank=plan.layout().rank)
+    return (
+        Cursor(saved.cursor.epoch, 0) if adapted.location is None else saved.cursor._replace(location=adapted.location)
+    )
 
 
-def _changed_names(saved: Mapping[str, object], current: Mapping[str, object]) -> list[str]:
-    return [name for name in {**saved, **current} if saved.get(name) != current.get(name)]
+def _saved_data(saved: SavedState, plan: Plan) -> SavedData:
+    return SavedData(saved.seed == plan.context.seed, saved.data, saved.shards)
+
+
+def _changes(saved: SavedState, plan: Plan) -> str:
+    before, now = {"seed": saved.seed, **saved.data}, {"seed": plan.context.seed, **plan.source._identity()}
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    facts = [f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed]
+    return "; ".join([*plan.shard_changes(_saved_data(saved, plan)), *facts])
+
+
+def _outcome(adapted: Adapted, plan: Plan, epoch: int) -> str:
+    sentences = [f"The task {name!r} starts again from its beginning." for name in adapted.restarted]
+    if not adapted.exact:
+        sentences.append(f"The rest of {'this pass' if plan.runs_on else f'epoch {epoch}'} may repeat or miss samples.")
+    return " ".join(sentences) or "The pass goes on with what it has not read, and with any new shards."
 
 
 def _epoch_boundary(saved: SavedState, data: Identity) -> Cursor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.fetch import Collate, SeedSamples
+from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Batch, Plan, Runtime
 from lightning_distpart.runtime.pool import Job, Pool, Server
@@ -99,6 +99,12 @@ class FeedPlan(Plan):
         """Return the feed of an epoch that begins just where the last one's feed has stopped."""
         return last
 
+    def require_unchanged_data(self) -> None:
+        """Refuse data that has changed since the source was made."""
+
+    def new_told(self) -> ToldEpoch:
+        return ToldEpoch(fixed=self.context.peek)
+
     def steps_for_a_pass(self) -> float:
         return (self.source._facts().size or 0) / self.layout().global_batch_size
 
@@ -118,6 +124,7 @@ class FeedPlan(Plan):
         return cursor.ended
 
     def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any], Cursor]]:
+        self.prepare()
         left, runs_on, workers = self.steps_left(start), self.runs_on, runtime.workers
         if left == 0:
             return
@@ -131,8 +138,8 @@ class FeedPlan(Plan):
                 feed.prefetch()
             if count == left and self.context.training and not runs_on:
                 feed.take()  # so that it reports its tail, before Lightning stops asking
-            idle = IdlePool(pool, feed if runs_on else None, step.location) if keeps_pool else None
-            workers.keep(idle)
+            if keeps_pool:
+                workers.keep(IdlePool(pool, feed if runs_on else None, step.location))
             yield step.batch, step.ids, Cursor(start.epoch, start.position + count, step.location, count == left)
             if count != left:
                 workers.keep(None)  # an error must not leave a broken pool behind
@@ -144,7 +151,7 @@ class FeedPlan(Plan):
         if idle is None:
             server = Server(self.source.dataset, self.jobs(options.collate, options.seed_samples))
             idle = IdlePool(runtime.workers.new_pool(server, options, as_only_one=self.hides_workers), None, None)
-        services = Services(idle.pool, Team(1) if runtime.alone else self.team(), runtime.ledger)
+        services = Services(idle.pool, self.team(), runtime.ledger)
         if idle.feed is not None and idle.location is start.location:
             feed = self.reopen(start, services, idle.feed)
         else:

@@ -49,6 +49,8 @@ class ToldEpoch:
     """The epoch that a dataset was last told. Readers that share a dataset share this."""
 
     epoch: int = -1
+    fixed: bool = False
+    """Whether the dataset must not be told another, because training is using it."""
 
 
 def step_key(seed: int, epoch: int, position: int, *, training: bool) -> int:
@@ -105,7 +107,7 @@ class Fetcher(Dataset[Any]):
         return columns[0] if isinstance(self._leaf, torch.Tensor) else columns
 
     def _beneath(self, indices: list[int], epoch: int) -> list[Any]:
-        if epoch != self._told.epoch:  # a persistent worker has its own copy of the dataset
+        if epoch != self._told.epoch and not self._told.fixed:  # a persistent worker has its own copy of the dataset
             self._told.epoch = epoch
             announce_epoch(self.dataset, epoch)
         return indices if self._leaf is self.dataset else indices_beneath_subsets(self.dataset, indices)

@@ -1,21 +1,24 @@
 """One rank's way through a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from lightning_distpart.order.keys import Order
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.ranks import Placement
-from lightning_distpart.runtime.source import Source, TaskName
+from lightning_distpart.runtime.source import Identity, Source, TaskName
 from lightning_distpart.runtime.state import Cursor, Location
 from lightning_distpart.runtime.workers import LoadOptions, Workers
 
 Batch = Any
 """Whatever the user's ``collate_fn`` gives."""
+TaskTail = Literal["dropped", "kept"]
+# When one of these changes, a place among indexed samples or batches means nothing any more.
+_SHAPES = {"source", "lengths", "max_tokens"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Context:
     """Whether every epoch has the first one's order, as ``overfit_batches`` asks."""
     task: TaskName | None = None
     """Its name, if the source is part of a mixture."""
+    task_tail: TaskTail | None = None
+    """For a task that was a DataLoader: what that does with the samples that do not fill a last batch."""
+    in_shared_batches: bool = False
+    """Whether the task's samples are mixed with other tasks' in a batch."""
+    peek: bool = False
+    """Whether the pass is only a look at the data, which must disturb nothing."""
     team: Team | None = None
     """The ranks to agree with, where they are not those of the process group."""
 
@@ -44,12 +53,40 @@ class Runtime:
     ledger: Ledger
     batch_sampler: Iterable[list[Any]]
     """Gives `Plan.batches` again. Lightning and the audit watch it to learn which samples are in a batch."""
-    alone: bool = False
-    """Whether the other ranks may not be taking this pass."""
     exact_means: bool = False
     """Whether a Trainer weights each rank's logged mean by its count."""
     epoch_was_set: bool = False
     """Whether the user or a framework has chosen the epoch."""
+
+
+@dataclass(frozen=True)
+class SavedData:
+    """The data that a location was saved for."""
+
+    same_seed: bool
+    identity: Identity
+    shards: Mapping[str, object]
+    """As `Source._shard_lists` gave them."""
+
+    def changed_in(self, identity: Identity) -> list[str]:
+        return [name for name in {**self.identity, **identity} if self.identity.get(name) != identity.get(name)]
+
+    def of(self, task: str) -> "SavedData":
+        """A mixture names its tasks' facts "task: fact"."""
+        named = ((name.rpartition(": "), value) for name, value in self.identity.items())
+        identity = {fact: value for (owner, colon, fact), value in named if colon and owner == task}
+        return SavedData(self.same_seed, identity, {"": self.shards.get(task)})
+
+
+class Adapted(NamedTuple):
+    """A saved location, made to fit the present data."""
+
+    location: Location | None
+    """None if it has lost its meaning."""
+    exact: bool = False
+    """Whether going on from it repeats and misses nothing."""
+    restarted: tuple[str, ...] = ()
+    """The tasks whose places have lost their meaning."""
 
 
 class Plan(ABC):
@@ -102,7 +139,9 @@ class Plan(ABC):
 
     def check(self) -> None:
         """Refuse what can be refused when the loader is made, without the other ranks."""
-        self.length()
+        self.layout()
+        if not self.source._facts().is_uncounted:
+            self.length()
 
     def prepare(self) -> None:
         """Do the work with the other ranks that the source's size or identity depends on, unless it is done."""
@@ -128,6 +167,19 @@ class Plan(ABC):
             "batch size": self.layout().batch_size,
             "drop_last": self.context.drop_last and self.context.training,
         }
+
+    def shard_changes(self, saved: SavedData) -> list[str]:
+        """Say how the shards differ from the saved ones."""
+        return []
+
+    def adapt(self, location: Location, saved: SavedData, *, strict: bool) -> Adapted:
+        """Unless ``strict``, samples that read back differently from the saved ones give a warning, not an error."""
+        changed = saved.changed_in(self.source._identity())
+        return Adapted(None) if _SHAPES.intersection(changed) else Adapted(location, saved.same_seed and not changed)
+
+    def shard_of(self, sample_id: Any) -> Hashable | None:
+        """Return the shard that a sample's id names, if it names one."""
+        return None
 
     def location_for_restart(self, location: Location) -> Location | None:
         """Return what is kept of a location when its epoch starts again."""

@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import OnDataChange, resume_cursor
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Batch, Context, Runtime
@@ -49,7 +50,7 @@ class Schedule(DistributedSampler[int]):
         start = cursor = self.reached = self.start
         self.ledger.start_epoch()
         self._last_steps, watched = (), None
-        runtime = Runtime(options, workers, self.ledger, batch_sampler, False, exact_means, self._epoch_was_set)
+        runtime = Runtime(options, workers, self.ledger, batch_sampler, exact_means, self._epoch_was_set)
         for count, (batch, ids, cursor) in enumerate(self.plan.run(start, runtime), 1):
             if ids is not None:
                 # Lightning is at most one batch behind.
@@ -63,9 +64,14 @@ class Schedule(DistributedSampler[int]):
         self.reached = self.start
 
     def peek(self, options: LoadOptions) -> Iterator[Batch]:
-        """Yield this rank's batches of an epoch without the other ranks, and without moving."""
-        runtime = Runtime(options, Workers(), Ledger(logged=self.ledger.logged), (), alone=True)
-        for batch, _, _ in self.plan.run(self.start, runtime):
+        """Yield this rank's batches of a whole epoch, without the other ranks and without moving."""
+        context = replace(self.plan.context, peek=True, team=Team(1), workers=options.num_workers)
+        plan, start = self.source._for_peek()._plan(context), self.start
+        if start.position or start.ended:
+            start = Cursor(start.epoch, 0)
+        batch_sampler = plan.batches(start) if plan.random_access else ()
+        runtime = Runtime(replace(options, persistent_workers=False), Workers(), Ledger(quiet=True), batch_sampler)
+        for batch, _, _ in plan.run(start, runtime):
             yield batch
 
     def batches(self) -> Iterator[list[Any]]:
@@ -94,12 +100,12 @@ class Schedule(DistributedSampler[int]):
 
     def saved_state(self, cursor: Cursor) -> SavedState:
         self.plan.prepare()
-        return SavedState(cursor, self.seed, self.source._identity())
+        return SavedState(cursor, self.seed, self.source._identity(), self.source._shard_lists())
 
     def cursor_from(self, saved: SavedState, on_data_change: OnDataChange) -> Cursor:
         """Return where to go on with the present data."""
         self.plan.prepare()
-        cursor = resume_cursor(saved, self.plan, on_data_change)
+        cursor = resume_cursor(saved, self.plan, on_data_change, self.ledger)
         self.plan.steps_left(cursor)  # which refuses a damaged location before any step
         return cursor
 

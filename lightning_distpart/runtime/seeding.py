@@ -128,6 +128,14 @@ def _numpy_state() -> dict[str, Any]:
     return state
 
 
+def generators_unused_since(states: GeneratorStates) -> bool:
+    now = generator_states()
+    if not (now[2] == states[2] and now[0].equal(states[0])):
+        return False
+    # NumPy's other bit generators may hold arrays, which cannot be compared so. They count as used.
+    return now[1]["bit_generator"] == "MT19937" and now[1] == states[1]
+
+
 def set_generator_states(states: GeneratorStates) -> None:
     torch.default_generator.set_state(states[0])
     np.random.set_state(states[1])

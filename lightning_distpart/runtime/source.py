@@ -35,6 +35,10 @@ class Facts:
     """Whether every rank holds the whole of a map-style ``dataset``."""
     streamed: bool = False
     """Whether some of the data can only be iterated."""
+    is_uncounted: bool = False
+    """Whether ``size`` will be known once the plan has been prepared."""
+    fixed_order: bool = False
+    """Whether every pass has the same order."""
     repeats: bool = False
     """Whether an epoch may hold a sample several times by design."""
     covers_dataset: bool = False
@@ -106,6 +110,18 @@ class Source(AnySource, ABC):
     def _draws(self, seed: int, epoch: int) -> Identity:
         """Return what fixes an epoch's order, for comparing ranks whose source follows a sampler."""
         return self._agreement()
+
+    def _shard_lists(self) -> dict[str, dict[str, str]]:
+        """Return what a checkpoint keeps of each list of shards, by task. Outside a mixture the key is empty."""
+        return {}
+
+    def _users_objects(self) -> list[object]:
+        """Return all that the user gave which decides what the samples are."""
+        return [self.dataset]
+
+    def _for_peek(self) -> "Source":
+        """Return a source that can be read without disturbing a pass over this one."""
+        return self
 
     def _without_collate_fns(self) -> "Source":
         """Return a source that leaves all collating to the loader."""

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.runtime.source import Identity
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
+"""Version 2 is for streams and mixtures, whose locations the first release would misread. The rest is still 1."""
 Location = Mapping[str, Any]
 """A place in the data as plain values. Only the plan that made it can read it."""
 
@@ -32,6 +33,8 @@ class SavedState:
     cursor: Cursor
     seed: int
     data: Identity
+    shards: Mapping[str, object] = field(default_factory=dict)
+    """See `Source._shard_lists`."""
 
     @property
     def epoch_finished(self) -> bool:
@@ -39,18 +42,21 @@ class SavedState:
 
     def to_dict(self) -> dict[str, Any]:
         epoch, position, location, ended = self.cursor
-        state: dict[str, Any] = {"version": FORMAT_VERSION, "epoch": epoch, "position": position, "seed": self.seed}
+        version = 2 if self.data["source"] in ("Stream", "MultiTask") else 1
+        state: dict[str, Any] = {"version": version, "epoch": epoch, "position": position, "seed": self.seed}
         if "num_samples" not in self.data:
             state |= {"location": None if location is None else copy.deepcopy(dict(location)), "ended": ended}
+        if self.shards:
+            state["shards"] = copy.deepcopy(dict(self.shards))
         return {**state, "data": dict(self.data)}
 
     @classmethod
     def from_dict(cls, state: Mapping[str, Any]) -> "SavedState":
         version = read_field(state, "version", int)
-        if version != FORMAT_VERSION:
+        if version not in FORMAT_VERSIONS:
             raise ResumeError(
-                f"The saved data position has format version {version}, and this release reads version "
-                f"{FORMAT_VERSION}. Upgrade lightning_distpart to the release that saved it, or a later one."
+                f"The saved data position has format version {version}, and this release reads versions up to "
+                f"{FORMAT_VERSIONS[-1]}. Upgrade lightning_distpart to the release that saved it, or a later one."
             )
         cursor = Cursor(read_count(state, "epoch"), read_count(state, "position"))
         data = read_field(state, "data", Mapping)
@@ -59,10 +65,13 @@ class SavedState:
             if "location" not in state or not isinstance(state.get("ended"), bool):
                 raise damaged("'num_samples', 'location' or 'ended' is missing")
             location = None if state["location"] is None else read_field(state, "location", Mapping)
+            if location is None and cursor.position and not state["ended"]:
+                raise damaged(f"it is at step {cursor.position} of its epoch, but 'location' is None")
             cursor = cursor._replace(location=location, ended=state["ended"])
         elif cursor.position > read_count(data, "num_samples"):
             raise damaged(f"position {cursor.position} lies beyond its epoch of {data['num_samples']} samples")
-        return cls(cursor, read_field(state, "seed", int), dict(data))
+        shards = read_field(state, "shards", Mapping) if "shards" in state else {}
+        return cls(cursor, read_field(state, "seed", int), dict(data), shards)
 
 
 def damaged(fault: str) -> ResumeError:

@@ -34,13 +34,15 @@ class LoadOptions:
     multiprocessing_context: object = None
 
     def for_dataloader(self, *, as_only_one: bool = False) -> dict[str, Any]:
+        # A DataLoader whose num_workers was set to 0 later on keeps options that it would refuse when it is made.
+        names = WORKER_OPTIONS if self.num_workers else ("pin_memory",)
         return {
             "batch_size": None,
             "collate_fn": unchanged,
             # Without a generator of its own, a DataLoader draws its workers' seed from the model's.
             "generator": torch.Generator().manual_seed(self.worker_seed),
             "worker_init_fn": partial(start_worker, self.worker_init_fn, as_only_one=as_only_one),
-            **{name: getattr(self, name) for name in WORKER_OPTIONS},
+            **{name: getattr(self, name) for name in names},
         }
 
 
@@ -70,13 +72,16 @@ class Workers:
     def release(self) -> None:
         """Let go of the processes, which ends them. A reader in this process is kept."""
         if self.iterator is not None:
-            self._idle = self._persistent = None
+            self.close()
+
+    def close(self) -> None:
+        self._idle = self._persistent = None
 
     def fetch(self, fetcher: Fetcher, requests: Iterator[Request], options: LoadOptions) -> Iterator[Any]:
         """Return the batches that answer the requests, in order."""
         if not (options.num_workers or options.pin_memory):
             return (fetcher[request] for request in requests)
-        if not options.persistent_workers:
+        if not (options.persistent_workers and options.num_workers):
             return _started(DataLoader(fetcher, sampler=requests, **options.for_dataloader()))
         self._requests.current = requests
         if self._persistent is not None:

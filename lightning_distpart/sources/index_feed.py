@@ -38,10 +38,13 @@ class IndexFeedPlan(FeedPlan):
     def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]: ...
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
-        return {self.context.task: Job(self.source.dataset, collate, seed_samples)}
+        return {self.context.task: Job(self.source.dataset, collate, seed_samples, self.new_told())}
+
+    def require_unchanged_data(self) -> None:
+        self.source._require_unchanged_size()
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
-        self.source._require_unchanged_size()
+        self.require_unchanged_data()
         return IndexFeed(self.settings(), services, self.planned(cursor, services.ledger))
 
 

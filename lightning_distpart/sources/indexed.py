@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import count
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.order.keys import Ints, Order, derive_key
-from lightning_distpart.order.steps import Steps, checked_steps
+from lightning_distpart.order.steps import Steps, checked_steps, training_steps
 from lightning_distpart.runtime.datasets import Indexable, announce_epoch
 from lightning_distpart.runtime.fetch import Fetcher, Request, ToldEpoch, step_key
 from lightning_distpart.runtime.ledger import Ledger
@@ -113,7 +113,8 @@ class EpochPlan(Plan):
 
     def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, None, Cursor]]:
         dataset, options, steps = self.source.dataset, runtime.options, self.steps_from(start.position)
-        if self.context.training or runtime.epoch_was_set:  # or it would reset a dataset that training shares
+        # A peek must not reset a dataset that training shares, and neither must evaluation unless it is asked to.
+        if not self.context.peek and (self.context.training or runtime.epoch_was_set):
             announce_epoch(dataset, start.epoch)
         self.source._require_unchanged_size()
         self.report_tail(start, runtime.ledger)
@@ -182,8 +183,15 @@ class RunningOrder:
         return np.concatenate([self._of_pass(number)(part) for number, part in parts])
 
 
+class RunningStart(NamedTuple):
+    """Where a task goes on in its running order."""
+
+    order: RunningOrder
+    position: int
+
+
 class TaskPlan(IndexFeedPlan):
-    """As a task of a mixture. In training it never ends: a batch may hold the end of a pass and the next's start."""
+    """As a task of a mixture. In training it never ends: each pass is followed by the next."""
 
     source: IndexedSource
 
@@ -200,21 +208,45 @@ class TaskPlan(IndexFeedPlan):
 
     def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]:
         if self.context.training:
-            return self._endless(saved_position(cursor.location, self.first_pass(cursor) * self.source.num_samples))
+            start = self.start(cursor)
+            return self._pass_by_pass(start, ledger) if self._keeps_passes_apart() else self._endless(start)
         steps = self._evaluation_steps(saved_position(cursor.location))
         rows = enumerate((row for block in steps.blocks() for row in block), 1)
         return (PlannedBatch(row.tolist(), row, 0, {"position": steps.position_after(taken)}) for taken, row in rows)
 
+    def start(self, cursor: Cursor) -> RunningStart:
+        position = saved_position(cursor.location, self.first_pass(cursor) * self.source.num_samples)
+        return RunningStart(RunningOrder(self.source, self.context.seed), position)
+
+    def _keeps_passes_apart(self) -> bool:
+        """A batch that spans two passes can hold a sample twice, which the user's own DataLoader never does."""
+        facts, is_small = self.source._facts(), self.source.num_samples < self.layout().global_batch_size
+        return self.context.task_tail is not None and not facts.repeats and (is_small or not facts.fixed_order)
+
+    def _pass_by_pass(self, start: RunningStart, ledger: Ledger) -> Iterator[PlannedBatch]:
+        layout, order, size = self.layout(), start.order, start.order.size
+        drop_last = self.context.task_tail == "dropped" and size >= layout.global_batch_size
+        first_pass, offset = divmod(start.position, size)
+        for number in count(first_pass):
+            steps, base = training_steps(layout, size, start=offset, drop_last=drop_last), number * size
+            if line := steps.tail_line():
+                ledger.say(f"In each pass of the task {self.context.task!r}: {line}", rank=layout.rank)
+            taken, offset = 0, 0
+            for positions in steps.blocks():
+                for row, indices in zip(base + positions, _rows(order, base + positions), strict=True):
+                    taken += 1
+                    yield PlannedBatch(indices, row, number, {"position": base + steps.position_after(taken)})
+
     def _evaluation_steps(self, position: int) -> Steps:
         return checked_steps(self.layout(), self.source.num_samples, start=position, training=False, drop_last=False)
 
-    def _endless(self, position: int) -> Iterator[PlannedBatch]:
-        layout, order = self.layout(), RunningOrder(self.source, self.context.seed)
+    def _endless(self, start: RunningStart) -> Iterator[PlannedBatch]:
+        layout, (order, position) = self.layout(), start
         step = layout.global_batch_size
         steps = max(min(_BLOCK // layout.batch_size, order.size // step), 1)  # each pass costs a new order
         mine = layout.own_positions(0, steps)
         for first in count(position, steps * step):
             positions = first + mine
             for row, indices in enumerate(_rows(order, positions)):
-                start = first + row * step
-                yield PlannedBatch(indices, positions[row], start // order.size, {"position": start + step})
+                at = first + row * step
+                yield PlannedBatch(indices, positions[row], at // order.size, {"position": at + step})

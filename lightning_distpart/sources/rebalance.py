@@ -62,11 +62,11 @@ class Rebalance:
         shares = "equal shares" if self._shares is None else ", ".join(sorted(map(repr, self._shares.items())))
         return f"{self._method}, rate {self._rate}, {shares}"
 
-    def _apply(self, samples: Iterator[Any], key: int) -> Iterator[Any]:
+    def _apply(self, samples: Iterator[tuple[int, Any]], key: int) -> Iterator[tuple[int, Any]]:
         """Work in blocks. Each class is topped up to its share of all that is out so far, so errors do not add up."""
         seen, given, done = Counter[Hashable](), Counter[Hashable](), 0
         while block := list(islice(samples, _BLOCK)):
-            labels = [plain_label(self._label(sample)) for sample in block]
+            labels = [plain_label(self._label(sample)) for _, sample in block]
             present = Counter(labels)
             seen.update(present)
             targets = self._targets(seen)

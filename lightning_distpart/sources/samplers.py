@@ -1,5 +1,6 @@
 """A user's own sampler or batch sampler, run from one seed on all ranks and dealt out."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,8 @@ from lightning_distpart.runtime.seeding import (
     seeds_from_key,
     set_sample_key,
 )
-from lightning_distpart.runtime.source import Facts, Identity
+from lightning_distpart.runtime.source import Facts, Identity, Source
+from lightning_distpart.sources.base import MapSource
 from lightning_distpart.sources.batches import BatchPass, BatchSource, IndexBatch
 from lightning_distpart.sources.indexed import IndexedSource
 from lightning_distpart.sources.stock import runs_as, source_of_sampler
@@ -30,14 +32,21 @@ class Replay:
     def __init__(self, sampler: Any) -> None:
         self.sampler, self.name = sampler, type(sampler).__name__
         self._last: tuple[tuple[int, int], list[Any]] | None = None
+        self._is_fixed = False
 
     def __call__(self, seed: int, epoch: int) -> list[Any]:
-        if self._last is None or self._last[0] != (seed, epoch):
+        if self._last is None or (self._last[0] != (seed, epoch) and not self._is_fixed):
             self._last = (seed, epoch), self._run(derive_key(seed, "user's sampler", epoch), epoch)
         return self._last[1]
 
     def digest(self, seed: int, epoch: int) -> Identity:
         return {f"the digest of {self.name}'s indices": fingerprint(self(seed, epoch)).hex()}
+
+    def for_peek(self) -> "Replay":
+        """Return a copy that gives the last epoch again, so that looking at the data does not run the sampler."""
+        replay = copy.copy(self)
+        replay._is_fixed = self._last is not None
+        return replay
 
     def forget(self) -> None:
         self._last = None
@@ -70,7 +79,24 @@ def _plain(item: Any) -> Any:
     return item
 
 
-class Sampled(IndexedSource):
+class Replayed(MapSource):
+    """What the sources of a sampler and of a batch sampler have in common."""
+
+    _replay: Replay
+
+    def _draws(self, seed: int, epoch: int) -> Identity:
+        return self._replay.digest(seed, epoch)
+
+    def _reread_sampler(self) -> None:
+        self._replay.forget()
+
+    def _for_peek(self) -> Source:
+        source = copy.copy(self)
+        source._replay = self._replay.for_peek()
+        return source
+
+
+class Sampled(Replayed, IndexedSource):
     """The draws of a sampler."""
 
     def __init__(self, dataset: Indexable, sampler: Any) -> None:
@@ -91,12 +117,6 @@ class Sampled(IndexedSource):
     def _identity(self) -> Identity:
         return {"source": self._replay.name, **self._sizes()}
 
-    def _draws(self, seed: int, epoch: int) -> Identity:
-        return self._replay.digest(seed, epoch)
-
-    def _reread_sampler(self) -> None:
-        self._replay.forget()
-
     def _evaluation_order(self, seed: int) -> Order:
         return self._order(seed, 0)
 
@@ -110,7 +130,7 @@ class Sampled(IndexedSource):
         return np.fromiter(keys, object, len(keys)).take
 
 
-class SampledBatches(BatchSource):
+class SampledBatches(Replayed, BatchSource):
     """The batches of a batch sampler. An epoch has as many as the one that it was made in."""
 
     def __init__(self, dataset: Indexable, batch_sampler: object, seed: int, epoch: int) -> None:
@@ -126,12 +146,6 @@ class SampledBatches(BatchSource):
 
     def _identity(self) -> Identity:
         return {"source": self._replay.name, "size": self._size, **self._selection}
-
-    def _draws(self, seed: int, epoch: int) -> Identity:
-        return self._replay.digest(seed, epoch)
-
-    def _reread_sampler(self) -> None:
-        self._replay.forget()
 
     def _num_batches(self) -> int:
         return self._count

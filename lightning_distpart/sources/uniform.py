@@ -31,7 +31,7 @@ class Uniform(IndexedSource):
         return {"source": "Uniform", **self._sizes(), "shuffle": self._shuffle}
 
     def _facts(self) -> Facts:
-        facts = replace(super()._facts(), covers_dataset=True)
+        facts = replace(super()._facts(), covers_dataset=True, fixed_order=not self._shuffle)
         if self._num_samples == self._size:
             return facts
         reason = f"Uniform(num_samples={self._num_samples}) does not cover its {self._size} samples once each"

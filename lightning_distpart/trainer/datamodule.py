@@ -258,5 +258,5 @@ class PartitionedDataModule(EitherDataModule):
         )
         loader.sampler.ledger.share_lines(self.__logged)
         if self.trainer is not None:
-            loader._drive_by(TrainerDriver(self.trainer, mode))
+            loader._drive_by(TrainerDriver(self.trainer))
         return loader

@@ -1,10 +1,13 @@
 """Every use of a private or undocumented name of Lightning. tests/trainer/test_internals.py pins each of them."""
 
 import logging
+import sys
+import traceback
+import weakref
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
@@ -137,8 +140,20 @@ def current_hook(trainer: Trainer) -> str:
     return trainer.lightning_module._current_fx_name or ""
 
 
-def in_users_hook(trainer: Trainer) -> bool:
-    return current_hook(trainer).startswith(("on_", "setup"))
+def who_reads() -> Literal["fetcher", "hook"] | None:
+    """Return what is nearest on this thread's stack: a Trainer's data fetcher, or its call of one of the user's hooks.
+
+    Lightning keeps the name of only some hooks, and none of the DataModule's. A step that is given ``dataloader_iter``
+    is a hook that calls the fetcher.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module in ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers"):
+            return "fetcher"
+        is_call = module in ("lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call")
+        if is_call and frame.f_code.co_name != "_call_and_handle_interrupt":
+            return "hook"
+    return None
 
 
 def forget_interrupted_hook(trainer: Trainer) -> None:
@@ -345,9 +360,19 @@ def relay_reads(patches: Patches, loaders: CombinedLoader, relay: Relay) -> None
     if kind.__iter__ is not _relayed_iter:
         methods = {"__iter__": _relayed_iter, "__next__": _relayed_next, "__reduce__": _pickled_as_its_own_class}
         loaders.__class__ = type(kind.__name__, (kind,), methods)
-        patches.on_undo(partial(setattr, loaders, "__class__", kind))
     loaders.relay = relay  # type: ignore[attr-defined]
-    patches.on_undo(partial(vars(loaders).pop, "relay", None))
+    patches.on_undo(partial(_stop_relaying, weakref.ref(loaders)))  # weakly, or reloaded loaders would pile up
+
+
+def _stop_relaying(reference: "weakref.ref[Any]") -> None:
+    if (loaders := reference()) is not None and type(loaders).__iter__ is _relayed_iter:
+        loaders.__class__ = type(loaders).__base__
+        del loaders.relay
+
+
+def has_optimizers(trainer: Trainer) -> bool:
+    """Lightning puts a stand-in where ``configure_optimizers`` returns none."""
+    return any(type(optimizer).__name__ != "_MockOptimizer" for optimizer in trainer.optimizers)
 
 
 def send_to_launching_process(trainer: Trainer, make_parcel: Callable[[], Any]) -> None:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.changes import is_reshaped
+from lightning_distpart.runtime.changes import cursor_after_reload
 from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.runtime.state import Cursor, SavedState
 from lightning_distpart.trainer import internals
@@ -33,7 +34,10 @@ class ProgressTracker:
         self._from_foreign_checkpoint = False
         self._running: Schedule | None = None
         self._entered_at = Cursor(0, 0)
-        self._first_batch = self._committed_batches = self._loaded_in_epoch = 0
+        self._first_batch = self._committed_batches = self._trained_batches = self._loaded_in_epoch = 0
+        self._has_stepped = False
+        """Whether the weights have been updated in a way that ``global_step`` does not count."""
+        self._last_loader: PartitionedLoader | None = None
 
     def follows(self, trainer: Trainer) -> bool:
         """Whether ``trainer`` is still where this tracker last saw it."""
@@ -55,6 +59,9 @@ class ProgressTracker:
         trainer, saved = self.trainer, self._progress
         self._global_step = trainer.global_step
         facts = {"global_step": trainer.global_step, **(saved.to_dict() if saved else {})}
+        for name in ("location", "shards"):  # these may hold a machine's own folders
+            facts.pop(name, None)
+        self._last_loader = None
         Team(self.trainer.world_size).require_agreement(
             "where to resume", facts, "Give every rank the same checkpoint."
         )
@@ -88,13 +95,17 @@ class ProgressTracker:
         cursor, validation = Cursor(counted.epochs_ended, 0), "not started"
         if self._progress is not None and self._progress.state.cursor.epoch == cursor.epoch:
             cursor, validation = self._progress.state.cursor, self._progress.validation
-            if cursor.location is not None and is_reshaped(self._progress.state.data, loader.source._identity()):
-                cursor = Cursor(cursor.epoch, 0)  # the loader was reloaded with other data
+            if self._last_loader not in (None, loader) and not loader._take_over_from(self._last_loader):
+                cursor = cursor_after_reload(self._progress.state, loader.sampler.plan, loader.sampler.ledger)
+        self._last_loader = loader
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._progress = Progress(loader.sampler.saved_state(cursor), counted.total_batches, validation)
+        self._has_stepped = False
         self._running, self._entered_at, self._global_step = loader.sampler, cursor, trainer.global_step
-        self._first_batch = self._committed_batches = self._batches_before(cursor, loader.sampler)
+        self._first_batch = self._committed_batches = self._trained_batches = self._batches_before(
+            cursor, loader.sampler
+        )
         if internals.skipped_epoch_start(trainer):
             for callback in internals.callbacks_of(trainer):
                 if isinstance(callback, _SAFE_TO_REPEAT):
@@ -103,17 +114,30 @@ class ProgressTracker:
         if validation == "running":
             internals.run_due_validation(trainer)
 
+    def count_raw_steps(self) -> Callable[[], None]:
+        """Notice the steps of an optimiser that Lightning has not wrapped. Return the function that undoes this."""
+        return register_optimizer_step_post_hook(self._note_step).remove
+
+    def end_batch(self) -> None:
+        if self._running is None:
+            return
+        self._trained_batches = internals.batches_used(self.trainer)
+        if not (self.trainer.lightning_module.automatic_optimization or internals.has_optimizers(self.trainer)):
+            self._has_stepped = True  # nothing tells of a window, so each batch is one
+        self.commit()
+
     def commit(self) -> None:
         """Move past the batches fetched so far, if an optimiser has stepped since the last move."""
-        if self._running is None or self._progress is None or (step := self.trainer.global_step) == self._global_step:
+        step = self.trainer.global_step
+        if self._running is None or self._progress is None or (step == self._global_step and not self._has_stepped):
             return
         used, before = internals.batches_used(self.trainer), self._progress.state
         cursor = self._running.cursor_after(self._entered_at, used - self._first_batch)
         if internals.used_last_batch(self.trainer):  # limit_train_batches may end the epoch early
             cursor = self._running.plan.at_end(cursor)
         total_batches = self._progress.total_batches + used - self._committed_batches
-        self._progress = Progress(SavedState(cursor, before.seed, before.data), total_batches)
-        self._global_step, self._committed_batches = step, used
+        self._progress = Progress(SavedState(cursor, before.seed, before.data, before.shards), total_batches)
+        self._global_step, self._committed_batches, self._has_stepped = step, used, False
 
     def note_validation(self, state: str) -> None:
         if self._running is None or self._progress is None:
@@ -123,6 +147,7 @@ class ProgressTracker:
             self._progress = replace(self._progress, validation=state)
 
     def end_epoch(self) -> None:
+        running = self._running
         trainer, progress, loader = self.trainer, self.stop(), self._loader()
         if progress is None or loader is None:
             return
@@ -130,12 +155,19 @@ class ProgressTracker:
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not stopped:
             progress = replace(progress, total_batches=internals.counters(trainer).total_batches)
+            if running is not None and running.plan.runs_on:
+                # Only a restart loses half-accumulated gradients. This run goes on after its last batch.
+                cursor = running.cursor_after(self._entered_at, self._trained_batches - self._first_batch)
+                progress = replace(progress, state=replace(progress.state, cursor=cursor))
             self._progress = _next_epoch(progress, loader.sampler)
 
     def stop(self) -> Progress | None:
         """Fix the position, before Lightning clears the counters that it is read from."""
         progress, self._running = self.progress(), None
         return progress
+
+    def _note_step(self, *_: object) -> None:
+        self._has_stepped = True
 
     def _loader(self) -> PartitionedLoader | None:
         loader = self.trainer.train_dataloader

@@ -18,7 +18,7 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.runtime.source import AnySource, facts_of
-from lightning_distpart.sources.samplers import Sampled, SampledBatches
+from lightning_distpart.sources.samplers import Replayed
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import NAMESPACES, EitherCallback
 from lightning_distpart.trainer.resume import ProgressTracker
@@ -125,7 +125,7 @@ class _Partitioning:
             )
         if isinstance(loader.dataset, AnySource):
             installed = f"runs its {kind}"
-        elif isinstance(ours.source, Sampled | SampledBatches):
+        elif isinstance(ours.source, Replayed):
             installed = f"runs {kind} from one seed"
         else:
             installed = f"has {facts.name} in place of {kind}"

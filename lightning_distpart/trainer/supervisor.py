@@ -72,7 +72,7 @@ class Supervisor(EitherCallback):
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if self._tracker is not None:
-            self._tracker.commit()
+            self._tracker.end_batch()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._tracker is not None:
@@ -108,13 +108,13 @@ class Supervisor(EitherCallback):
             self._position_is_pending = True
             self._drive_training(loader)
         elif ours:
-            loader._drive_by(TrainerDriver(self._trainer, loader.mode, exact_means=True))
+            loader._drive_by(TrainerDriver(self._trainer, exact_means=True))
             self._guard.check_model(loader.sampler)
             self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
         return process(loader)
 
     def _drive_training(self, loader: PartitionedLoader) -> None:
-        loader._drive_by(TrainerDriver(self._trainer, loader.mode, too_early=self._is_too_early))
+        loader._drive_by(TrainerDriver(self._trainer, too_early=self._is_too_early))
 
     def _is_too_early(self) -> bool:
         return self._position_is_pending
@@ -137,6 +137,8 @@ class Supervisor(EitherCallback):
     def _fit(self, run: Callable[[], None]) -> None:
         if tracker := self._active_tracker():
             tracker.before_fit()
+            if not self._trainer.lightning_module.automatic_optimization:
+                self.patches.on_undo(tracker.count_raw_steps())
         run()
 
     def _follow_training_samplers(self) -> None:

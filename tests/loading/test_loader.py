@@ -199,7 +199,7 @@ def test_changed_data(saved, current, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state | {"version": 2}, "format version 2.*Upgrade"),
+        (lambda state: state | {"version": 3}, "format version 3.*Upgrade"),
         (lambda state: {}, "'version' is missing"),
         (lambda state: None, "found NoneType"),
         (lambda state: state | {"position": -1}, "negative"),

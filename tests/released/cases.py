@@ -148,6 +148,21 @@ def plain(value):
     return json.loads(json.dumps(value))
 
 
+# What format version 2 adds to a state. All that version 1 holds is as it was.
+ADDED_IN_VERSION_2 = {"place", "last", "ahead", "share", "start", "first_pass"}
+
+
+def as_version_1(value):
+    if isinstance(value, list):
+        return list(map(as_version_1, value))
+    if not isinstance(value, dict):
+        return value
+    added = ADDED_IN_VERSION_2 - {"place"} if "turns" in value or "task" in value else ADDED_IN_VERSION_2
+    if value.get("version") == 2:
+        value, added = {**value, "version": 1}, {"shards"}
+    return {key: as_version_1(inner) for key, inner in value.items() if key not in added}
+
+
 def digest(value):
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
@@ -263,4 +278,4 @@ def run_trainer(name, workers, *, keep=None, ckpt_path=None):
 
 def digests(runs_of_ranks, fields=("ids", "draws", "states")):
     """Return one digest for each field, over all steps of all ranks."""
-    return {field: digest([run[field] for run in runs_of_ranks]) for field in fields}
+    return {field: digest(as_version_1([run[field] for run in runs_of_ranks])) for field in fields}

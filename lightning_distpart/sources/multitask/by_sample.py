@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +15,16 @@ from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
 from lightning_distpart.runtime.seeding import stream_seeds
-from lightning_distpart.runtime.source import Sample, Source, TaskName
-from lightning_distpart.runtime.state import Location
-from lightning_distpart.sources.index_feed import fetcher_for, saved_position
-from lightning_distpart.sources.indexed import IndexedSource, RunningOrder
+from lightning_distpart.runtime.source import TaskName
+from lightning_distpart.sources.index_feed import fetcher_for
+from lightning_distpart.sources.indexed import RunningStart
 from lightning_distpart.sources.multitask.quota import TaskQuota
 from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.reading import empty_stream, read_whole_pass
-from lightning_distpart.sources.stream.whole import StreamPosition, mismatch
+from lightning_distpart.sources.stream.marks import sample_digest
+from lightning_distpart.sources.stream.position import StreamPosition, read_whole_pass
+from lightning_distpart.sources.stream.reading import Record, empty_stream
+from lightning_distpart.sources.stream.whole import mismatch
 
 _BLOCK = 2**13
 
@@ -45,8 +46,8 @@ class StreamCheck:
     """Where a stream stands after a step, with fingerprints of the samples just before its start and its end."""
 
     place: StreamPosition
-    digest_before: bytes | None
-    digest: bytes | None
+    digest_before: str | None
+    digest: str | None
 
 
 class _RunningStream:
@@ -54,45 +55,44 @@ class _RunningStream:
 
     def __init__(self, job: Job, settings: ReadSettings, start: StreamPosition) -> None:
         self.maker, self._place = BatchMaker(job, settings), start
-        self._samples = isolated(self._all(job.data, settings, start))
-        self._last: Any = None
-        self._first_position = start.position
+        self._records = isolated(self._all(job.data, settings, start))
+        self._position = start.position
+        self._last: tuple[StreamPosition, int, Record] | None = None
+        self._digest: str | None = None
 
-    def read(self, positions: list[int], start: int, stop: int) -> tuple[list[Sample], StreamCheck]:
+    def read(self, positions: list[int], start: int, stop: int) -> tuple[list[Record], StreamCheck]:
         digest_before = self._digest_at(start)
-        samples = [self._advance(position + 1) for position in positions]
-        return samples, StreamCheck(digest=self._digest_at(stop), digest_before=digest_before, place=self._place)
+        records = [self._advance(position + 1) for position in positions]
+        digest = self._digest_at(stop)
+        return records, StreamCheck(self._place, digest_before, digest)
 
-    def _digest_at(self, position: int) -> bytes | None:
-        if position > self._place.position:
+    def _digest_at(self, position: int) -> str | None:
+        """Return the fingerprint of the sample before this position. It is taken before a transform can change it."""
+        if position > self._position:
             self._advance(position)
-        if not isinstance(self._last, _Digested):  # at once, before a transform can change it
-            self._last = _Digested(None if position == self._first_position else fingerprint(self._last))
-        return self._last.digest
+        if self._last is not None:
+            (began_at, taken, record), self._last = self._last, None
+            self._digest = sample_digest(record[2][1])
+            self._place = began_at.advanced(taken).ending_with(record, self._digest)
+        return self._digest
 
-    def _advance(self, position: int) -> Any:
-        ((pass_number, offset, self._last),) = islice(
-            self._samples, position - self._place.position - 1, position - self._place.position
-        )
-        self._place = StreamPosition(pass_number, offset, position)
-        return self._last
+    def _advance(self, position: int) -> Record:
+        (last,) = islice(self._records, position - self._position - 1, position - self._position)
+        self._position, self._last = position, last
+        return last[2]
 
     @staticmethod
-    def _all(stream: PlainStream, settings: ReadSettings, start: StreamPosition) -> Iterator[tuple[int, int, Any]]:
-        offset = start.offset
-        for pass_number in count(start.pass_number):
-            for sample in read_whole_pass(stream, settings, pass_number, offset):
-                offset += 1
-                yield pass_number, offset, sample
-            if not offset:
-                raise empty_stream(pass_number)
-            offset = 0
-
-
-class _Digested(NamedTuple):
-    """Stands for a sample whose fingerprint has been taken."""
-
-    digest: bytes | None
+    def _all(
+        stream: PlainStream, settings: ReadSettings, start: StreamPosition
+    ) -> Iterator[tuple[StreamPosition, int, Record]]:
+        """Yield each sample after the place where its pass was begun, and the count since then."""
+        while True:
+            taken = 0
+            for taken, record in enumerate(read_whole_pass(stream, settings, start), 1):
+                yield start, taken, record
+            if not start.offset + taken:
+                raise empty_stream(start.pass_number)
+            start = start.advanced(taken).next_pass()
 
 
 class MixReader:
@@ -104,7 +104,7 @@ class MixReader:
         self._fetchers = {
             task: fetcher_for(jobs[task], training=True) for task in range(len(jobs)) if task not in starts
         }
-        self._keys = np.array([derive_key(settings.seed, "train task") for settings in settings], dtype=np.uint64)
+        self._keys = np.array([derive_key(own.seed, "train task") for own in settings], dtype=np.uint64)
         self._maker = BatchMaker(job, settings[0])
         self._seeded = any(fetcher.needs_seeds for fetcher in self._fetchers.values())
 
@@ -120,8 +120,8 @@ class MixReader:
                 if (stream := self._streams.get(task)) is None:
                     read = self._fetchers[task].samples(indices, request.epoch, None if seeds is None else seeds[rows])
                 else:
-                    read, checks[task] = stream.read(indices, *request.spans[task])
-                    read = stream.maker.transformed(read, indices, int(self._keys[task]))
+                    records, checks[task] = stream.read(indices, *request.spans[task])
+                    read = stream.maker.transformed(records, indices, int(self._keys[task]))
                 for row, sample in zip(rows, read, strict=True):
                     samples[row] = sample
         return self._maker.collated(
@@ -134,7 +134,8 @@ class MixReaders:
 
     def __init__(self, settings: Sequence[ReadSettings], places: dict[int, StreamPosition]) -> None:
         self.start = partial(MixReader, settings, dict(places))
-        self.places, self.digests = places, dict.fromkeys(places, b"")
+        self.places = places
+        self.digests: dict[int, str | None] = dict.fromkeys(places, "")
         self.started: set[int] = set()
 
 
@@ -144,30 +145,18 @@ class SampleMixer:
     def __init__(
         self,
         quota: TaskQuota,
-        sources: Mapping[TaskName, Source],
+        names: Sequence[TaskName],
+        starts: Sequence[StreamPosition | RunningStart],
         settings: Sequence[ReadSettings],
         services: Services,
-        places: Sequence[Location | None],
         readers: MixReaders | None,
     ) -> None:
-        self._quota, self._names, self._services, self._done = quota, list(sources), services, quota.done
+        self._quota, self._names, self._services, self._done = quota, names, services, quota.done
         self._settings = replace(settings[0], job=None)
-        self._orders = {
-            task: RunningOrder(source, settings[task].seed)
-            for task, source in enumerate(sources.values())
-            if isinstance(source, IndexedSource)
-        }
-        streams = {
-            task: StreamPosition.of(places[task], quota.epoch)
-            for task in range(len(places))
-            if task not in self._orders
-        }
+        self._orders = {task: start.order for task, start in enumerate(starts) if isinstance(start, RunningStart)}
+        streams = {task: start for task, start in enumerate(starts) if isinstance(start, StreamPosition)}
         self.readers = readers or MixReaders(settings, streams)
-        positions = [
-            streams[task].position if task in streams else saved_position(place, quota.epoch * self._orders[task].size)
-            for task, place in enumerate(places)
-        ]
-        self._bases = np.array(positions) - quota.blend.counts_before(quota.done)
+        self._bases = np.array([start.position for start in starts], dtype=np.int64) - quota.counts_before(quota.done)
         self._plan = self._all_requests()
         self._pending: deque[tuple[MixRequest, PendingCall]] = deque()
 
@@ -203,23 +192,23 @@ class SampleMixer:
     def _checked(self, call: PendingCall) -> tuple[Any, bytes]:
         batch, checks = self._services.pool.result(call)
         for task, seen in checks.items():
-            if self.readers.digests[task] not in (b"", seen.digest_before):
+            if self.readers.digests[task] not in ("", seen.digest_before):
                 raise mismatch(f"The workers of rank {self._settings.layout.rank}", seen.place.position)
             self.readers.places[task], self.readers.digests[task] = seen.place, seen.digest
-        return batch, fingerprint([(*seen.place, seen.digest) for seen in checks.values()])
+        return batch, fingerprint([(*seen.place[:3], seen.digest) for seen in checks.values()])
 
     def _location(self, done: int, streams: Mapping[int, StreamPosition]) -> dict[str, Any]:
-        positions = (self._bases + self._quota.blend.counts_before(done)).tolist()
+        positions = (self._bases + self._quota.counts_before(done)).tolist()
         places = [streams[t].location() if t in streams else {"position": p} for t, p in enumerate(positions)]
         return self._quota.location(done, places)
 
     def _all_requests(self) -> Iterator[MixRequest]:
         quota, layout = self._quota, self._settings.layout
         step, size = layout.global_batch_size, layout.batch_size
-        behind = self._bases + quota.blend.counts_before(quota.done)
+        behind = self._bases + quota.counts_before(quota.done)
         for first in range(quota.done, quota.total, block := max(_BLOCK // size, 1) * step):
             starts = np.arange(first, min(first + block, quota.total), step)
-            tasks, ordinals = quota.blend(layout.own_positions(first, len(starts)).ravel())
+            tasks, ordinals = quota.tasks_at(layout.own_positions(first, len(starts)).ravel())
             positions = self._bases[tasks] + ordinals
             indices = positions.copy()
             for task in np.unique(tasks).tolist():
@@ -229,6 +218,6 @@ class SampleMixer:
             for start, row_tasks, row_indices, row_positions in zip(starts.tolist(), *rows, strict=True):
                 spans = {}
                 if self.readers.places:
-                    before, behind = behind, self._bases + quota.blend.counts_before(start + step)
+                    before, behind = behind, self._bases + quota.counts_before(start + step)
                     spans = {task: (int(before[task]), int(behind[task])) for task in self.readers.places}
                 yield MixRequest(row_tasks, row_indices, row_positions, quota.epoch, spans)

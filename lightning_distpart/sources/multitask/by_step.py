@@ -75,7 +75,7 @@ class StepMixer:
 
     def _all_turns(self) -> Iterator[int]:
         for start in range(self._quota.done, self._quota.total, _BLOCK):
-            yield from self._quota.blend(np.arange(start, min(start + _BLOCK, self._quota.total)))[0].tolist()
+            yield from self._quota.tasks_at(np.arange(start, min(start + _BLOCK, self._quota.total)))[0].tolist()
 
 
 class EachInTurn:

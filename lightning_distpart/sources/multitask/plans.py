@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
@@ -13,18 +13,25 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import beneath_subsets
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
-from lightning_distpart.runtime.plan import Context, Plan
+from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import TaskName
 from lightning_distpart.runtime.state import Cursor, Location, read_count, read_field
+from lightning_distpart.sources.indexed import RunningStart
 from lightning_distpart.sources.multitask.by_sample import SampleMixer
 from lightning_distpart.sources.multitask.by_step import EachInTurn, StepMixer, TaskFeeds
-from lightning_distpart.sources.multitask.quota import TaskQuota, make_quota, saved_places, turns_done
+from lightning_distpart.sources.multitask.quota import TaskQuota, changed_shares, make_quota, saved_places, turns_done
 from lightning_distpart.sources.multitask.task import Task
-from lightning_distpart.sources.stream.whole import StreamPosition
+from lightning_distpart.sources.stream.position import StreamPosition
 
 if TYPE_CHECKING:
     from lightning_distpart.sources.multitask.source import MultiTask
+
+
+class MixablePlan(Protocol):
+    """The plan of a task whose samples can share a batch with other tasks'."""
+
+    def start(self, cursor: Cursor) -> StreamPosition | RunningStart: ...
 
 
 class MixturePlan(FeedPlan):
@@ -44,9 +51,19 @@ class MixturePlan(FeedPlan):
         jobs: dict[Hashable, Job] = {}
         told: dict[int, ToldEpoch] = {}
         for (name, task), part in zip(self.source.tasks.items(), self._parts, strict=True):
-            shared = told.setdefault(id(beneath_subsets(task.source.dataset)), ToldEpoch())
-            jobs[name] = part.jobs(task.collate_fn or collate, seed_samples)[name]._replace(told=shared)
+            job = part.jobs(task.collate_fn or collate, seed_samples)[name]
+            jobs[name] = job._replace(told=told.setdefault(id(beneath_subsets(task.source.dataset)), part.new_told()))
         return jobs
+
+    def prepare(self) -> None:
+        for part in self._parts:
+            part.prepare()
+
+    def shard_changes(self, saved: SavedData) -> list[str]:
+        changes = zip(self._names, self._parts, strict=True)
+        return [
+            f"in the task {name!r}, {text}" for name, part in changes for text in part.shard_changes(saved.of(name))
+        ]
 
     def description(self) -> dict[str, object]:
         sizes = ", ".join(str(part.layout().batch_size) for part in self._parts)
@@ -64,8 +81,10 @@ class MixturePlan(FeedPlan):
         if task.batch_size is not None or task.global_batch_size is not None:
             placement = placement.resized(task.batch_size, task.global_batch_size)
         seed = derive_key(self.context.seed, f"task {name}")
+        changes: dict[str, Any] = {"placement": placement, "seed": seed, "task": name, "task_tail": task._tail}
+        changes["in_shared_batches"] = self.context.training and self.source._mix == "sample"
         try:
-            plan = task.source._plan(replace(self.context, placement=placement, seed=seed, task=name))
+            plan = task.source._plan(replace(self.context, **changes))
             plan.check()
         except ValueError as error:
             raise ValueError(f"Task {name!r}: {error}") from None
@@ -88,6 +107,9 @@ class EvaluationPlan(MixturePlan):
             return 0
         return None if None in left else sum(filter(None, left))
 
+    def adapt(self, location: Location, saved: SavedData, *, strict: bool) -> Adapted:
+        return Adapted(None) if saved.changed_in(self.source._identity()) else Adapted(location, saved.same_seed)
+
     def open(self, cursor: Cursor, services: Services) -> Feed:
         first, cursors = self._cursors(cursor)
         return EachInTurn(self._feeds(cursors, services), first, as_list=self.source._mix == "sample")
@@ -105,7 +127,8 @@ class TrainingPlan(MixturePlan):
     """An epoch is a number of turns for each task. A turn is a step, or with ``mix="sample"`` a sample."""
 
     def __init__(self, source: "MultiTask", context: Context) -> None:
-        source._require_trainable()
+        if not source._facts().is_uncounted:
+            source._require_trainable()
         super().__init__(source, context)
         self._by_sample = source._mix == "sample"
         self._shares: dict[TaskName, float] = {}
@@ -121,16 +144,17 @@ class TrainingPlan(MixturePlan):
         jobs = super().jobs(collate, seed_samples)
         if not self._by_sample:
             return jobs
-        of_tasks = [job._replace(told=None) for job in jobs.values()]
+        of_tasks = list(jobs.values())
         return {None: of_tasks[0]._replace(data=of_tasks)}
 
     def team(self) -> Team:
-        if not self._by_sample:
-            for part in self._parts:
-                part.team()  # which refuses a task that needs a process group and has none
+        for part in self._parts:
+            part.team()  # which refuses a task that needs a process group and has none
         return super().team()
 
     def length(self) -> int:
+        self.prepare()
+        self.source._require_trainable()
         steps = self.source._steps_per_epoch
         if steps is None:
             exact = round(math.fsum(self._steps_for_a_pass()), 6)
@@ -140,33 +164,52 @@ class TrainingPlan(MixturePlan):
         return steps
 
     def steps_left(self, cursor: Cursor) -> int:
-        # Reading each task's place refuses a damaged one.
+        self.prepare()
         for part, place in zip(self._parts, saved_places(cursor.location, self._names), strict=True):
-            if self._by_sample and part.source._facts().streamed:
-                StreamPosition.of(place, 0)
-            else:
-                part.steps_left(Cursor(0, 0, place))
+            part.steps_left(Cursor(0, 0, place))  # which refuses a damaged place
         total, in_a_step = self._turns()
         return 0 if cursor.ended else (total - turns_done(cursor.location, cursor.epoch, total, in_a_step)) // in_a_step
 
+    def adapt(self, location: Location, saved: SavedData, *, strict: bool) -> Adapted:
+        """Each task's plan adapts its own place, so a change in one task leaves the others where they were."""
+        if {"source", "mix"} & set(saved.changed_in(self.source._identity())):
+            return Adapted(None)
+        tasks, exact, restarted = dict(read_field(location, "tasks", Mapping)), True, []
+        for name, part, place in zip(self._names, self._parts, saved_places(location, self._names), strict=True):
+            if place is None:
+                continue
+            adapted = part.adapt(place, saved.of(name), strict=strict)
+            tasks[name] = {**tasks[name], "place": adapted.location}
+            if adapted.location is None:
+                restarted.append(name)
+            elif not adapted.exact:
+                exact = False
+        return Adapted({**location, "tasks": tasks}, exact, tuple(restarted))
+
     def location_for_restart(self, location: Location) -> Location:
         return {**location, "done": 0}  # each task keeps its place
+
+    def shard_of(self, sample_id: tuple[TaskName, Any]) -> Hashable | None:
+        task, own_id = sample_id
+        return self._parts[self._names.index(str(task))].shard_of(own_id)
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
         return self.reopen(cursor, services, None)
 
     def reopen(self, cursor: Cursor, services: Services, last: Any) -> Feed:
-        quota, places = self._quota(cursor, services.team), saved_places(cursor.location, self._names)
+        for part in self._parts:
+            part.require_unchanged_data()
+        quota = self._quota(cursor, services)
+        cursors = [Cursor(quota.first_pass, 0, place) for place in saved_places(cursor.location, self._names)]
         if not self._by_sample:
-            if last is not None:
-                return StepMixer(quota, last.tasks)
-            return StepMixer(quota, self._feeds([Cursor(cursor.epoch, 0, place) for place in places], services))
-        facts = self.source._facts()
-        if facts.streamed:
+            return StepMixer(quota, self._feeds(cursors, services) if last is None else last.tasks)
+        if self.source._facts().streamed:
             line = "With mix='sample', every reader passes over the whole of each stream, and of all its shards."
             services.ledger.say(line, rank=self.layout().rank)
+        starts = [cast(MixablePlan, part).start(at) for part, at in zip(self._parts, cursors, strict=True)]
         readers = last.readers if last is not None and last.is_drained else None
-        return SampleMixer(quota, facts.tasks, [part.settings() for part in self._parts], services, places, readers)
+        settings = [part.settings() for part in self._parts]
+        return SampleMixer(quota, list(self.source.tasks), starts, settings, services, readers)
 
     def _steps_for_a_pass(self) -> Floats:
         return np.array([part.steps_for_a_pass() for part in self._parts])
@@ -176,16 +219,19 @@ class TrainingPlan(MixturePlan):
         in_a_step = self._parts[0].layout().global_batch_size if self._by_sample else 1
         return self.length() * in_a_step, in_a_step
 
-    def _quota(self, cursor: Cursor, team: Team) -> TaskQuota:
+    def _quota(self, cursor: Cursor, services: Services) -> TaskQuota:
         (total, in_a_step), epoch = self._turns(), self.first_pass(cursor)
-        if not callable(self.source._weights):  # fixed shares were compared at the start
-            team = Team(1)
+        varies = callable(self.source._weights)
+        team = services.team if varies else Team(1)  # fixed shares were compared at the start
         with team.failing_together():
             shares = self.source._shares(epoch, total // in_a_step, self._steps_for_a_pass)
         self._shares = dict(zip(self.source.tasks, shares.tolist(), strict=True))
         facts = dict(zip(self._names, shares.tolist(), strict=True))
         team.require_agreement(f"the shares in epoch {epoch}", facts, "weights must return the same on all ranks.")
         done = turns_done(cursor.location, epoch, total, in_a_step)
+        if (done or not varies) and (changes := changed_shares(cursor.location, self._names, shares)):
+            line = f"The tasks' shares have changed, from step {done // in_a_step} of epoch {epoch} on: {changes}."
+            services.ledger.say(line, rank=self.layout().rank)
         return make_quota(self.context.seed, epoch, self._names, shares, total, done, cursor.location)
 
 

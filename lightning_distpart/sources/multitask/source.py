@@ -90,12 +90,15 @@ class MultiTask(Source):
         sources = {name: task.source for name, task in self.tasks.items()}
         tasks = {name: source._facts() for name, source in sources.items()}
         reasons = (f"In the task {name!r}, {t.not_for_evaluation}" for name, t in tasks.items() if t.not_for_evaluation)
+        # A DataLoader's pass may end in a step that is too short for all ranks, which then repeat samples.
+        has_short_steps = self._mix == "step" and any(task._tail is not None for task in self.tasks.values())
         return Facts(
             type(self).__name__,
             None,
             streamed=any(task.streamed for task in tasks.values()),
+            is_uncounted=any(task.is_uncounted for task in tasks.values()),
             own_batches=True,
-            slices_global_batches=all(task.slices_global_batches for task in tasks.values()),
+            slices_global_batches=all(task.slices_global_batches for task in tasks.values()) and not has_short_steps,
             own_device_batch_size=any(task.batch_size is not None for task in self.tasks.values()),
             own_share=any(task.own_share for task in tasks.values()),
             presplit=any(task.presplit for task in tasks.values()),
@@ -113,6 +116,20 @@ class MultiTask(Source):
         mixture.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
         for task in mixture.tasks.values():
             task.collate_fn = None
+        return mixture
+
+    def _shard_lists(self) -> dict[str, dict[str, str]]:
+        lists = {str(name): task.source._shard_lists() for name, task in self.tasks.items()}
+        return {name: of_task[""] for name, of_task in lists.items() if of_task}
+
+    def _users_objects(self) -> list[object]:
+        return [[task.source._users_objects(), task.collate_fn, task._tail] for task in self.tasks.values()]
+
+    def _for_peek(self) -> Source:
+        mixture = copy.copy(self)
+        mixture.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
+        for task in mixture.tasks.values():
+            task.source = task.source._for_peek()
         return mixture
 
     def _without_data(self) -> Source:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import check_batch_sizes, function
 from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.runtime.plan import TaskTail
 from lightning_distpart.runtime.source import Source, source_repr
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.sources.stock import source_behind
@@ -22,6 +23,8 @@ class Task:
         global_batch_size: The same over all ranks, which keeps the batches the same at any device count.
     """
 
+    _tail: TaskTail | None = None
+
     def __init__(
         self,
         source: Any,
@@ -35,6 +38,7 @@ class Task:
             loader, source = source, _source_of(source)
             if batch_size is None and global_batch_size is None:
                 batch_size, global_batch_size = _sizes_of(loader, source)
+            self._tail = "dropped" if getattr(loader.batch_sampler, "drop_last", False) else "kept"
             collate_fn = loader.collate_fn if collate_fn is None else collate_fn
         self.source = as_source(source)
         facts = self.source._facts()

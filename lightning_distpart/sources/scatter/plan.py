@@ -57,8 +57,12 @@ class PartPlan(FeedPlan):
     def open(self, cursor: Cursor, services: Services) -> Feed:
         return IndexFeed(self.settings(), services, self._planned(cursor, services.ledger))
 
+    def _sending_team(self) -> Team:
+        """Even a peek needs the other ranks while the parts have not been sent."""
+        return Team(self.layout().world_size) if self.context.peek else self.team()
+
     def _part(self) -> Part:
-        return self._get_part(self.layout(), self.context.seed, self.team())
+        return self._get_part(self.layout(), self.context.seed, self._sending_team())
 
     def _steps(self, cursor: Cursor) -> Steps:
         context, layout, size = self.context, self.layout(), self._part().whole_size

@@ -21,6 +21,7 @@ from lightning_distpart.runtime.seeding import (
 )
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.stream.kinds import PlainStream
+from lightning_distpart.sources.stream.reading import Record
 
 _POSITION_BITS = 40
 
@@ -28,6 +29,10 @@ _POSITION_BITS = 40
 def sample_id(origin: int, position: int) -> int:
     """Name a sample by its shard, or its rank's own stream, and its position there."""
     return origin << _POSITION_BITS | position
+
+
+def origin_of(sample_id: int) -> int:
+    return sample_id >> _POSITION_BITS
 
 
 class BatchMaker:
@@ -41,11 +46,10 @@ class BatchMaker:
     def key(self, *numbers: int) -> int:
         return derive_key(self._settings.seed, "train stream" if self._settings.training else "eval stream", *numbers)
 
-    def transformed(
-        self, samples: list[Sample], ids: Sequence[int], key: int, *, sharded: bool = False
-    ) -> list[Sample]:
+    def transformed(self, records: list[Record], ids: Sequence[int], key: int) -> list[Sample]:
         stream: PlainStream = self._job.data
         transform, results = stream.options.transform, list[Sample]()
+        samples = [sample for _, _, (_, sample) in records]
         if transform is None or not samples:
             return samples
         with self.apart_from_the_model():
@@ -54,9 +58,10 @@ class BatchMaker:
                     self._prepare(seeds)
                     results.append(transform(sample))
             except Exception as error:
-                origin, position = divmod(ids[len(results)], 2**_POSITION_BITS)
-                place = f"sample {position} of {stream.name(origin if sharded else None)}"
-                raise StreamError(f"The transform of {place} failed with {type(error).__name__}: {error}") from error
+                shard, _, (number, _) = records[len(results)]
+                raise StreamError(
+                    f"The transform of record {number} of {shard.name} failed with {type(error).__name__}: {error}"
+                ) from error
         return results
 
     def collated(self, samples: list[Sample], ids: Sequence[int], key: int) -> Batch:

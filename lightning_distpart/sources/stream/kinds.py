@@ -2,19 +2,17 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
-
-from lightning_distpart.order.keys import Ints, derive_key
-from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.order.keys import Ints
 from lightning_distpart.runtime.source import Identity, Sample, digest, digest_of_text
-from lightning_distpart.sources.libraries import is_hugging_face_stream, without_single_node_check
+from lightning_distpart.sources.libraries import is_hugging_face_stream, shard_names, without_single_node_check
 from lightning_distpart.sources.rebalance import Rebalance
+from lightning_distpart.sources.stream.marks import Snapshot
+from lightning_distpart.sources.stream.shard_list import ShardList, list_shards
 
 OnExhausted = Literal["stop", "repeat"]
 _MOST_OPEN_SHARDS = 4
@@ -37,6 +35,9 @@ class PlainStream:
     presplit = False
     num_shards = 0
     sizes: Ints | None = None
+    is_uncounted = False
+    """Whether the sizes are to be counted, and that has not been done."""
+    _last_load: Snapshot | None = None
 
     def __init__(self, dataset: Any, options: StreamOptions) -> None:
         self.dataset, self.options = dataset, options
@@ -58,13 +59,30 @@ class PlainStream:
         """Whether each rank reads a share of its own."""
         return False
 
-    def pass_order(self, seed: int, pass_number: int, *, training: bool) -> Sequence[int | None]:
-        """Return the shards of a pass in order. None stands for a stream that has none."""
-        return [None]
-
-    def open_at_once(self, *, training: bool) -> int:
-        """Return how many shards a reader takes turns with. They share the shuffle buffer."""
+    def open_at_once(self, num_shards: int, *, training: bool) -> int:
+        """Return how many of so many shards a reader takes turns with. They share the shuffle buffer."""
         return 1
+
+    def shard_list(self) -> ShardList | None:
+        return None
+
+    def set_sizes(self, sizes: Ints) -> None:
+        self.sizes, self.is_uncounted = sizes, False
+
+    def note_load(self, load: Snapshot) -> None:
+        """Remember that a state was loaded into the user's stream, for the next pass to check."""
+        self._last_load = load
+
+    def take_last_load(self) -> Snapshot | None:
+        load, self._last_load = self._last_load, None
+        return load
+
+    def for_peek(self) -> "PlainStream":
+        """Return a copy, so that a stream which counts in its own attributes is not disturbed."""
+        stream = copy.copy(self)
+        if isinstance(self.dataset, Iterable) and hasattr(self.dataset, "__dict__"):
+            stream.dataset = copy.copy(self.dataset)
+        return stream
 
     def name(self, shard: int | None) -> str:
         return "the stream"
@@ -104,33 +122,42 @@ class PresplitStream(PlainStream):
 class ShardedStream(PlainStream):
     """A list of shards. ``dataset`` is the function that reads one."""
 
-    def __init__(self, shards: list[Any], read: Any, sizes: Ints | None, options: StreamOptions) -> None:
+    def __init__(
+        self,
+        shards: list[Any],
+        read: Any,
+        sizes: Ints | Literal["count"] | None,
+        options: StreamOptions,
+        open_shards: int | None = None,
+    ) -> None:
         super().__init__(read, options)
-        self.shards, self.num_shards, self.sizes = shards, len(shards), sizes
+        self.shards, self.num_shards, self._open_shards = shards, len(shards), open_shards
+        self.is_uncounted = isinstance(sizes, str)
+        self.sizes = None if isinstance(sizes, str) else sizes
 
     def identity(self) -> Identity:
-        return super().identity() | self._shard_identity
+        identity = super().identity() | self._names_identity
+        if self._open_shards is not None:
+            identity["open_shards"] = self._open_shards
+        return identity if self.sizes is None else {**identity, "sizes": digest(self.sizes)}
 
     def agreement(self) -> Identity:
         facts = super().agreement()
-        if "shard names" not in facts:  # this digest need not outlast a release
-            facts["shard list"] = fingerprint([_without_folders(shard) for shard in self.shards]).hex()
-        return facts
+        return facts if "shard names" in facts else {**facts, "shard list": self._listed[1]}
+
+    def shard_list(self) -> ShardList:
+        return self._listed[0]
 
     def is_split(self, *, training: bool) -> bool:
         # Shares of unknown sizes could not be evaluated in equal steps.
-        return training or self.sizes is not None
+        return training or self.sizes is not None or self.is_uncounted
 
-    def pass_order(self, seed: int, pass_number: int, *, training: bool) -> list[int]:
-        places = np.arange(self.num_shards)
-        if training:
-            places = Permutation(self.num_shards, derive_key(seed, "shards", pass_number))(places)
-        return places.tolist()  # type: ignore[no-any-return]
-
-    def open_at_once(self, *, training: bool) -> int:
+    def open_at_once(self, num_shards: int, *, training: bool) -> int:
         if not training:
             return 1
-        return max(min(_MOST_OPEN_SHARDS, self.num_shards, self.options.shuffle_buffer // 2), 1)
+        if self._open_shards is not None:
+            return min(self._open_shards, num_shards)
+        return max(min(_MOST_OPEN_SHARDS, num_shards, self.options.shuffle_buffer // 2), 1)
 
     def name(self, shard: int | None) -> str:
         if shard is None:
@@ -139,29 +166,27 @@ class ShardedStream(PlainStream):
         return f"shard {shard} ({self.shards[shard]})" if is_path else f"shard {shard}"
 
     def faster_form(self) -> str:
-        return "Exact evaluation needs that unless from_shards is given sizes=."
+        return "Exact evaluation needs that unless from_shards is given sizes=, such as 'count'."
 
     def _iterable(self, shard: int | None) -> Any:
         assert shard is not None
         return self.dataset(self.shards[shard])
 
     @cached_property
-    def _shard_identity(self) -> Identity:
+    def _listed(self) -> tuple[ShardList, str]:
+        return list_shards(shard_names(self.dataset, self.shards))
+
+    @cached_property
+    def _names_identity(self) -> Identity:
         identity: Identity = {"shards": self.num_shards}
         if all(isinstance(shard, str | os.PathLike) for shard in self.shards):
             # The folder may differ between machines.
             names = [str(shard).replace("\\", "/") for shard in self.shards]
             folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
             identity["shard names"] = digest_of_text([name[folder:] for name in names])
-        return identity if self.sizes is None else {**identity, "sizes": digest(self.sizes)}
+        return identity
 
 
 def _tell_epoch(iterable: object, epoch: int) -> None:
     if callable(set_epoch := getattr(iterable, "set_epoch", None)):
         set_epoch(epoch)
-
-
-def _without_folders(shard: object) -> object:
-    if isinstance(shard, tuple):
-        return [os.path.basename(part) if isinstance(part, str | os.PathLike) else part for part in shard]
-    return shard

@@ -1,22 +1,32 @@
 """The two plans of a stream: every reader passes over all of it, or each rank reads a share of its own."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from itertools import islice
+from typing import Any
 
+from lightning_distpart.order.shards import Piece
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples
 from lightning_distpart.runtime.isolation import isolated
-from lightning_distpart.runtime.plan import Context
+from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import Cursor, Location
 from lightning_distpart.sources.stream.assignment import ShardAssigner
+from lightning_distpart.sources.stream.batching import origin_of
+from lightning_distpart.sources.stream.counting import count_shards
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.reading import read_whole_pass
+from lightning_distpart.sources.stream.order import PassOrder
+from lightning_distpart.sources.stream.position import StreamPosition, read_whole_pass
+from lightning_distpart.sources.stream.remainder import ShardChange, Unread
+from lightning_distpart.sources.stream.shard_list import ShardList
 from lightning_distpart.sources.stream.split_feed import SplitFeed
-from lightning_distpart.sources.stream.whole import StreamPosition, WholeFeed
+from lightning_distpart.sources.stream.whole import WholeFeed
+
+# A change in these leaves each shard's samples in their order, so the pass can go on with what it has not read.
+_ASSIGNMENT_FACTS = {"shards", "shard names", "sizes", "on_exhausted"}
 
 
 class StreamPlan(FeedPlan):
@@ -32,9 +42,17 @@ class StreamPlan(FeedPlan):
     def _steps_left_in_pass(self, location: Location) -> int | None:
         """Return the steps that the pass has left, if they are known. A damaged or unfit location is refused."""
 
+    @abstractmethod
+    def _after_change(self, location: Location, change: ShardChange) -> Location | None:
+        """Return the location in the present list of shards, or None if what is left cannot be given."""
+
     @property
     def runs_on(self) -> bool:
         return super().runs_on or self._stream.options.steps_per_epoch is not None
+
+    def prepare(self) -> None:
+        if self._stream.is_uncounted:
+            self._stream.set_sizes(count_shards(self._stream, self.settings(), Plan.team(self)))
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
         return {self.context.task: Job(self._stream, collate, seed_samples)}
@@ -44,6 +62,7 @@ class StreamPlan(FeedPlan):
         return self._stream.options.steps_per_epoch
 
     def steps_left(self, cursor: Cursor) -> int | None:
+        self.prepare()
         if cursor.ended and not self.runs_on:
             return 0
         in_pass = None if cursor.location is None else self._steps_left_in_pass(cursor.location)
@@ -52,14 +71,41 @@ class StreamPlan(FeedPlan):
         return self.length() if in_pass is None else in_pass
 
     def why_uneven(self) -> str | None:
+        self.prepare()
         layout, sizes = self.layout(), self._stream.sizes
         divides = sizes is not None and sizes.sum() % layout.world_size == 0
         return None if layout.batch_size > 1 or layout.world_size == 1 or divides else layout.why_uneven("the stream")
 
     def count_pass(self, number: int, most: int) -> int | None:
-        samples = isolated(read_whole_pass(self._stream, self.settings(), number))
+        samples = isolated(read_whole_pass(self._stream, self.settings(), StreamPosition(number)))
         size = sum(1 for _ in islice(samples, most + 1))
         return size if size <= most else None
+
+    def shard_changes(self, saved: SavedData) -> list[str]:
+        change = self._shard_change(saved)
+        return [] if change is None or change.is_none else [change.description()]
+
+    def adapt(self, location: Location, saved: SavedData, *, strict: bool) -> Adapted:
+        changed, change = set(saved.changed_in(self.source._identity())), self._shard_change(saved)
+        exact = saved.same_seed and changed <= _ASSIGNMENT_FACTS
+        if changed & {"source", "presplit"} or ("shards" in saved.identity) != bool(self._stream.num_shards):
+            return Adapted(None)
+        moved: Location | None = location
+        if changed & _ASSIGNMENT_FACTS or self.shard_changes(saved):
+            if change is None and not changed & {"shards", "shard names"}:  # format version 1 lists no shards
+                change = ShardChange(list(range(self._stream.num_shards)), self._stream.num_shards)
+            moved = self._after_change(location, change) if change and self._stream.num_shards else None
+        if moved is None:
+            return Adapted(None)
+        return Adapted(moved if strict and exact else _with_lenient_marks(moved), exact)
+
+    def location_for_restart(self, location: Location) -> Location | None:
+        return location if self.runs_on else None
+
+    def _shard_change(self, saved: SavedData) -> ShardChange | None:
+        if (listed := self._stream.shard_list()) is None or saved.shards.get("") is None:
+            return None
+        return ShardChange(ShardList.from_dict(saved.shards[""]).positions_in(listed), self._stream.num_shards)
 
 
 class WholePlan(StreamPlan):
@@ -69,11 +115,29 @@ class WholePlan(StreamPlan):
         return False  # an id is a running position
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
-        start = StreamPosition.of(cursor.location, self.first_pass(cursor))
-        return WholeFeed(self._stream, self.settings(), services, start)
+        return WholeFeed(self._stream, self.settings(), services, self.start(cursor))
+
+    def start(self, cursor: Cursor) -> StreamPosition:
+        return StreamPosition.of(cursor.location, self.first_pass(cursor), self._stream.num_shards)
 
     def _steps_left_in_pass(self, location: Location) -> None:
-        StreamPosition.of(location, 0)
+        self.start(Cursor(0, 0, location))
+
+    def _after_change(self, location: Location, change: ShardChange) -> Location | None:
+        start, settings = StreamPosition.of(location, 0, len(change.new_index)), self.settings()
+        if change.is_none:
+            return location
+        if start.place is None and start.offset:  # format version 1 does not say which shard was under way
+            return None
+        order = start.order
+        if order is None:
+            order = list(PassOrder(self._stream, settings, start.pass_number, len(change.new_index)))
+        unread = [Unread(ref, Piece(0), []) for ref in order[start.place or 0 :]]
+        if unread and start.mark is not None:
+            unread[0].marks.append(start.mark)
+        unread = change.applied(unread, PassOrder(self._stream, settings, start.pass_number))
+        mark = unread[0].marks[0] if unread and unread[0].marks else None
+        return start._replace(place=0, mark=mark, order=[one.ref for one in unread]).location()
 
 
 class SplitPlan(StreamPlan):
@@ -82,9 +146,13 @@ class SplitPlan(StreamPlan):
     def repeats_ids(self) -> bool:
         return self.context.training and (self.runs_on or self._stream.options.on_exhausted == "repeat")
 
+    def shard_of(self, sample_id: int) -> int | None:
+        return None if self._stream.presplit else origin_of(sample_id)
+
     def team(self) -> Team:
         team, world_size = super().team(), self.layout().world_size
-        if self.context.training and self._stream.sizes is None and team.is_alone and world_size > 1:
+        ends_by_agreement = self.context.training and self._stream.sizes is None and not self.context.peek
+        if ends_by_agreement and team.is_alone and world_size > 1:
             raise ValueError(
                 f"world_size={world_size}, but there is no process group. Ranks that read shares of "
                 "unknown sizes need one to end together. Call torch.distributed.init_process_group first."
@@ -95,6 +163,7 @@ class SplitPlan(StreamPlan):
         return SplitFeed(self._stream, self.settings(), services, cursor.location, self.first_pass(cursor))
 
     def length(self) -> int | None:
+        self.prepare()
         if self._stream.sizes is None or self.runs_on:
             return super().length()
         samples, layout = int(self._stream.sizes.sum()), self.layout()
@@ -113,3 +182,14 @@ class SplitPlan(StreamPlan):
         assigner = ShardAssigner(self._stream, self.settings())
         samples = assigner.restore(location).samples
         return None if samples is None else len(assigner.steps(samples, self.layout().rank))
+
+    def _after_change(self, location: Location, change: ShardChange) -> Location | None:
+        return ShardAssigner(self._stream, self.settings()).after_change(location, change)
+
+
+def _with_lenient_marks(location: Mapping[str, Any]) -> Location:
+    """Return a location whose samples may read back differently, with a warning. A mark ends with its strictness."""
+    if "ranks" not in location:
+        return {**location, "last": [*location["last"][:-1], False]} if location.get("last") else location
+    ranks = [{**rank, "last": [[*mark[:-1], False] for mark in rank.get("last", ())]} for rank in location["ranks"]]
+    return {**location, "ranks": ranks}

@@ -10,9 +10,18 @@ from lightning_distpart.order.shards import Piece, count_shards
 from lightning_distpart.runtime.feeds import ReadSettings
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, PendingCall, Pool
-from lightning_distpart.sources.stream.assignment import RankAssignment
+from lightning_distpart.sources.stream.assignment import Assignment, RankAssignment
 from lightning_distpart.sources.stream.batching import BatchMaker
-from lightning_distpart.sources.stream.worker_reader import LooseSample, WorkerProgress, WorkerReader
+from lightning_distpart.sources.stream.marks import Snapshot
+from lightning_distpart.sources.stream.worker_reader import (
+    Head,
+    LooseSample,
+    ReadRequest,
+    WorkerProgress,
+    WorkerReader,
+    WorkerReply,
+    WorkerShare,
+)
 
 Tail = Literal["dropped", "kept", "filled"]
 
@@ -28,31 +37,31 @@ class RankBatch(NamedTuple):
 class RankReader:
     """Asks the workers in turn. What they have left over when they run out is put together into last batches.
 
-    ``counts`` are the sizes of the batches to ask for. ``tail`` says what becomes of a last batch that is short:
-    it is "dropped", "kept", or "filled" with repeats.
+    ``counts`` are the sizes of the batches to ask for.
     """
 
     def __init__(
         self,
         settings: ReadSettings,
         pool: Pool,
-        pass_number: int,
+        assignment: Assignment,
         assigned: RankAssignment,
         counts: Iterator[int],
-        tail: Tail,
     ) -> None:
-        self._settings, self._pool, self._pass_number, self._assigned = settings, pool, pass_number, assigned
-        self._counts, self._tail = counts, tail
-        self.refill, self.turn = assigned.refill, assigned.turn
-        self.progress: list[WorkerProgress] = [(0, [])] * settings.workers
-        self._heads: list[tuple[int, bytes]] = []
+        self._settings, self._pool, self._counts = settings, pool, counts
+        self.assigned, self.turn = assigned, assigned.turn
+        self._pass_number, self._order = assignment.pass_number + assigned.ahead, assignment.order_of(assigned)
+        self.progress: list[WorkerProgress] = [(0, [], [])] * settings.workers
+        self._heads: list[Head] = []
+        self._snapshot: Snapshot | None = None
         self._next_worker, self._started = assigned.turn, set[int]()
         self._pending: deque[tuple[int, PendingCall]] = deque()
         self._leftovers: dict[int, list[LooseSample]] = {}
 
     @property
-    def samples_held(self) -> int:
-        return sum(map(len, self._leftovers.values()))
+    def held(self) -> list[LooseSample]:
+        """The samples that have been read and are in no batch yet."""
+        return [one for _, leftovers in sorted(self._leftovers.items()) for one in leftovers]
 
     def prefetch(self) -> None:
         settings, worker = self._settings, self._next_worker
@@ -60,59 +69,93 @@ class RankReader:
             return
         while worker in self._leftovers:
             worker = (worker + 1) % settings.workers
-        self._pending.append((worker, self._ask(worker, count)))
+        self._pending.append((worker, self._ask(worker, ReadRequest(count))))
         self._next_worker = (worker + 1) % settings.workers
 
-    def take(self) -> RankBatch | None:
+    def take(self, tail: Tail) -> RankBatch | None:
+        """``tail`` says what becomes of a last batch that is short. To fill it is to repeat its samples."""
         if not self._pending:
             self.prefetch()
         while self._pending:
             worker, call = self._pending.popleft()
             if worker not in self._leftovers:
                 value, reply = self._pool.result(call)
-                self._heads += reply.heads
-                if reply.leftovers is None:
-                    self.progress[worker], self.turn = reply.progress, (worker + 1) % self._settings.workers
+                self._hear(reply)
+                if reply.loose is None:
+                    self._advance(worker, reply)
                     return RankBatch(value, reply.ids)
-                self._leftovers[worker] = reply.leftovers
-                self._note_leftovers(worker)
+                self._hold(worker, reply.loose, [])
             self.prefetch()
-        return self._from_leftovers()
+        return self._from_leftovers(tail)
 
-    def take_heads(self) -> list[tuple[int, bytes]]:
-        """Return the fingerprints of the shared shards that were opened since the last call."""
-        heads, self._heads = self._heads, []
-        return heads
+    def complete(self, carried: list[LooseSample]) -> RankBatch | None:
+        """Before any other call: fill a batch that begins with what the last pass left over, by adding to ``carried``.
+
+        It is given out in the same step, so no saved location has to describe samples of two passes.
+        """
+        size = self._settings.layout.batch_size
+        for worker in range(self._settings.workers):
+            _, reply = self._pool.result(self._ask(worker, ReadRequest(size - len(carried), loose=True)))
+            self._hear(reply)
+            carried += reply.loose or ()
+            if len(carried) == size:
+                self._advance(worker, reply)
+                self._next_worker = self.turn
+                return self._collated(carried, 0)
+            self._hold(worker, [], [])
+        return None
+
+    def take_news(self) -> tuple[list[Head], Snapshot | None]:
+        """Return the fingerprints of the shared shards that were opened since the last call, and any new snapshot."""
+        news, self._heads, self._snapshot = (self._heads, self._snapshot), [], None
+        return news
 
     def read_the_rest(self) -> None:
         """Of the last worker, which holds what no step takes when the sizes are known."""
-        self._pool.result(self._ask(self._settings.workers - 1, 0))
+        self._pool.result(self._ask(self._settings.workers - 1, ReadRequest(0)))
 
-    def _ask(self, worker: int, count: int) -> PendingCall:
-        start = partial(WorkerReader, self._settings, self._pass_number, self.refill, self._assigned.queues[worker])
-        call = Call(self._settings.job, None if worker in self._started else start, count)
-        self._started.add(worker)
-        return self._pool.submit(worker, call)
+    def _ask(self, worker: int, request: ReadRequest) -> PendingCall:
+        start = None
+        if worker not in self._started:
+            assigned = self.assigned
+            queue = assigned.queues[worker]
+            share = WorkerShare(
+                self._pass_number, assigned.refill, queue, self._order, assigned.marks, assigned.snapshot
+            )
+            start = partial(WorkerReader, self._settings, share)
+            self._started.add(worker)
+        return self._pool.submit(worker, Call(self._settings.job, start, request))
 
-    def _from_leftovers(self) -> RankBatch | None:
+    def _hear(self, reply: WorkerReply) -> None:
+        self._heads += reply.heads
+        if reply.loose is None:
+            self._snapshot = reply.snapshot or self._snapshot
+
+    def _advance(self, worker: int, reply: WorkerReply) -> None:
+        self.progress[worker], self.turn = reply.progress, (worker + 1) % self._settings.workers
+
+    def _from_leftovers(self, tail: Tail) -> RankBatch | None:
         size, loose = self._settings.layout.batch_size, list[LooseSample]()
-        if not self.samples_held or (self.samples_held < size and self._tail == "dropped"):
+        if not (held := len(self.held)) or (held < size and tail == "dropped"):
             return None
         for worker, leftovers in sorted(self._leftovers.items()):
-            room = size - len(loose)
-            loose, self._leftovers[worker] = loose + leftovers[:room], leftovers[room:]
-            self._note_leftovers(worker)
-        filled = list(islice(cycle(loose), size)) if self._tail == "filled" else loose
-        maker, ids = BatchMaker(self._pool.jobs[self._settings.job], self._settings), [one.id for one in filled]
-        value = maker.collated([one.sample for one in filled], ids, maker.key(self._pass_number, self.refill))
-        return RankBatch(value, ids, len(filled) - len(loose))
+            taken = leftovers[: size - len(loose)]
+            loose += taken
+            self._hold(worker, leftovers[len(taken) :], taken)
+        filled = list(islice(cycle(loose), size)) if tail == "filled" else loose
+        return self._collated(filled, len(filled) - len(loose))
 
-    def _note_leftovers(self, worker: int) -> None:
+    def _collated(self, loose: list[LooseSample], repeated: int) -> RankBatch:
+        maker, ids = BatchMaker(self._pool.jobs[self._settings.job], self._settings), [one.id for one in loose]
+        key = maker.key(self._pass_number, self.assigned.refill)
+        return RankBatch(maker.collated([one.sample for one in loose], ids, key), ids, repeated)
+
+    def _hold(self, worker: int, leftovers: list[LooseSample], just_taken: list[LooseSample]) -> None:
         """All that the worker has left is the samples held here."""
+        self._leftovers[worker] = leftovers
         pieces: dict[Piece, Piece] = {}
-        for one in reversed(self._leftovers[worker]):
+        for one in reversed(leftovers):
             pieces[one.piece] = one.piece._replace(start=one.position)
-        self.progress[worker] = (
-            count_shards(self._assigned.queues[worker]),
-            [tuple(piece) for piece in sorted(pieces.values(), key=lambda p: (p.first, p.start))],
-        )
+        left = [tuple(piece) for piece in sorted(pieces.values(), key=lambda piece: (piece.first, piece.start))]
+        marks = self.progress[worker][2] + [(one.piece.first, one.position, one.digest) for one in just_taken[-1:]]
+        self.progress[worker] = count_shards(self.assigned.queues[worker]), left, marks

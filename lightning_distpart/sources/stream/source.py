@@ -4,14 +4,14 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_distpart.arguments import flag, function, one_of, whole_number
 from lightning_distpart.runtime.plan import Context, Plan
 from lightning_distpart.runtime.source import AnySource, Facts, Identity, Sample, Source, source_repr
-from lightning_distpart.sources.columns import as_counts
+from lightning_distpart.sources.columns import Weights, as_counts
 from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.stream.kinds import (
@@ -38,8 +38,8 @@ class Stream(Source):
         steps_per_epoch: Gives epochs a length. Each goes on where the last stopped; a stream that ends starts again.
         rebalance: Class shares, as a `Rebalance`.
         presplit: Whether the iterable already yields only this rank's share.
-        on_exhausted: When some ranks run out first: ``"stop"`` ends the pass on all, and ``"repeat"`` refills them
-            until the others are through.
+        on_exhausted: When some ranks run out first in a finite epoch: ``"stop"`` ends it on all, and ``"repeat"``
+            refills them until the others are through.
     """
 
     def __init__(
@@ -72,19 +72,23 @@ class Stream(Source):
         shards: Any,
         read: Callable[[Any], Iterable[Sample]] | None = None,
         *,
-        sizes: Any = None,
+        sizes: Weights | Literal["count"] | None = None,
         transform: Callable[[Sample], Sample] | None = None,
         shuffle_buffer: int = 0,
         steps_per_epoch: int | None = None,
         rebalance: Rebalance | None = None,
         on_exhausted: OnExhausted = "stop",
+        open_shards: int | None = None,
     ) -> "Stream":
         """Assign shards to the readers again for each pass, so that each is read once. Batches depend on the layout.
 
         Args:
             shards: A list that is the same on all ranks, such as sorted paths; or a Hugging Face ``IterableDataset``.
             read: Yields one shard's samples. A Hugging Face dataset needs none.
-            sizes: Each shard's number of samples. With them, ranks get equal shares and the loader has a length.
+            sizes: Each shard's number of samples, or ``"count"`` to count them at the start. With them, ranks get
+                equal shares and the loader has a length.
+            open_shards: The most shards that one batch mixes. Each reader has so many open at once. The default is 4
+                with a ``shuffle_buffer``, and else 1.
 
         The other arguments are `Stream`'s.
         """
@@ -109,11 +113,15 @@ class Stream(Source):
         read, shards = function("read", read), list(shards)
         if not shards:
             raise ValueError("shards is empty. Check the pattern or the folder that they were listed from.")
-        if sizes is not None:
-            if rebalance is not None:
-                raise ValueError("rebalance changes the shards' sizes. Leave sizes out, and use steps_per_epoch.")
+        if sizes is not None and rebalance is not None:
+            raise ValueError("rebalance changes the shards' sizes. Leave sizes out, and use steps_per_epoch.")
+        if isinstance(sizes, str) and sizes != "count":
+            raise ValueError(f'sizes must be a number for each shard, or "count", not {sizes!r}.')
+        if not (sizes is None or isinstance(sizes, str)):
             sizes = as_counts("sizes", sizes, len(shards), each="shard")
-        stream._kind = ShardedStream(shards, read, sizes, stream._kind.options)
+        if open_shards is not None:
+            open_shards = whole_number("open_shards", open_shards, minimum=1)
+        stream._kind = ShardedStream(shards, read, sizes, stream._kind.options, open_shards)
         return stream
 
     @property
@@ -150,6 +158,7 @@ class Stream(Source):
             type(self).__name__,
             None if kind.sizes is None else int(kind.sizes.sum()),
             streamed=True,
+            is_uncounted=kind.is_uncounted,
             repeats=not_for_evaluation is not None,
             slices_global_batches=not kind.is_split(training=True),
             own_share=kind.is_split(training=True),
@@ -165,9 +174,21 @@ class Stream(Source):
     def _agreement(self) -> Identity:
         return self._kind.agreement()
 
+    def _shard_lists(self) -> dict[str, dict[str, str]]:
+        listed = self._kind.shard_list()
+        return {} if listed is None else {"": listed.to_dict()}
+
+    def _users_objects(self) -> list[object]:
+        return [self._kind.dataset, self._kind.options, getattr(self._kind, "shards", None)]
+
     def _plan(self, context: Context) -> Plan:
-        plan = SplitPlan if self._kind.is_split(training=context.training) else WholePlan
-        return plan(self, context, self._kind)
+        is_split = self._kind.is_split(training=context.training) and not context.in_shared_batches
+        return (SplitPlan if is_split else WholePlan)(self, context, self._kind)
+
+    def _for_peek(self) -> Source:
+        stream = copy.copy(self)
+        stream._kind = self._kind.for_peek()
+        return stream
 
     def _without_data(self) -> Source:
         stream = copy.copy(self)

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_distpart.errors import PartitionWarning, RankMismatchError
-from lightning_distpart.order.shards import Piece, cut_shards
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
 from lightning_distpart.runtime.state import Location
@@ -15,20 +15,9 @@ from lightning_distpart.sources.stream.assignment import Assignment, RankAssignm
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.rank_reader import RankBatch, RankReader, Tail
 from lightning_distpart.sources.stream.reading import EMPTY_REMEDY
-from lightning_distpart.sources.stream.worker_reader import WorkerProgress
+from lightning_distpart.sources.stream.status import RankStatus, Snapshots, left_to_read, report_early_stop
 
-
-class RankStatus(NamedTuple):
-    """What a rank tells the others at each step."""
-
-    rank: int
-    samples: int
-    repeated: int
-    held: int
-    refill: int
-    turn: int
-    progress: list[WorkerProgress]
-    heads: list[tuple[int, bytes]]
+_MOST_EMPTY_SHARES = 100
 
 
 class SplitFeed:
@@ -36,12 +25,20 @@ class SplitFeed:
 
     What happens next is decided from those statuses alone, so every rank decides the same, and makes the same
     collectives in the same order. A decision from anything that only one rank knows would be a hang.
+
+    When some ranks have run out and others have not, a finite epoch ends, or with ``on_exhausted="repeat"`` those
+    ranks repeat their share. In a stream that runs on, they go ahead to their share of the next pass. So every shard
+    is read once in each pass, however uneven the shards are, and the ranks are merely in different passes.
     """
 
     _from_start: bool
     _over: bool
     _resumed: bool
     _repeated: int
+    _tail: Tail
+    _snapshots: Snapshots
+    _heads: dict[tuple[int, int, int | None, int], str]
+    """By pass, refill, shard, and the rank whose presplit stream it is."""
 
     def __init__(
         self,
@@ -53,51 +50,86 @@ class SplitFeed:
     ) -> None:
         self._stream, self._settings, self._services, self._team = stream, settings, services, services.team
         self._assigner, self._layout = ShardAssigner(stream, settings), settings.layout
-        self._refills = settings.training and stream.sizes is None and stream.options.on_exhausted == "repeat"
-        self._room = 128 + settings.workers * (16 + 32 * stream.open_at_once(training=settings.training))
-        self._ahead = 0
+        self._repeats = settings.training and stream.sizes is None and stream.options.on_exhausted == "repeat"
+        self._goes_ahead = self._assigner.lets_ranks_go_ahead
+        self._refills = self._repeats and not self._goes_ahead
+        at_once = min(stream.open_at_once(stream.num_shards, training=settings.training), stream.num_shards or 1)
+        self._room = 160 + settings.workers * (24 + 64 * at_once)
+        self._asked = 0
         """The steps that have been asked for and not taken. A new reader asks for as many."""
+        self._batch: RankBatch | None = None
+        """Made for the step that the ranks are agreeing on."""
+        self._must_go_ahead = False
         if location is None:
             self._begin(self._assigner.start(first_pass), from_start=True)
         else:
             self._begin(self._assigner.restore(location), from_start=False)
 
     def prefetch(self) -> None:
-        self._ahead += 1
+        self._asked += 1
         self._reader.prefetch()
 
     def take(self) -> Step | None:
         try:
             return self._agreed_step()
         finally:
-            self._ahead = max(self._ahead - 1, 0)
+            self._asked, self._batch = max(self._asked - 1, 0), None
 
     def _agreed_step(self) -> Step | None:
         while not self._over:
-            batch, told = self._team.exchange(self._offer, room=self._room)
-            statuses = list({values[0]: RankStatus(*values) for values in told}.values())  # peers say the same
-            self._compare_heads(statuses)
-            idle = [status.rank for status in statuses if not status.samples]
+            statuses = self._exchange()
+            idle = [status for status in statuses if not status.samples]
             if self._from_start and idle:
-                self._share_by_sample(next(status for status in statuses if not status.samples))
+                self._share_by_sample(idle[0])
                 continue
             self._from_start = False
             if not self._settings.training:
-                return self._evaluation_step(batch, statuses, idle)
-            if batch is not None and not idle and not all(status.refill for status in statuses):
+                return self._evaluation_step(statuses, bool(idle))
+            if not idle and not all(status.refill for status in statuses):
                 self._repeated += sum(status.samples if status.refill else status.repeated for status in statuses)
-                return self._step(batch, statuses)
+                return self._step(statuses)
+            if self._goes_ahead and not self._pass_ends_for_all(statuses):
+                self._let_idle_ranks_go_on(statuses, idle)
+                continue
             self._report(statuses)
             if not self._settings.endless:
                 break
             self._begin(self._assigner.start(self._assignment.pass_number + 1), from_start=True)
         return None
 
+    def _exchange(self) -> list[RankStatus]:
+        _, told = self._team.exchange(self._offer, room=self._room)
+        statuses = list({values[0]: RankStatus(*values) for values in told}.values())  # peers say the same
+        self._compare_heads(statuses)
+        if news := {status.rank: (status.reading, status.snapshot) for status in statuses if status.snapshot}:
+            self._snapshots = {**self._snapshots, **news}  # a copy, since earlier steps' locations hold the old one
+        return statuses
+
+    def _pass_ends_for_all(self, statuses: list[RankStatus]) -> bool:
+        """Ranks that have never parted, and run out in the same step, end the pass as they would a finite epoch."""
+        if any(status.samples or status.ahead for status in statuses):
+            return False
+        return not (self._repeats and any(status.held for status in statuses))
+
+    def _let_idle_ranks_go_on(self, statuses: list[RankStatus], idle: list[RankStatus]) -> None:
+        together = len(idle) == len(statuses) and not any(status.ahead for status in statuses)
+        if together:  # with on_exhausted="repeat", ranks that end a pass together fill their last batches
+            self._tail = "filled"
+            return
+        self._must_go_ahead = self._batch is None
+        if self._stream.presplit:
+            line = "The ranks' presplit streams differ in length, so the shorter ones are gone through more often."
+            self._services.ledger.say(line, rank=self._layout.rank)
+        # No reader will open a shard of a pass that all ranks have left.
+        first_open = self._assignment.pass_number + min(status.ahead for status in statuses)
+        self._heads = {key: head for key, head in self._heads.items() if key[0] >= first_open}
+
     def _begin(self, assignment: Assignment, *, from_start: bool) -> None:
         self._assignment, self._from_start, self._over, self._repeated = assignment, from_start, False, 0
-        self._resumed = not from_start
-        self._heads: dict[tuple[int, int], bytes] = {}
+        self._resumed, self._batch = not from_start, None
+        self._heads, self._snapshots = {}, {}
         self._start_reader(assignment.ranks[self._layout.rank])
+        self._ask_again()
 
     def _start_reader(self, assigned: RankAssignment) -> None:
         settings, size = self._settings, self._layout.batch_size
@@ -105,62 +137,92 @@ class SplitFeed:
         if self._assignment.samples is not None:
             steps = self._assigner.steps(self._assignment.samples, self._layout.rank)
             counts = chain(repeat(size, steps.full), map(len, steps.short))
-        tail: Tail = "kept"
+        self._tail = "kept"
         if settings.training and settings.drop_last:
-            tail = "filled" if self._refills else "dropped"
-        self._reader = RankReader(settings, self._services.pool, self._assignment.pass_number, assigned, counts, tail)
-        for _ in range(self._ahead):
+            self._tail = "filled" if self._refills else "dropped"
+        self._reader = RankReader(settings, self._services.pool, self._assignment, assigned, counts)
+
+    def _ask_again(self) -> None:
+        for _ in range(self._asked):
             self._reader.prefetch()
 
-    def _offer(self) -> tuple[RankBatch | None, tuple[Any, ...]]:
-        batch = self._reader.take()
-        if batch is None and self._refills and not self._from_start:
-            for number in _refills_after(self._reader.refill):
-                self._start_reader(self._assigner.refill(self._assignment, self._layout.rank, number))
-                if (batch := self._reader.take()) is not None:
-                    break
-            else:
-                raise ValueError(
-                    f"Rank {self._layout.rank} has no samples to repeat. Use fewer devices. {EMPTY_REMEDY}"
-                )
-        if batch is None and self._assignment.samples is not None and self._settings.training:
+    def _offer(self) -> tuple[None, tuple[Any, ...]]:
+        if self._must_go_ahead:
+            self._must_go_ahead = False
+            self._batch = self._go_ahead()
+        elif self._batch is None:
+            self._batch = self._reader.take(self._tail)
+        if self._batch is None and self._refills and not self._from_start:
+            self._batch = self._refill()
+        if self._batch is None and self._assignment.samples is not None and self._settings.training:
             self._reader.read_the_rest()
-        reader = self._reader
+        reader, batch = self._reader, self._batch
+        heads, snapshot = reader.take_news()
         status = RankStatus(
             rank=self._layout.rank,
             samples=0 if batch is None else len(batch.ids),
             repeated=0 if batch is None else batch.repeated,
-            held=reader.samples_held,
-            refill=reader.refill,
+            held=len(reader.held),
+            refill=reader.assigned.refill,
+            ahead=reader.assigned.ahead,
             turn=reader.turn,
             progress=list(reader.progress),
-            heads=reader.take_heads(),
+            heads=heads,
+            snapshot=snapshot,
         )
-        return batch, tuple(status)  # a plain tuple travels smaller
+        return None, tuple(status)  # a plain tuple travels smaller
 
-    def _evaluation_step(self, batch: RankBatch | None, statuses: list[RankStatus], idle: list[int]) -> Step | None:
+    def _go_ahead(self) -> RankBatch:
+        """Begin this rank's share of the next pass. What was too little for a batch goes into its first."""
+        carried, empty_shares = self._reader.held, 0
+        while empty_shares < _MOST_EMPTY_SHARES:
+            ahead, before = self._reader.assigned.ahead + 1, len(carried)
+            share = self._assigner.start(self._assignment.pass_number + ahead).ranks[self._layout.rank]
+            self._start_reader(replace(share, ahead=ahead))
+            batch = self._reader.complete(carried) if carried else None
+            if batch is not None or not carried:
+                self._ask_again()
+            if not carried and (batch := self._reader.take(self._tail)) is None:
+                carried = self._reader.held
+            if batch is not None:
+                return batch
+            empty_shares = 0 if len(carried) > before else empty_shares + 1
+        raise ValueError(f"Rank {self._layout.rank}'s share of the stream is empty, pass after pass. {EMPTY_REMEDY}")
+
+    def _refill(self) -> RankBatch:
+        for number in _refills_after(self._reader.assigned.refill):
+            self._start_reader(self._assigner.refill(self._assignment, self._layout.rank, number))
+            self._ask_again()
+            if (batch := self._reader.take(self._tail)) is not None:
+                return batch
+        raise ValueError(f"Rank {self._layout.rank} has no samples to repeat. Use fewer devices. {EMPTY_REMEDY}")
+
+    def _evaluation_step(self, statuses: list[RankStatus], some_are_idle: bool) -> Step | None:
         # Nothing may be left out, so a rank that has more goes on, and no later step can hold a collective.
         if self._assignment.samples is None:
             self._team = Team(1)
-        self._over = bool(idle)
-        return None if batch is None else self._step(batch, statuses)
+        self._over = some_are_idle
+        return None if self._batch is None else self._step(statuses)
 
-    def _step(self, batch: RankBatch, statuses: list[RankStatus]) -> Step:
-        return Step(
-            batch.value, batch.ids, LazyLocation(partial(_location, self._assigner, self._assignment, statuses))
-        )
+    def _step(self, statuses: list[RankStatus]) -> Step:
+        assert self._batch is not None
+        location = partial(_location, self._assigner, self._assignment, statuses, self._snapshots)
+        return Step(self._batch.value, self._batch.ids, LazyLocation(location))
 
     def _compare_heads(self, statuses: list[RankStatus]) -> None:
+        presplit = self._stream.presplit
         for status in statuses:
-            for origin, head in status.heads:
-                if self._heads.setdefault((status.refill, origin), head) != head:
+            for shard, pass_number, head in status.heads:
+                key = pass_number, status.refill, shard, status.rank if presplit else 0
+                if self._heads.setdefault(key, head) != head:
                     raise RankMismatchError(
-                        f"Readers that share {self._stream.name(origin)} get different samples from it, on rank "
+                        f"Readers that share {self._stream.name(shard)} get different samples from it, on rank "
                         f"{status.rank}. Each must get the same, in the same order: shuffle with the global generators "
                         "or shuffle_buffer, and move other randomness into transform."
                     )
-        alike = len(self._heads) > 1 and len(set(self._heads.values())) == 1
-        if self._stream.presplit and self._from_start and alike and self._layout.rank == 0:
+        if not (presplit and self._from_start and self._layout.rank == 0):
+            return
+        if len(self._heads) > 1 and len(set(self._heads.values())) == 1:
             warnings.warn(
                 "With presplit=True, all ranks' streams begin with the same samples. Unless the stream really splits "
                 "itself by rank, leave presplit out. The global generators are seeded alike on all ranks.",
@@ -189,32 +251,19 @@ class SplitFeed:
         return ValueError(f"Rank {status.rank}'s share of the stream is empty. Use fewer devices. {EMPTY_REMEDY}")
 
     def _report(self, statuses: list[RankStatus]) -> None:
-        layout, say = self._layout, partial(self._services.ledger.say, rank=self._layout.rank)
-        if self._assignment.samples is not None:
+        layout, ledger, sizes = self._layout, self._services.ledger, self._stream.sizes
+        say = partial(ledger.say, rank=layout.rank)
+        if self._assignment.samples is not None and sizes is not None:
             if dropped := self._assigner.steps(self._assignment.samples, layout.rank).dropped:
-                say(layout.dropped_line(dropped, sum(self._stream.sizes.tolist())), dropped=dropped)  # type: ignore[union-attr]
-        elif self._refills:
-            if self._repeated:
+                say(layout.dropped_line(dropped, int(sizes.sum())), dropped=dropped)
+        elif self._repeats:
+            if repeated := self._repeated:
                 since = " since the resume" if self._resumed else ""
-                line = (
-                    f"on_exhausted='repeat' repeated {self._repeated} samples{since}, so that all ranks ended together."
-                )
-                say(line, repeated=self._repeated)
+                line = f"on_exhausted='repeat' repeated {repeated} samples{since}, so that all ranks ended together."
+                say(line, repeated=repeated)
         elif any(status.samples for status in statuses):
-            dropped = sum(status.samples + status.held for status in statuses)
-            pieces = [
-                p
-                for assigned in _left_to_read(self._assigner, self._assignment, statuses)
-                for queue in assigned.queues
-                for p in queue
-            ]
-            unfinished = sum({piece.first: piece.shards for piece in pieces}.values()) if self._stream.num_shards else 0
-            loss = f"at least {dropped} samples"
-            if unfinished:
-                loss = f"all that is unread in {unfinished} of {self._stream.num_shards} shards, {loss}"
-            sizes = " or pass sizes=" if self._stream.num_shards and not self._stream.options.rebalance else ""
-            line = f"All ranks stop when the first runs out, which leaves out {loss}."
-            say(f"{line} To see all the data, set on_exhausted='repeat'{sizes}.", dropped=dropped)
+            left = left_to_read(self._assigner, self._assignment, statuses, {})
+            report_early_stop(self._stream, layout, statuses, left, ledger)
         elif dropped := sum(status.held for status in statuses):
             line = f"drop_last=True leaves out a pass's last {dropped} samples, which do not fill the ranks' batches."
             say(f"{line} drop_last=False keeps them.", dropped=dropped)
@@ -229,23 +278,14 @@ def _refills_after(last: int) -> tuple[int, ...]:
     return (last + 2,)  # the rank's own share has proved empty
 
 
-def _location(assigner: ShardAssigner, assignment: Assignment, statuses: list[RankStatus]) -> dict[str, Any]:
-    if len(statuses) < len(assignment.ranks):
-        raise RuntimeError("This stream's place is not known mid-pass, because its ranks do not take steps together.")
-    return assigner.location(assignment, _left_to_read(assigner, assignment, statuses))
-
-
-def _left_to_read(assigner: ShardAssigner, assignment: Assignment, statuses: list[RankStatus]) -> list[RankAssignment]:
-    """Return what each rank has left."""
-    ranks = []
-    for status in sorted(statuses):
-        assigned = assignment.ranks[status.rank]
-        assigned = (
-            assigned if status.refill == assigned.refill else assigner.refill(assignment, status.rank, status.refill)
-        )
-        queues = [
-            [Piece(*values) for values in under_way] + cut_shards(queue, opened)
-            for queue, (opened, under_way) in zip(assigned.queues, status.progress, strict=True)
-        ]
-        ranks.append(RankAssignment(queues, status.turn, status.refill))
-    return ranks
+def _location(
+    assigner: ShardAssigner, assignment: Assignment, statuses: list[RankStatus], snapshots: Snapshots
+) -> dict[str, Any]:
+    if len(statuses) == len(assignment.ranks):
+        return assigner.location(assignment, left_to_read(assigner, assignment, statuses, snapshots))
+    if assignment.samples is None:
+        raise RuntimeError("A presplit stream has no place mid-pass in evaluation, where ranks do not step together.")
+    raise RuntimeError(
+        f"The state of sharded data holds the place of all {len(assignment.ranks)} ranks, which tell it to each other "
+        "through a process group. Call torch.distributed.init_process_group first, or save between epochs."
+    )

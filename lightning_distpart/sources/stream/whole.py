@@ -5,20 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.order.steps import evaluation_steps, share
 from lightning_distpart.runtime.feeds import ReadSettings, Services, Step
-from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
-from lightning_distpart.runtime.source import Sample
-from lightning_distpart.runtime.state import Location, read_count
 from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.reading import empty_stream, read_whole_pass
+from lightning_distpart.sources.stream.marks import sample_digest
+from lightning_distpart.sources.stream.position import StreamPosition, read_whole_pass
+from lightning_distpart.sources.stream.reading import Record, empty_stream
 
 SAME_STREAM_REMEDY = (
     "Every reader must get the same samples in the same order. Shuffle with the global generators, by set_epoch or "
@@ -27,23 +26,8 @@ SAME_STREAM_REMEDY = (
 )
 
 
-class StreamPosition(NamedTuple):
-    """A place in a stream that is read whole."""
-
-    pass_number: int
-    offset: int
-    """The samples behind it in this pass."""
-    position: int
-    """The same, and those of earlier passes where passes run on into each other."""
-
-    @classmethod
-    def of(cls, location: Location | None, first_pass: int) -> "StreamPosition":
-        if location is None:
-            return cls(first_pass, 0, 0)
-        return cls(*(read_count(location, name) for name in ("pass", "offset", "position")))
-
-    def location(self) -> dict[str, Any]:
-        return {"pass": self.pass_number, "offset": self.offset, "position": self.position}
+Digests = tuple[str | None, str]
+"""The fingerprints of a step's first sample, where readers are compared, and of its last."""
 
 
 @dataclass
@@ -52,9 +36,9 @@ class StepInfo:
 
     place: StreamPosition
     positions: Sequence[int] = ()
-    digest: bytes | None = None
-    """A fingerprint of the step, for comparing readers."""
-    digest_before: bytes | None = None
+    digests: Digests | None = None
+    digests_before: Digests | None = None
+    """Of the step before, which another worker gave."""
     size: int = 0
     """The step's samples over all ranks. None are left once it is 0."""
     dropped: int = 0
@@ -71,34 +55,33 @@ class WholeReader:
         self._answers = isolated(self._own_steps(), samples_in_each=settings.layout.batch_size)
 
     def __call__(self, _: None) -> tuple[Batch, StepInfo]:
-        samples, info = next(self._answers, None) or ([], StepInfo(self._place, dropped=self._dropped))
-        if not samples:
+        records, info = next(self._answers, None) or ([], StepInfo(self._place, dropped=self._dropped))
+        if not records:
             return None, info
-        samples = self._maker.transformed(samples, info.positions, self._key)
+        samples = self._maker.transformed(records, info.positions, self._key)
         return self._maker.collated(samples, info.positions, self._key), info
 
-    def _own_steps(self) -> Iterator[tuple[list[Sample], StepInfo]]:
-        settings, digest_before = self._settings, None
-        for step, samples in enumerate(self._steps()):
+    def _own_steps(self) -> Iterator[tuple[list[Record], StepInfo]]:
+        settings, before = self._settings, None
+        for step, records in enumerate(self._steps()):
             turn = (step - self._worker) % settings.workers
-            digest = (
-                fingerprint((samples[0], samples[-1])) if self._compared and turn in (0, settings.workers - 1) else None
-            )
+            if turn not in (0, settings.workers - 1):
+                continue
+            first, last = records[0][2][1], records[-1][2][1]
+            digests = sample_digest(first) if self._compared else None, sample_digest(last)
             if turn == 0:
-                first, mine = self._place.position - len(samples), _my_share(settings, len(samples))
-                positions = range(first + mine.start, first + mine.stop)
-                yield (
-                    samples[mine.start : mine.stop],
-                    StepInfo(self._place, positions, digest, digest_before, len(samples)),
-                )
-            digest_before = digest
+                start, mine = self._place.position - len(records), _my_share(settings, len(records))
+                place = self._place.ending_with(records[-1], digests[1])
+                positions = range(start + mine.start, start + mine.stop)
+                yield records[mine.start : mine.stop], StepInfo(place, positions, digests, before, len(records))
+            before = digests
 
-    def _steps(self) -> Iterator[list[Sample]]:
+    def _steps(self) -> Iterator[list[Record]]:
         """Yield each step's samples over all ranks, and keep ``_place`` just behind it."""
-        samples = read_whole_pass(self._stream, self._settings, self._place.pass_number, self._place.offset)
+        samples = read_whole_pass(self._stream, self._settings, self._place)
         yield from self._endless_steps(samples) if self._settings.endless else self._steps_of_a_pass(samples)
 
-    def _steps_of_a_pass(self, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    def _steps_of_a_pass(self, samples: Iterator[Record]) -> Iterator[list[Record]]:
         layout = self._settings.layout
         size = layout.global_batch_size
         # Evaluation looks ahead, so that a tail too small for all ranks can borrow from the step before.
@@ -115,7 +98,7 @@ class WholeReader:
             held = held[tail_size:]
         self._dropped = len(held)
 
-    def _endless_steps(self, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    def _endless_steps(self, samples: Iterator[Record]) -> Iterator[list[Record]]:
         """A step that a pass cannot fill is filled from the next ones."""
         size = self._settings.layout.global_batch_size
         while True:
@@ -123,16 +106,15 @@ class WholeReader:
             self._advance(len(step))
             while len(step) < size:
                 self._require_samples(0)
-                self._place = self._place._replace(pass_number=self._place.pass_number + 1, offset=0)
-                samples = read_whole_pass(self._stream, self._settings, self._place.pass_number)
+                self._place = self._place.next_pass()
+                samples = read_whole_pass(self._stream, self._settings, self._place)
                 more = list(islice(samples, size - len(step)))
                 self._advance(len(more))
                 step += more
             yield step
 
     def _advance(self, count: int) -> None:
-        pass_number, offset, position = self._place
-        self._place = StreamPosition(pass_number, offset + count, position + count)
+        self._place = self._place.advanced(count)
 
     def _require_samples(self, held: int) -> None:
         if not held and not self._place.offset:
@@ -163,7 +145,7 @@ class WholeFeed:
         self._settings, self._services, self._start = settings, services, start
         self._asked = count()
         self._pending: deque[PendingCall] = deque()
-        self._last_digest: bytes | None = None
+        self._last_digest: Digests | None = None
         self._last_place, self._over = start, False
         if (readers := settings.layout.world_size * settings.workers) > 1:
             line = f"Each of {readers} readers passes over the whole stream, and transforms only its own share."
@@ -179,7 +161,7 @@ class WholeFeed:
         if self._over:
             return None
         layout, ledger = self._settings.layout, self._services.ledger
-        (batch, info), notes = self._services.team.exchange(self._next_step)
+        (batch, info), notes = self._services.team.exchange(self._next_step, room=128)
         if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
             raise mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
         if info.dropped:
@@ -199,11 +181,11 @@ class WholeFeed:
         if not self._pending:
             self.prefetch()
         batch, info = self._services.pool.result(self._pending.popleft())
-        lost_count = not info.size and info.place != self._last_place
-        if lost_count or (info.size and self._settings.workers > 1 and info.digest_before != self._last_digest):
+        lost_count = not info.size and info.place[:3] != self._last_place[:3]
+        if lost_count or (info.size and self._settings.workers > 1 and info.digests_before != self._last_digest):
             raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.place.position)
-        self._last_digest, self._last_place = info.digest, info.place
-        return (batch, info), (tuple(info.place), info.digest, info.dropped)
+        self._last_digest, self._last_place = info.digests, info.place
+        return (batch, info), (info.place[:3], info.digests, info.dropped)
 
 
 def mismatch(readers: str, position: int) -> RankMismatchError:

@@ -4,25 +4,50 @@ import pickle
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lightning_distpart.errors import ResumeError, StreamError
+from lightning_distpart.errors import StreamError
 from lightning_distpart.order.shards import Piece, Queue, one_by_one
 from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import Sample
+from lightning_distpart.sources.stream.assignment import Marks
 from lightning_distpart.sources.stream.batching import BatchMaker, sample_id
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.reading import read_pass, skip
+from lightning_distpart.sources.stream.marks import Snapshot, sample_digest
+from lightning_distpart.sources.stream.order import PassOrder, ShardRef
+from lightning_distpart.sources.stream.reading import Record, ShardPass
 
-WorkerProgress = tuple[int, list[tuple[Any, ...]]]
-"""How many shards of its queue a worker has opened, and what is left of those. Plain tuples, to travel small."""
+WorkerProgress = tuple[int, list[tuple[Any, ...]], list[tuple[int, int, str]]]
+"""How many shards of its queue a worker has opened, what is left of those, and the place, position and fingerprint of
+a sample that each has given. Plain tuples, to travel small."""
+Head = tuple[int | None, int, str]
+"""A shard, the number of the pass, and the fingerprint of its first samples."""
+_FIRST_LATE_ORIGIN = 2**22
+
+
+class WorkerShare(NamedTuple):
+    """What one worker is to read."""
+
+    pass_number: int
+    refill: int
+    queue: Queue
+    order: list[ShardRef] | None
+    marks: Marks
+    snapshot: Snapshot | None
+
+
+class ReadRequest(NamedTuple):
+    """A request for so many samples. With 0, the worker reads all that it has left and gives nothing."""
+
+    samples: int
+    loose: bool = False
+    """Whether they are wanted uncollated."""
 
 
 class LooseSample(NamedTuple):
@@ -31,6 +56,7 @@ class LooseSample(NamedTuple):
     id: int
     piece: Piece
     position: int
+    digest: str
     sample: Sample
 
 
@@ -40,61 +66,81 @@ class WorkerReply:
 
     ids: list[int]
     progress: WorkerProgress
-    heads: list[tuple[int, bytes]]
-    """For each shard just opened that other readers open too, a fingerprint of its start."""
-    leftovers: list[LooseSample] | None = None
-    """Uncollated, when the worker has run out before it could fill a batch."""
+    heads: list[Head]
+    """Of the shards just opened that other readers open too."""
+    snapshot: Snapshot | None = None
+    """If there is a new one."""
+    loose: list[LooseSample] | None = None
+    """In place of a batch, when that was asked for or the worker has run out before it could fill one."""
 
 
 @dataclass
 class _OpenPiece:
-    """A piece that is being read. ``origin`` is its shard, or the rank whose presplit stream it is."""
+    """A piece that is being read. ``origin`` names its samples: see `sample_id`."""
 
     piece: Piece
     origin: int
-    samples: Iterator[tuple[int, Sample]]
-    ahead: list[tuple[int, Sample]] = field(default_factory=list)
+    records: Iterator[Record]
+    ahead: list[Record] = field(default_factory=list)
+    mark: tuple[int, int, str] | None = None
 
 
 class WorkerReader:
     """Takes turns among a few open pieces. Its whole state is the order of its pieces, and where each has got to."""
 
-    def __init__(self, settings: ReadSettings, pass_number: int, refill: int, queue: Queue, job: Job) -> None:
+    def __init__(self, settings: ReadSettings, share: WorkerShare, job: Job) -> None:
         self._stream: PlainStream = job.data
-        self._settings, self._pass_number = settings, pass_number
-        self._order = self._stream.pass_order(settings.seed, pass_number, training=settings.training)
-        self._at_once = self._stream.open_at_once(training=settings.training)
+        self._settings, self._share = settings, share
+        self._order = PassOrder(self._stream, settings, share.pass_number) if share.order is None else share.order
+        self._at_once = self._stream.open_at_once(self._stream.num_shards, training=settings.training)
         self._maker = BatchMaker(job, settings)
-        self._key = self._maker.key(pass_number, refill)
-        self._unopened, self._opened = one_by_one(queue), 0
+        self._key = self._maker.key(share.pass_number, share.refill)
+        self._unopened, self._opened = one_by_one(share.queue), 0
         self._is_first = True
         self._open_pieces: deque[_OpenPiece] = deque()
-        self._heads: list[tuple[int, bytes]] = []
+        self._heads: list[Head] = []
+        self._snapshot: Snapshot | None = None
 
-    def __call__(self, count: int) -> tuple[Batch, WorkerReply]:
-        if not count:  # the dropped tail is read too, or a wrong size there would never show
+    def __call__(self, request: ReadRequest) -> tuple[Batch, WorkerReply]:
+        if not request.samples:  # the dropped tail is read too, or a wrong size there would never show
             while self._draw(1024):
                 pass
-            return None, WorkerReply([], (self._opened, []), [])
-        runs = self._draw(count)
-        ids = [sample_id(opened.origin, position) for opened, run in runs for position, _ in run]
-        samples = [sample for _, run in runs for _, sample in run]
-        samples = self._maker.transformed(samples, ids, self._key, sharded=True)
-        if get_worker_info() is not None and len(samples) < count:
+            return None, WorkerReply([], (self._opened, [], []), [])
+        runs = self._draw(request.samples)
+        records = [record for _, run in runs for record in run]
+        ids = [sample_id(opened.origin, position) for opened, run in runs for _, position, _ in run]
+        is_batch = len(records) == request.samples and not request.loose
+        # Fingerprints come first, because a transform may change a sample in place.
+        digests = [] if is_batch else [sample_digest(sample) for _, _, (_, sample) in records]
+        reply = self._reply(ids, runs)
+        samples = self._maker.transformed(records, ids, self._key)
+        if get_worker_info() is not None and not is_batch:
             _require_picklable(samples)
         elif get_worker_info() is not None and self._is_first and self._stream.sizes is None:
             _require_picklable(samples[:1])  # now, not after hours
         self._is_first = False
-        progress = self._opened, [tuple(opened.piece) for opened in self._open_pieces]
-        reply, self._heads = WorkerReply(ids, progress, self._heads), []
-        if len(samples) == count:
+        if is_batch:
             return self._maker.collated(samples, ids, self._key), reply
-        places = [(opened.piece, position) for opened, run in runs for position, _ in run]
-        loose = [LooseSample(id_, *place, sample) for id_, place, sample in zip(ids, places, samples, strict=True)]
-        reply.leftovers = sorted(loose, key=lambda one: one.id)  # so the order is the same after a resume
+        pieces = [opened.piece for opened, run in runs for _ in run]
+        loose = map(LooseSample, ids, pieces, (position for _, position, _ in records), digests, samples)
+        reply.loose = sorted(loose, key=lambda one: one.id)  # so the order is the same after a resume
         return None, reply
 
-    def _draw(self, count: int) -> list[tuple[_OpenPiece, list[tuple[int, Sample]]]]:
+    def _reply(self, ids: list[int], runs: list[tuple[_OpenPiece, list[Record]]]) -> WorkerReply:
+        """Each piece gets a mark from its first run, and after that only the batch's last piece, to save time."""
+        unfinished = [(opened, run[-1]) for opened, run in runs if opened.ahead]
+        new_snapshot = None
+        for number, (opened, (shard, position, (_, sample))) in enumerate(unfinished, 1):
+            if opened.mark is None or number == len(unfinished):
+                opened.mark = shard.place, position, sample_digest(sample)
+            if (snapshot := shard.snapshot_before(position)) is not self._snapshot:
+                new_snapshot = self._snapshot = snapshot
+        pieces = [tuple(opened.piece) for opened in self._open_pieces]
+        marks = [opened.mark for opened in self._open_pieces if opened.mark is not None]
+        heads, self._heads[:] = list(self._heads), []
+        return WorkerReply(ids, (self._opened, pieces, marks), heads, new_snapshot)
+
+    def _draw(self, count: int) -> list[tuple[_OpenPiece, list[Record]]]:
         runs, each = [], -(-count // self._at_once)
         while count:
             for piece in islice(self._unopened, max(self._at_once - len(self._open_pieces), 0)):
@@ -104,39 +150,37 @@ class WorkerReader:
                 break
             opened, wanted = self._open_pieces.popleft(), min(each, count)
             # One more than is wanted, so that a piece is known to be finished as soon as it is.
-            run = opened.ahead + list(islice(opened.samples, wanted + 1 - len(opened.ahead)))
+            run = opened.ahead + list(islice(opened.records, wanted + 1 - len(opened.ahead)))
             run, opened.ahead = run[:wanted], run[wanted:]
             if opened.ahead:
-                opened.piece = opened.piece._replace(start=opened.ahead[0][0])
+                opened.piece = opened.piece._replace(start=opened.ahead[0][1])
                 self._open_pieces.append(opened)
             runs.append((opened, run))
             count -= len(run)
         return runs
 
     def _open(self, piece: Piece) -> _OpenPiece:
-        origin = piece.first if self._stream.presplit else self._order[piece.first]
-        assert origin is not None
-        return _OpenPiece(piece, origin, isolated(self._numbered(piece, origin)))
+        ref: ShardRef = self._order[piece.first]
+        if ref.shard is None:
+            origin = piece.first  # the rank whose stream it is
+        elif ref.pass_number == self._share.pass_number:
+            origin = ref.number
+        else:  # it is left from an earlier pass, and this pass may hold the same shard
+            origin = _FIRST_LATE_ORIGIN + piece.first
+        shard = ShardPass(self._stream, self._settings, ref, piece.first)
+        return _OpenPiece(piece, origin, isolated(_records_of(piece, shard, self._share, self._heads)))
 
-    def _numbered(self, piece: Piece, origin: int) -> Iterator[tuple[int, Sample]]:
-        """Yield the piece's samples, each with its position in the shard."""
-        shard = None if self._stream.presplit else origin
-        samples = read_pass(self._stream, self._settings, self._pass_number, shard)
-        if not piece.is_whole or shard is None:
-            head = list(islice(samples, 4))
-            self._heads.append((origin, fingerprint(head)))
-            samples = chain(head, samples)
-        # A piece that is under way starts at a sample that was there when it was saved.
-        if not skip(samples, piece.start):
-            raise ResumeError(
-                f"Cannot resume at sample {piece.start} of {self._stream.name(shard)}: it ends before that, so it has "
-                "changed. Restore it, or start from the weights alone."
-            )
-        numbered = enumerate(islice(samples, None if piece.stop is None else piece.stop - piece.start), piece.start)
-        if piece.period == 1:
-            yield from numbered
-        else:
-            yield from ((position, sample) for position, sample in numbered if piece.holds(position))
+
+def _records_of(piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head]) -> Iterator[Record]:
+    is_shared = not piece.is_whole or shard.ref.shard is None
+    records = shard.read(piece.start, share.marks.get(piece.first, ()), share.snapshot, with_head=is_shared)
+    if shard.head is not None:
+        heads.append((shard.ref.shard, shard.ref.pass_number, shard.head))
+    records = islice(records, None if piece.stop is None else piece.stop - piece.start)
+    if piece.period == 1:
+        yield from records
+    else:
+        yield from (record for record in records if piece.holds(record[1]))
 
 
 def _require_picklable(samples: list[Sample]) -> None:

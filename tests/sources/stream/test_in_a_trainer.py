@@ -237,7 +237,7 @@ def test_a_hugging_face_dataset_that_counts_across_shards_is_not_taken_apart(cut
 def test_reloaded_shards_start_from_their_beginning():
     class Changing(PartitionedDataModule):
         def train_dataloader(self):
-            self.train = Stream.from_shards([8] * (3 - 2 * self.trainer.current_epoch), range, steps_per_epoch=3)
+            self.train = Stream.from_shards([[8, 9, 10], [7]][self.trainer.current_epoch], range, steps_per_epoch=3)
             return super().train_dataloader()
 
     model = fit(Changing(batch_size=2), max_epochs=2, reload_dataloaders_every_n_epochs=1)

@@ -98,7 +98,7 @@ def test_stop_ends_all_together_and_reports_the_loss():
     paths = write_shards([8, 30])
     (batches,), ledger = on_ranks(2, lambda: sharded(paths))
     assert len(batches) == 2 and len(set(flat(batches))) == 16
-    assert "all that is unread in 1 of 2 shards, at least 4 samples" in "".join(ledger.logged)
+    assert "all that is unread in 1 of 2 shards" in "".join(ledger.logged)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -214,7 +214,7 @@ def test_changed_shards_and_damaged_locations():
     PartitionedLoader(sharded(moved), batch_size=4).load_state_dict(state)
     with pytest.raises(ResumeError, match="shards was 9 and is now 8"):
         PartitionedLoader(sharded(paths[1:]), batch_size=4).load_state_dict(state)
-    restarted = PartitionedLoader(sharded(paths[1:]), batch_size=3, on_data_change="warn")
+    restarted = PartitionedLoader(sharded(paths[1:]), batch_size=3, on_data_change="restart")
     with pytest.warns(match="starts again"):
         restarted.load_state_dict(state)
     assert sorted(flat(epoch_of([restarted]))) == list(range(9, 66))
@@ -248,9 +248,9 @@ def breaks_in(shard):
         (
             lambda: Stream.from_shards([9, 8], range, transform=lambda n: 1 / (n - 8)),
             StreamError,
-            "sample 8 of shard 0",
+            "record 8 of shard 0",
         ),
-        (lambda: Stream(range(99), transform=lambda n: 1 / (n - 40)), StreamError, "sample 40 of the stream"),
+        (lambda: Stream(range(99), transform=lambda n: 1 / (n - 40)), StreamError, "record 40 of the stream"),
         (lambda: Stream(own_share([20, 20])), RankMismatchError, "presplit=True"),
         (lambda: Stream(range(20 + dist.get_rank())), RankMismatchError, "Ranks 0 and 1 read different"),
         (

@@ -197,7 +197,7 @@ def read(source, **options):
         (lambda: len(PartitionedLoader(Counting(9), batch_size=2)), TypeError, "steps_per_epoch"),
         (lambda: read(Stream([1], steps_per_epoch=2), mode="eval"), ValueError, "exact evaluation"),
         (lambda: read(Stream([1], rebalance=Rebalance(0)), mode="eval"), ValueError, "draws at random"),
-        (lambda: read(Stream([3, 2, 1, 0], transform=lambda n: 1 / n)), StreamError, "sample 3 of the stream.*ZeroDiv"),
+        (lambda: read(Stream([3, 2, 1, 0], transform=lambda n: 1 / n)), StreamError, "record 3 of the stream.*ZeroDiv"),
         (lambda: read(Stream(mixed(), rebalance=Rebalance(1, {"a": 1, "b": 1}))), StreamError, "the class 'c'"),
         (lambda: Rebalance(0, rate=0.5), ValueError, "needs method='hybrid'"),
         (lambda: Rebalance(0, {"a": -1}), ValueError, "negative"),

@@ -1,0 +1,259 @@
+"""Looking at a loader, reloading it, and optimisers that Lightning does not see, all leave a run as it is."""
+
+import gc
+import itertools
+import multiprocessing
+import random
+import weakref
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lightning_distpart import Bucketed, MultiTask, PartitionAudit, PartitionedDataModule, Scattered, Stream
+from tests.ranks import run_ranks
+from tests.streams import Shuffling, count_read, numbered_shards, reads
+from tests.toys import Recorder, fit, flat, ids_of, make_trainer
+
+
+class OnAnything(Recorder):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch["batch"] if isinstance(batch, dict) else batch, batch_idx)
+
+
+class Told(Dataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return 100 * self.epoch + index
+
+
+class CountsInItself(IterableDataset):
+    def __iter__(self):
+        self.next = 0
+        return self
+
+    def __next__(self):
+        if self.next == 192:
+            raise StopIteration
+        self.next += 1
+        return self.next
+
+
+SOURCES = {
+    "indexed": (lambda: range(24), 6),
+    "stream": (lambda: Shuffling(24), 6),
+    "stream with a counter": (CountsInItself, 48),
+    "stream with steps": (lambda: Stream(Shuffling(22), steps_per_epoch=4), 4),
+    "shards": (lambda: numbered_shards([6] * 4), 6),
+    "counted shards": (lambda: numbered_shards([5, 7, 12], sizes="count"), 6),
+    "bucketed": (lambda: Bucketed(range(24), [5] * 24, max_tokens=10), 6),
+    "scattered": (lambda: Scattered(lambda: range(24)), 6),
+    "tasks": (lambda: MultiTask({"a": Told(), "b": numbered_shards([9, 4])}, weights=[3, 1], steps_per_epoch=8), 8),
+}
+
+
+class Looks(OnAnything):
+    """Rank 0 alone reads the training data, from every kind of hook."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = []
+
+    def look(self, loader):
+        if self.global_rank == 0:
+            next(iter(loader))
+            self.counts.append(sum(1 for _ in loader))
+
+    def configure_optimizers(self):
+        self.look(self.trainer.datamodule.train_dataloader())
+        _ = self.trainer.estimated_stepping_batches
+        self.look(self.trainer.train_dataloader)
+        return super().configure_optimizers()
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 2:
+            self.look(self.trainer.train_dataloader)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_start(self):
+        self.look(self.trainer.train_dataloader)
+
+    on_train_epoch_end = on_train_epoch_start
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {}) for name in SOURCES]
+    + [(name, {"num_workers": 1, "persistent_workers": True}) for name in ("indexed", "tasks")],
+)
+def test_one_rank_sees_a_whole_pass_from_any_hook_and_moves_nothing(name, options):
+    make, length = SOURCES[name]
+
+    def job(rank):
+        expected = fit(PartitionedDataModule(make(), batch_size=2), OnAnything(), max_epochs=2).trained
+        model, data = Looks(), PartitionedDataModule(make(), batch_size=2, **options)
+        (trainer := make_trainer(max_epochs=2, callbacks=[PartitionAudit(skip=["determinism"])])).fit(model, data)
+        state = data.state_dict()
+        model.look(trainer.train_dataloader)
+        model.look(data.train_dataloader())
+        assert model.trained == expected and data.state_dict() == state
+        return model.counts
+
+    assert run_ranks(2, job, timeout=60) == [[length] * 10, []]
+
+
+def test_a_peek_does_not_run_a_users_sampler_again():
+    class Rotating:
+        def __init__(self):
+            self.order = list(range(12))
+
+        def __len__(self):
+            return 12
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            return iter(self.order)
+
+    class Looking(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            assert len(list(trainer.train_dataloader)) == 3
+
+        on_train_epoch_end = on_train_epoch_start
+
+    def trained(*callbacks):
+        loader = DataLoader(range(12), 4, sampler=Rotating())
+        return fit(loader, strategy="ddp_partitioned", max_epochs=3, callbacks=list(callbacks)).trained
+
+    assert run_ranks(1, lambda rank: trained(Looking())) == run_ranks(1, lambda rank: trained())
+
+
+def test_after_a_fit_its_loader_serves_another_trainer_or_a_loop_that_sets_the_epoch(caplog):
+    fit(data := PartitionedDataModule(range(8), batch_size=8))
+    unbroken = fit(PartitionedDataModule(range(8), batch_size=8), max_epochs=3).trained
+    assert fit(data.train_dataloader(), max_epochs=3).trained == unbroken
+    loader = data.train_dataloader()
+    assert [ids_of(batch) for _ in range(2) for batch in loader] == unbroken[:1] * 2 and "set_epoch" in caplog.text
+    loader.set_epoch(1)
+    assert [ids_of(batch) for _ in range(2) for batch in loader] == unbroken[1:]
+
+
+class ByHand(Recorder):
+    def __init__(self, optimiser):
+        super().__init__()
+        self.automatic_optimization, self.optimiser = False, optimiser
+
+    def configure_optimizers(self):
+        return None if self.optimiser == "none" else super().configure_optimizers()
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        if self.optimiser == "raw":
+            self.optimizers(use_pl_optimizer=False).step()
+        elif self.optimiser == "every other batch" and batch_idx % 2:
+            self.optimizers().step()
+
+
+class SavesAfter(L.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if len(module.trained) == 4:
+            trainer.save_checkpoint("fourth.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore:.*configure_optimizers")
+@pytest.mark.parametrize(("optimiser", "kept"), [("raw", 4), ("none", 4), ("every other batch", 3), ("unused", 3)])
+def test_only_a_restart_replays_an_unfinished_window(optimiser, kept):
+    def trained(path=None, **options):
+        data = PartitionedDataModule(Stream(range(100), steps_per_epoch=3), batch_size=2)
+        return flat(fit(data, ByHand(optimiser), path, max_epochs=3, **options).trained)
+
+    assert trained(callbacks=[SavesAfter()]) == list(range(18))
+    assert trained("fourth.ckpt") == list(range(2 * kept, 18))
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+def test_reloading_keeps_no_old_workers_or_datasets(as_task):
+    datasets, counts = weakref.WeakSet(), []
+
+    class Reloaded(PartitionedDataModule):
+        def train_dataloader(self):
+            datasets.add(dataset := Told())
+            self.train = MultiTask({"a": dataset}) if as_task else dataset
+            return super().train_dataloader()
+
+    class Counts(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx == 0:
+                workers = len(multiprocessing.active_children())
+                gc.collect()
+                counts.append((workers, len(datasets)))
+
+    def job(rank):
+        data, callbacks = Reloaded(batch_size=2, num_workers=2, persistent_workers=True), [Counts(), PartitionAudit()]
+        gc.freeze()  # so that collecting is quick
+        fit(data, OnAnything(), max_epochs=6, reload_dataloaders_every_n_epochs=1, callbacks=callbacks)
+        return counts
+
+    assert run_ranks(1, job) == [[(2, 1)] * 6]
+
+
+def endless():
+    for number in itertools.count():
+        count_read()
+        yield number
+
+
+class Shift:
+    by = 0
+
+    def __call__(self, number):
+        return number + self.by
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("form", ["kept", "made anew", "task"])
+def test_a_reloaded_stream_is_not_read_again(form, workers):
+    class Reloaded(PartitionedDataModule):
+        def train_dataloader(self):
+            if form == "task":
+                self.train = MultiTask({"a": Stream(self.numbers)}, weights=[1], steps_per_epoch=10)
+            elif form == "made anew" or self.train is None:
+                self.train = Stream(lambda: endless(), steps_per_epoch=10)
+            return super().train_dataloader()
+
+        def numbers(self):
+            return endless()
+
+    data = Reloaded(batch_size=200, num_workers=workers)
+    model = fit(data, OnAnything(), max_epochs=10, reload_dataloaders_every_n_epochs=1)
+    assert flat(model.trained) == list(range(20_000)) and reads() < 26_000
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reload_takes_up_a_transform_that_was_changed_in_place(workers):
+    class Reloaded(PartitionedDataModule):
+        def train_dataloader(self):
+            shift.by = 100 * self.trainer.current_epoch
+            return super().train_dataloader()
+
+    data = Reloaded(
+        Stream(range(99), transform=(shift := Shift()), steps_per_epoch=1), batch_size=2, num_workers=workers
+    )
+    assert fit(data, max_epochs=3, reload_dataloaders_every_n_epochs=1).trained == [[0, 1], [102, 103], [204, 205]]
+
+
+def test_a_reload_with_a_shard_added_repeats_nothing():
+    class Growing(PartitionedDataModule):
+        def train_dataloader(self):
+            self.train = numbered_shards([8] * (2 + self.trainer.current_epoch), steps_per_epoch=5)
+            return super().train_dataloader()
+
+    trained = torch.tensor(fit(Growing(batch_size=2), max_epochs=3, reload_dataloaders_every_n_epochs=1).trained)
+    assert len(trained.unique()) == 30

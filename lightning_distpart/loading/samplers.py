@@ -5,7 +5,7 @@ from itertools import chain
 
 from torch.utils.data import DistributedSampler
 
-from lightning_distpart.arguments import flag, whole_number
+from lightning_distpart.arguments import MOST_SAMPLES, epoch_length, flag, whole_number
 from lightning_distpart.order.steps import Layout, training_steps
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.ranks import resolve_rank
@@ -58,7 +58,6 @@ class _StridedSampler(DistributedSampler[int]):
         return chain.from_iterable(self._blocks())
 
     def _blocks(self) -> Iterator[Iterable[int]]:
-        self._source._require_unchanged_size()
         order = self._source._order(self.seed, self.epoch)
         for positions in training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last).blocks():
             yield order(positions.ravel()).data  # it gives plain ints one by one, quicker than a list of them
@@ -89,7 +88,17 @@ class PartitionedSampler(_StridedSampler):
         self.shuffle = shuffle
 
     def _source_for(self, dataset: Indexable) -> Uniform:
-        return Uniform(dataset, shuffle=self.shuffle)
+        return Uniform(dataset, shuffle=bool(self.shuffle))
+
+    def _blocks(self) -> Iterator[Iterable[int]]:
+        size, size_now = self._source.num_samples, len(self.dataset)  # type: ignore[arg-type]
+        if size_now != size:
+            raise ValueError(
+                f"The dataset had {size} samples when its PartitionedSampler was made, and has {size_now} now. "
+                "Make a new sampler and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
+            )
+        self._source = self._source_for(range(size))  # as in PyTorch, shuffle may have been assigned since
+        return super()._blocks()
 
 
 class DistributedWeightedSampler(_StridedSampler):
@@ -113,7 +122,7 @@ class DistributedWeightedSampler(_StridedSampler):
         drop_last: bool = False,
     ) -> None:
         self.replacement = replacement
-        self._draws = whole_number("num_samples", num_samples, minimum=1)
+        self._draws = epoch_length("num_samples", num_samples, MOST_SAMPLES)
         self._counts_passes = True
         self.weights = weights
         super().__init__(self._source, num_replicas, rank, seed, drop_last)
@@ -137,6 +146,8 @@ class DistributedWeightedSampler(_StridedSampler):
         self._counts_passes = False
 
     def _blocks(self) -> Iterator[Iterable[int]]:
+        if self._source._facts().repeats != self.replacement:  # as in PyTorch, that may have been assigned since
+            self.weights = self._weights
         blocks = super()._blocks()
         first = next(blocks, [])
         self.epoch += self._counts_passes  # at the start, because a pass need not be read to its end

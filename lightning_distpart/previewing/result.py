@@ -54,8 +54,13 @@ def preview(
     source = as_source(source)
     if source._facts().presplit:
         raise ValueError("A presplit stream takes its share from the real rank, so it cannot be previewed. Audit it.")
-    epochs, max_samples = whole_number("epochs", epochs, minimum=1), whole_number("max_samples", max_samples, minimum=1)
-    world_size = whole_number("world_size", world_size, minimum=1)
+    # Each epoch, rank and worker takes time and memory, and a rank that reads a share of its own takes a thread.
+    epochs = whole_number("epochs", epochs, minimum=1, maximum=10**6)
+    world_size = whole_number(
+        "world_size", world_size, minimum=1, maximum=2**14 if source._facts().own_share else 2**20
+    )
+    num_workers = whole_number("num_workers", num_workers, minimum=0, maximum=2**12)
+    max_samples = whole_number("max_samples", max_samples, minimum=1)
     sizes: dict[str, Any] = {"batch_size": batch_size, "global_batch_size": global_batch_size}
     # A real loader refuses what the run would refuse.
     plan = PartitionedLoader(

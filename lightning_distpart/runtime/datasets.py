@@ -9,7 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
-from lightning_distpart.runtime.source import AnySource
+from lightning_distpart.runtime.foreign import is_from
+from lightning_distpart.runtime.source import AnySource, Source
+from lightning_distpart.runtime.tables import is_table
+
+_FOR_A_STREAM = (
+    "Pass a map-style dataset, such as a list of the samples if they fit in memory; or give Stream(dataset) by itself "
+    "to the DataModule or the loader, in place of the source or function that needs indices."
+)
 
 
 class Indexable(Protocol):
@@ -33,30 +40,50 @@ def indexable_length(dataset: Any) -> int:
     kind = type(dataset).__name__
     if isinstance(dataset, DataLoader):
         raise TypeError("Expected a dataset, but got a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, Source) and dataset._facts().streamed:
+        raise TypeError(f"Expected a dataset that can be indexed, but got the source {kind}. {_FOR_A_STREAM}")
     if isinstance(dataset, AnySource):
         whole = isinstance(beneath_subsets(dataset.dataset), WholeBatches)
         remedy = "Give it to the DataModule or the loader as it is" if whole else "Pass its .dataset"
         raise TypeError(f"Expected a dataset, but got the source {kind}. {remedy}.")
     if hasattr(dataset, "train_dataloader") and not hasattr(dataset, "__getitem__"):
         raise TypeError(f"Expected a dataset or a source, but got {kind}. Pass its data, such as its .train.")
+    _refuse_table(beneath_subsets(dataset))
     if hasattr(dataset, "iloc"):
         raise TypeError(
             f"A pandas {kind} is indexed by label, not position. Pass .to_numpy(), or wrap it in a Dataset."
         )
     if isinstance(dataset, IterableDataset):
-        raise TypeError(f"{kind} is an IterableDataset, which cannot be indexed. Use Stream(dataset).")
+        raise TypeError(f"{kind} is an IterableDataset, which cannot be indexed. {_FOR_A_STREAM}")
     # A dict with the keys 0 to n-1 is a dataset to PyTorch too.
     unsuitable = isinstance(dataset, str | bytes) or (isinstance(dataset, Mapping) and 0 not in dataset)
     if unsuitable or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise TypeError(
             f"Expected a dataset with a length and the indices 0, 1, 2, ..., but got {kind}. "
-            "Pass a map-style Dataset, a list, a range, an array or a tensor; for an iterable, use Stream(...)."
+            "Pass a map-style Dataset, a list, a range, an array or a tensor; for an iterable, use Stream(...) "
+            "by itself."
         )
     if isinstance(dataset, tuple) and _looks_like_columns(dataset):
         raise TypeError(f"A tuple of {len(dataset)} arrays would be {len(dataset)} samples. Pass TensorDataset(X, y).")
     if not len(dataset):
         raise ValueError(f"The dataset ({kind}) is empty. It needs at least one sample.")
     return len(dataset)
+
+
+def _refuse_table(dataset: object) -> None:
+    # A polars DataFrame's index does give a row, as a frame, which a collate_fn can join.
+    if not is_table(dataset) or is_from(dataset, "polars", "DataFrame"):
+        return
+    if is_from(dataset, "pandas"):
+        raise TypeError(
+            "A pandas DataFrame is indexed by column label, not position. Pass .to_dict('records') or .to_numpy(), "
+            "wrap it in a Dataset, or use Stream(table) by itself."
+        )
+    rows = ".to_pylist()" if hasattr(type(dataset), "to_pylist") else "a list of its rows"
+    raise TypeError(
+        f"A {type(dataset).__name__} does not give rows by index. Pass {rows}, wrap it in a Dataset, "
+        "or use Stream(table) by itself."
+    )
 
 
 def _looks_like_columns(items: tuple[Any, ...]) -> bool:

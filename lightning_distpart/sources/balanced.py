@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_distpart.arguments import epoch_length
 from lightning_distpart.order.blend import Blend, Quotas
 from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
 from lightning_distpart.order.permutation import permute_each
@@ -26,6 +27,7 @@ class Balanced(IndexedSource):
         self, dataset: Indexable, labels: Labels, *, proportions: Any = None, num_samples: int | None = None
     ) -> None:
         super().__init__(dataset, num_samples)
+        epoch_length("num_samples", self._num_samples, 2**62)  # a share, rounded as a float, must fit 64 bits
         classes, codes = as_classes(labels, self._size)
         shares = (
             np.ones(len(classes))

@@ -12,6 +12,7 @@ from lightning_distpart.order.keys import Ints
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Context, Plan
+from lightning_distpart.runtime.ranks import Placement
 from lightning_distpart.runtime.source import Facts
 from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.base import MapSource
@@ -80,6 +81,9 @@ class BatchSource(MapSource):
 
     def _report_skipped(self, ledger: Ledger, rank: int) -> None:
         """Say which samples no pass holds."""
+
+    def _report_unused(self, placement: Placement, ledger: Ledger, rank: int) -> None:
+        """Say that a batch size which the user gave has no effect."""
 
     def _tail_start(self, this_pass: BatchPass, position: int) -> int:
         """Return where the whole steps from ``position`` end."""
@@ -153,6 +157,8 @@ class BatchPlan(IndexFeedPlan):
         source, this_pass = self.source, self._pass(self.first_pass(cursor))
         rank, world_size = this_pass.layout.rank, this_pass.layout.world_size
         source._report_skipped(ledger, rank)
+        if self.context.task is None:  # a mixture's batch size is for its other tasks
+            source._report_unused(self.context.placement, ledger, rank)
         if self.runs_on:
             position = saved_position(cursor.location, this_pass.number * source._num_batches())
             yield from self._whole_steps(count(position, world_size), 0)

@@ -12,6 +12,7 @@ from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.ranks import Placement
 from lightning_distpart.runtime.source import Facts, Identity, digest
 from lightning_distpart.sources.batches import BatchPass, BatchSource, IndexBatch, Tail
 from lightning_distpart.sources.columns import Weights, as_counts
@@ -89,6 +90,12 @@ class Bucketed(BatchSource):
         if self._skipped:
             line = f"on_oversize='skip' leaves out {self._skipped} samples longer than {self._max_tokens} tokens."
             ledger.say(line, rank=rank)
+
+    def _report_unused(self, placement: Placement, ledger: Ledger, rank: int) -> None:
+        for name, size in (("batch_size", placement.batch_size), ("global_batch_size", placement.global_batch_size)):
+            if size is not None:
+                line = f"{name}={size} has no effect on Bucketed, whose batches hold up to {self._max_tokens} tokens."
+                ledger.say(f"{line} Change max_tokens to size them.", rank=rank)
 
     def _tail_start(self, this_pass: BatchPass, position: int) -> int:
         start, world_size, bounds = super()._tail_start(this_pass, position), this_pass.layout.world_size, self._bounds

@@ -1,6 +1,6 @@
 """Weights and labels, from the forms that users have them in."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from lightning_distpart.order.keys import Floats, Ints
 from lightning_distpart.runtime.source import Classes
+
+_LARGEST_EXACT = 2**53  # of the ints in a float64
 
 
 class ArrayConvertible(Protocol):
@@ -60,7 +62,10 @@ def as_shares(name: str, values: Weights | Mapping[Any, float], keys: Sequence[H
 
 def as_counts(name: str, values: Weights, length: int, *, each: str) -> Ints:
     """Return a new array of whole numbers, none negative and not all zero."""
-    counts = as_weights(name, values, length, each=each)
+    column = _as_column(name, values, length, each)
+    counts = as_weights(name, column, length, each=each)
+    if (largest := column.max()) > _LARGEST_EXACT:
+        raise ValueError(f"{name} must be at most {_LARGEST_EXACT:,}, but one is {largest}.")
     if (fractional := np.flatnonzero(counts % 1)).size:
         raise ValueError(f"{name} must be whole numbers, but {name}[{fractional[0]}] is {counts[fractional[0]]}.")
     return counts.astype(np.int64)
@@ -69,17 +74,33 @@ def as_counts(name: str, values: Weights, length: int, *, each: str) -> Ints:
 def as_classes(labels: Labels, length: int) -> Classes:
     column = _as_column("labels", labels, length, "sample")
     _refuse_missing("labels", column)
-    try:
-        classes, codes = np.unique(column, return_inverse=True)
-    except TypeError:
-        kinds = sorted({type(label).__name__ for label in column})
-        raise TypeError(f"labels mix {' and '.join(kinds)}. Give all of them as strings, or all as ints.") from None
+    classes, codes = _distinct_objects(column) if column.dtype.kind == "O" else np.unique(column, return_inverse=True)
     if classes.dtype.kind == "f" and len(classes) > length / 2 and np.any(classes % 1):
         raise ValueError(
             f"labels look like measurements, not classes: {len(classes)} values such as {classes[:3].tolist()} "
             f"among {length} samples. Bin them, or use Weighted(dataset, weights)."
         )
     return classes.tolist(), codes.astype(np.int64, copy=False)
+
+
+def _distinct_objects(column: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    kinds = set(map(type, column))
+    if kinds == {str}:  # sorting them all would take several times the time and memory
+        places = {name: place for place, name in enumerate(sorted(set(column)))}
+        return np.array(list(places), dtype=object), np.fromiter(map(places.get, column), np.int64, len(column))
+    try:
+        classes, codes = np.unique(column, return_inverse=True)
+        # Sets can be compared but not sorted, so equal ones need not have come together.
+        if np.all(classes[:-1] < classes[1:]):
+            return classes, codes
+    except (TypeError, ValueError):
+        if len(kinds) > 1:
+            names = " and ".join(sorted(kind.__name__ for kind in kinds))
+            raise TypeError(f"labels mix {names}. Give all of them as strings, or all as ints.") from None
+    raise TypeError(
+        f"labels such as {column[0]!r} cannot be sorted into classes. Give a string or an int for each sample; for "
+        "sets, str(sorted(label)) makes a class of each combination."
+    )
 
 
 def _fault_of(weight: float) -> str:
@@ -112,12 +133,27 @@ def _as_array(name: str, values: object) -> NDArray[Any]:
         raise TypeError(f"{name} must be a list, array, tensor or Series, not {type(values).__name__}.")
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
         values = [value.tolist() if isinstance(value, torch.Tensor) else value for value in values]
+    if isinstance(values, np.ndarray):
+        return np.asarray(values)
     try:
-        array = np.asarray(values)
+        # NumPy would pad every string to the longest, and quietly turn a NaN or an int among strings into a string.
+        array = np.asarray(values, dtype=object) if _holds_text(values) else np.asarray(values)
     except ValueError:
         raise ValueError(f"{name} have rows of different lengths. Give a single value in each row.") from None
-    # NumPy would quietly turn a NaN or an int among strings into a string.
-    return np.asarray(values, dtype=object) if array.dtype.kind == "U" and array is not values else array
+    if array.dtype.kind == "f" and not hasattr(values, "__array__") and np.any(np.abs(array) >= _LARGEST_EXACT):
+        return np.asarray(values, dtype=object)  # ints that fit no one integer type have been rounded
+    return array
+
+
+def _holds_text(values: Any) -> bool:
+    if not isinstance(values, Iterable):
+        return False
+    if hasattr(values, "__array__"):  # a typed column, so one value speaks for all; a DataFrame gives column names
+        return getattr(values, "ndim", 1) == 1 and isinstance(next(iter(values), None), str | bytes)
+    kinds = set(map(type, values))
+    if all(issubclass(kind, list | tuple) for kind in kinds) and all(len(row) == 1 for row in values):
+        kinds = {type(row[0]) for row in values}
+    return any(issubclass(kind, str | bytes) for kind in kinds)
 
 
 def _refuse_missing(name: str, column: NDArray[Any]) -> None:

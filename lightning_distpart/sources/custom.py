@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_distpart.arguments import whole_number
+from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
 from lightning_distpart.order.keys import Ints, Order
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.runtime.datasets import Indexable, indexable_length
@@ -27,7 +27,7 @@ class CustomSource(AnySource, ABC):
 
     def __init__(self, dataset: Indexable, *, num_samples: int | None = None) -> None:
         self.dataset, size = dataset, indexable_length(dataset)
-        self.num_samples = size if num_samples is None else whole_number("num_samples", num_samples, minimum=1)
+        self.num_samples = size if num_samples is None else epoch_length("num_samples", num_samples, MOST_SAMPLES)
 
     def __repr__(self) -> str:
         dataset = getattr(self, "dataset", None)  # a subclass may not have called __init__

@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from lightning_distpart.arguments import whole_number
+from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
 from lightning_distpart.order.keys import Ints, Order, derive_key
 from lightning_distpart.order.steps import Steps, checked_steps
 from lightning_distpart.runtime.datasets import Indexable, announce_epoch
@@ -30,7 +30,9 @@ class IndexedSource(MapSource):
 
     def __init__(self, dataset: Indexable, num_samples: int | None) -> None:
         super().__init__(dataset)
-        self._num_samples = self._size if num_samples is None else whole_number("num_samples", num_samples, minimum=1)
+        self._num_samples = (
+            self._size if num_samples is None else epoch_length("num_samples", num_samples, MOST_SAMPLES)
+        )
 
     @property
     def num_samples(self) -> int:

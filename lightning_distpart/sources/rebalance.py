@@ -120,4 +120,6 @@ def plain_label(label: Any) -> Hashable:
     label = label.item() if isinstance(label, torch.Tensor | np.ndarray | np.generic) else label
     if label is None or label != label:
         raise ValueError(f"A label is missing ({label}). Filter such samples out, or give them a class.")
-    return label  # type: ignore[no-any-return]
+    if not isinstance(label, Hashable):
+        raise TypeError(f"A label is a {type(label).__name__} ({label}). Give one class, such as tuple(sorted(label)).")
+    return label

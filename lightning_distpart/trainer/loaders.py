@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
+from lightning_distpart.runtime.foreign import is_from
 from lightning_distpart.runtime.source import AnySource
 from lightning_distpart.trainer.namespaces import in_each
 
@@ -22,7 +23,16 @@ def flatten(loaders: Any) -> list[Any]:
 
 
 def _datasets_among(data: Any) -> list[bool]:
-    return [isinstance(item, AnySource | Dataset) for item in data] if isinstance(data, list | tuple) else []
+    if not isinstance(data, list | tuple):
+        return []
+    one_of_each_class = {type(item): item for item in data}  # a list of samples may be long
+    verdicts = {kind: _is_never_a_sample(item) for kind, item in one_of_each_class.items()}
+    return [verdicts[type(item)] for item in data]
+
+
+def _is_never_a_sample(item: object) -> bool:
+    hugging_face = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+    return isinstance(item, AnySource | Dataset | DataLoader) or is_from(item, "datasets", *hugging_face)
 
 
 def single_source(data: Any) -> Any:
@@ -39,6 +49,8 @@ def for_each_source(split: str, data: Any, make: Callable[[Any], Any]) -> Any:
     if isinstance(data, Mapping):
         if not data:
             raise ValueError(f"{split} is an empty dict. Give at least one dataset, or None.")
+        if nested := [name for name, source in data.items() if any(_datasets_among(source))]:
+            raise TypeError(f"{split}[{nested[0]!r}] is a list of datasets. Give each one a key of its own.")
         return {name: make(source) for name, source in data.items()}
     are_datasets = _datasets_among(data)
     if not any(are_datasets):

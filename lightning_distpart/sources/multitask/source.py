@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import default_collate
 
-from lightning_distpart.arguments import one_of, positive_number, whole_number
+from lightning_distpart.arguments import MOST_STEPS, epoch_length, one_of, positive_number, whole_number
 from lightning_distpart.order.keys import Floats
 from lightning_distpart.order.shares import by_capacity, by_temperature
 from lightning_distpart.runtime.plan import Context, Plan
@@ -55,8 +55,9 @@ class MultiTask(Source):
         self._temperature = positive_number("temperature", temperature, or_infinite=True)
         self._size_cap = None if size_cap is None else whole_number("size_cap", size_cap, minimum=1)
         self._max_repeats = None if max_repeats is None else positive_number("max_repeats", max_repeats)
+        most_steps = 10**12 if mix == "sample" else MOST_STEPS  # there a position is steps times the global batch
         self._steps_per_epoch = (
-            None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
+            None if steps_per_epoch is None else epoch_length("steps_per_epoch", steps_per_epoch, most_steps)
         )
         self._mix = one_of("mix", mix, ("step", "sample"))
         rules = {"weights": weights is not None, "max_repeats": max_repeats is not None}

@@ -1,6 +1,5 @@
 """The three kinds of stream behind `Stream`: plain, presplit and sharded. Each knows how to open the user's data."""
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,12 @@ import numpy as np
 
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.ranks import resolve_rank
 from lightning_distpart.runtime.source import Identity, Sample, digest, digest_of_text
-from lightning_distpart.sources.libraries import is_hugging_face_stream, without_single_node_check
+from lightning_distpart.sources.libraries import for_pass, is_hugging_face_stream, tell_epoch
+from lightning_distpart.sources.pass_settings import PassSettings
 from lightning_distpart.sources.rebalance import Rebalance
 
 OnExhausted = Literal["stop", "repeat"]
@@ -40,7 +42,6 @@ class PlainStream:
 
     def __init__(self, dataset: Any, options: StreamOptions) -> None:
         self.dataset, self.options = dataset, options
-        self._owner: int | None = None
 
     def identity(self) -> Identity:
         options = self.options
@@ -74,22 +75,35 @@ class PlainStream:
         shards = "dataset" if is_hugging_face_stream(self.dataset) else "shards, read"
         return f"Stream.from_shards({shards}) reads each part once."
 
-    def open(self, pass_number: int, shard: int | None, key: int) -> Iterable[Sample]:
-        """Return the stream, or one shard, ready for a pass. ``key`` is the same for all who read that pass."""
-        if is_hugging_face_stream(self.dataset) and self._owner != os.getpid():
-            # Its epoch is in memory that forked readers share, and they may be in different passes.
-            self.dataset, self._owner = copy.deepcopy(self.dataset), os.getpid()
-        _tell_epoch(self.dataset, pass_number)
-        opened = self._iterable(shard)
-        if opened is not self.dataset:
-            _tell_epoch(opened := without_single_node_check(opened), pass_number)
+    def open(self, pass_number: int, shard: int | None, key: int, layout: Layout | None = None) -> Iterable[Sample]:
+        """Return the stream, or one shard, ready for a pass. ``key`` is the same for all who read that pass.
+
+        A presplit stream takes its rank from ``layout``, or without one from the process group.
+        """
+        if self._is_function():
+            tell_epoch(self.dataset, pass_number)
+        rank = 0
+        if self.presplit:
+            rank = resolve_rank(None, None)[0] if layout is None else layout.rank
+        settings = PassSettings(
+            pass_number,
+            key,
+            presplit=self.presplit,
+            rank=rank,
+            world_size=None if layout is None else layout.world_size,
+            is_shard=shard is not None,
+            made_for_the_pass=self._is_function(),
+        )
+        opened = for_pass(self._iterable(shard), settings)
         if isinstance(opened, str | bytes | Mapping):
             raise TypeError(f"it returned one {type(opened).__name__}; it must yield samples")
         return opened  # type: ignore[no-any-return]
 
     def _iterable(self, shard: int | None) -> Any:
-        is_function = callable(self.dataset) and not isinstance(self.dataset, Iterable)
-        return self.dataset() if is_function else self.dataset
+        return self.dataset() if self._is_function() else self.dataset
+
+    def _is_function(self) -> bool:
+        return bool(self.num_shards) or (callable(self.dataset) and not isinstance(self.dataset, Iterable))
 
 
 class PresplitStream(PlainStream):
@@ -154,11 +168,6 @@ class ShardedStream(PlainStream):
             folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
             identity["shard names"] = digest_of_text([name[folder:] for name in names])
         return identity if self.sizes is None else {**identity, "sizes": digest(self.sizes)}
-
-
-def _tell_epoch(iterable: object, epoch: int) -> None:
-    if callable(set_epoch := getattr(iterable, "set_epoch", None)):
-        set_epoch(epoch)
 
 
 def _without_folders(shard: object) -> object:

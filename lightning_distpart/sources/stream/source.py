@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_distpart.arguments import flag, function, one_of, whole_number
+from lightning_distpart.arguments import MOST_STEPS, epoch_length, flag, function, one_of, whole_number
 from lightning_distpart.runtime.plan import Context, Plan
 from lightning_distpart.runtime.source import AnySource, Facts, Identity, Sample, Source, source_repr
+from lightning_distpart.runtime.tables import is_read_once, is_table, rows_of
 from lightning_distpart.sources.columns import as_counts
-from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, without_single_node_check
+from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.stream.kinds import (
     OnExhausted,
@@ -59,12 +60,12 @@ class Stream(Source):
         options = StreamOptions(
             None if transform is None else function("transform", transform),
             whole_number("shuffle_buffer", shuffle_buffer, minimum=0),
-            None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch, minimum=1),
+            None if steps_per_epoch is None else epoch_length("steps_per_epoch", steps_per_epoch, MOST_STEPS),
             rebalance,
             one_of("on_exhausted", on_exhausted, ("stop", "repeat")),
         )
         kind = PresplitStream if flag("presplit", presplit) else PlainStream
-        self._kind = kind(without_single_node_check(iterable), options)
+        self._kind = kind(iterable, options)
 
     @classmethod
     def from_shards(
@@ -91,7 +92,13 @@ class Stream(Source):
         if is_hugging_face_stream(shards):
             if read is not None:
                 raise TypeError("A Hugging Face dataset reads its own shards. Leave read out, or use transform=.")
-            shards, read = range(shards.num_shards), HuggingFaceShards(shards)
+            read = HuggingFaceShards(shards)
+            shards = range(read.num_shards)
+        if is_table(shards):
+            raise TypeError(
+                f"shards is a {type(shards).__name__}, but must be a list. For the table's rows as samples, use "
+                "Stream(table); for a column of paths, pass that column as a list."
+            )
         if isinstance(shards, str | bytes | Set | Mapping | IterableDataset) or not isinstance(shards, Iterable):
             raise TypeError(
                 f"shards must be a list in a fixed order, such as sorted(glob(pattern)), not a {type(shards).__name__}."
@@ -189,12 +196,14 @@ def _require_repeatable(iterable: object) -> None:
     kind = type(iterable).__name__
     if isinstance(iterable, DataLoader | AnySource):
         raise TypeError(f"Expected an iterable of samples, but got a {kind}. Pass its .dataset.")
-    if isinstance(iterable, Iterator) and not isinstance(iterable, IterableDataset):
+    if is_read_once(iterable) or (isinstance(iterable, Iterator) and not isinstance(iterable, IterableDataset)):
         raise TypeError(
             f"A {kind} object can be read only once, but each reader and each epoch reads the stream anew. "
             "Pass the function that makes it, as in Stream(lambda: open(path))."
         )
     if isinstance(iterable, str | bytes | os.PathLike | Mapping | Set):
         raise TypeError(f"A {kind} is not a stream of samples. Pass a function that yields them in a fixed order.")
-    if not (isinstance(iterable, Iterable) or callable(iterable)):
+    if is_table(iterable):
+        rows_of(iterable)  # which refuses an unknown kind now, not in a worker
+    elif not (isinstance(iterable, Iterable) or callable(iterable)):
         raise TypeError(f"Expected an iterable, or a function that returns one, but got {kind}.")

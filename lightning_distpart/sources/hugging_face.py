@@ -27,6 +27,8 @@ def for_pass(dataset: Any, settings: PassSettings) -> Any:
     """Return a copy that gives this pass. Shuffles that were given no seed get one."""
     dataset, pass_number = private_copy(dataset), settings.number
     settings = replace(settings, shuffles_alike=bool(getattr(dataset, "_distributed", None)))
+    if getattr(dataset, "_shuffling", None):
+        dataset._ex_iterable = _with_choices_fixed(dataset._ex_iterable)
     for number, shuffle in enumerate(shuffles_of(dataset)):
         if is_unseeded(shuffle.generator):
             shuffle.generator = np.random.default_rng(settings.at(number).shuffle_key)
@@ -110,6 +112,16 @@ def _chooses_by_position(stage: Stage) -> bool:
     return is_stage(stage, "SkipExamples", "TakeExamples") or _is_filter_by_position(stage)
 
 
+def _with_choices_fixed(stage: Stage) -> Stage:
+    """Older versions let each pass's generator through a skip() or take() that follows a shuffle. Apply its own."""
+    stage = with_inputs(stage, list(map(_with_choices_fixed, inputs_of(stage))))
+    if not getattr(stage, "block_sources_order_when_shuffling", True):
+        if shuffles := [inner for inner in stages_in(stage) if is_stage(inner, "BufferShuffled")]:
+            stage = stage.shuffle_data_sources(copy.deepcopy(shuffles[0].generator))
+        stage.block_sources_order_when_shuffling = True
+    return stage
+
+
 def _reshuffle_the_same_rows(dataset: Any, epoch: int) -> None:
     """Do as ``set_epoch`` does, except to the input of a stage that chooses rows by position."""
     root = dataset._ex_iterable
@@ -120,7 +132,7 @@ def _reshuffle_the_same_rows(dataset: Any, epoch: int) -> None:
             PartitionWarning,
             stacklevel=2,
         )
-    if hasattr(dataset, "_shuffling"):  # in older versions set_epoch stops at skip() and take() by itself
+    if hasattr(dataset, "_shuffling"):  # an older version, whose set_epoch now stops at skip() and take()
         dataset.set_epoch(0 if _filters_by_position(dataset) else epoch)
         return
     if not _filters_by_position(dataset) and not any(map(_spreads_a_count, stages_in(root))):

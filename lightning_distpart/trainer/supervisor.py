@@ -21,7 +21,7 @@ from lightning_distpart.trainer.resume import ProgressTracker
 
 SAME_DATA_REMEDY = (
     "Every rank must be given the same whole dataset, weights, labels and seed; the splitting is done for you. "
-    "Look for an unseeded split, files listed in no fixed order, or a value that depends on the rank."
+    "Look for an unseeded split, files listed in no fixed order, or a seed or other value that depends on the rank."
 )
 
 

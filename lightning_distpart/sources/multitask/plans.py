@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
+from lightning_distpart.arguments import MOST_STEPS, epoch_length
 from lightning_distpart.order.keys import Floats, derive_key
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import beneath_subsets
@@ -159,6 +160,8 @@ class TrainingPlan(MixturePlan):
         if steps is None:
             exact = round(math.fsum(self._steps_for_a_pass()), 6)
             steps = max(math.floor(exact) if self.context.drop_last else math.ceil(exact), 1)
+        if self._by_sample:  # there a position counts samples
+            epoch_length("steps_per_epoch", steps, MOST_STEPS // self._parts[0].layout().global_batch_size)
         if self.source._max_repeats is not None:
             self.source._shares(0, steps, self._steps_for_a_pass)  # which refuses an epoch that is too long
         return steps

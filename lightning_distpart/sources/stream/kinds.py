@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 from lightning_distpart.order.keys import Ints
+from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.source import Identity, Sample, digest, digest_of_text
-from lightning_distpart.sources.libraries import is_hugging_face_stream, shard_names, without_single_node_check
+from lightning_distpart.sources.libraries import for_pass, is_hugging_face_stream, shard_names, tell_epoch
+from lightning_distpart.sources.libraries.pass_settings import PassSettings
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.stream.marks import Snapshot
 from lightning_distpart.sources.stream.shard_list import ShardList, list_shards
@@ -41,7 +43,6 @@ class PlainStream:
 
     def __init__(self, dataset: Any, options: StreamOptions) -> None:
         self.dataset, self.options = dataset, options
-        self._owner: int | None = None
 
     def identity(self) -> Identity:
         options = self.options
@@ -64,6 +65,10 @@ class PlainStream:
         return 1
 
     def shard_list(self) -> ShardList | None:
+        return None
+
+    def shard_list_digest(self) -> str | None:
+        """Return what is equal on ranks that have the same shards in the same order."""
         return None
 
     def set_sizes(self, sizes: Ints) -> None:
@@ -92,22 +97,29 @@ class PlainStream:
         shards = "dataset" if is_hugging_face_stream(self.dataset) else "shards, read"
         return f"Stream.from_shards({shards}) reads each part once."
 
-    def open(self, pass_number: int, shard: int | None, key: int) -> Iterable[Sample]:
+    def open(self, pass_number: int, shard: int | None, key: int, layout: Layout) -> Iterable[Sample]:
         """Return the stream, or one shard, ready for a pass. ``key`` is the same for all who read that pass."""
-        if is_hugging_face_stream(self.dataset) and self._owner != os.getpid():
-            # Its epoch is in memory that forked readers share, and they may be in different passes.
-            self.dataset, self._owner = copy.deepcopy(self.dataset), os.getpid()
-        _tell_epoch(self.dataset, pass_number)
-        opened = self._iterable(shard)
-        if opened is not self.dataset:
-            _tell_epoch(opened := without_single_node_check(opened), pass_number)
+        if self._is_function():
+            tell_epoch(self.dataset, pass_number)
+        settings = PassSettings(
+            pass_number,
+            key,
+            presplit=self.presplit,
+            rank=layout.rank if self.presplit else 0,
+            world_size=layout.world_size,
+            is_shard=shard is not None,
+            made_for_the_pass=self._is_function(),
+        )
+        opened = for_pass(self._iterable(shard), settings)
         if isinstance(opened, str | bytes | Mapping):
             raise TypeError(f"it returned one {type(opened).__name__}; it must yield samples")
         return opened  # type: ignore[no-any-return]
 
     def _iterable(self, shard: int | None) -> Any:
-        is_function = callable(self.dataset) and not isinstance(self.dataset, Iterable)
-        return self.dataset() if is_function else self.dataset
+        return self.dataset() if self._is_function() else self.dataset
+
+    def _is_function(self) -> bool:
+        return bool(self.num_shards) or (callable(self.dataset) and not isinstance(self.dataset, Iterable))
 
 
 class PresplitStream(PlainStream):
@@ -148,6 +160,9 @@ class ShardedStream(PlainStream):
     def shard_list(self) -> ShardList:
         return self._listed[0]
 
+    def shard_list_digest(self) -> str:
+        return self._listed[1]
+
     def is_split(self, *, training: bool) -> bool:
         # Shares of unknown sizes could not be evaluated in equal steps.
         return training or self.sizes is not None or self.is_uncounted
@@ -185,8 +200,3 @@ class ShardedStream(PlainStream):
             folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
             identity["shard names"] = digest_of_text([name[folder:] for name in names])
         return identity
-
-
-def _tell_epoch(iterable: object, epoch: int) -> None:
-    if callable(set_epoch := getattr(iterable, "set_epoch", None)):
-        set_epoch(epoch)

@@ -50,6 +50,7 @@ class ShardPass:
         # A shuffle buffer and rebalancing hold samples that the stream's own state knows nothing of.
         is_direct = ref.buffer <= 1 and stream.options.rebalance is None
         self._uses_own_state = settings.training and is_direct and ref.shard is None
+        self._layout = settings.layout
         self._snapshots: deque[Snapshot] = deque()
         self._seeded: GeneratorStates | None = None
 
@@ -91,7 +92,7 @@ class ShardPass:
         self._snapshots.clear()
         self._seeded = generator_states() if self._uses_own_state else None
         try:
-            return self._stream.open(self.ref.pass_number, self.ref.shard, self._key)
+            return self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._layout)
         except Exception as error:
             raise self._failure(error) from error
 

@@ -54,12 +54,13 @@ class SplitFeed:
         self._goes_ahead = self._assigner.lets_ranks_go_ahead
         self._refills = self._repeats and not self._goes_ahead
         at_once = min(stream.open_at_once(stream.num_shards, training=settings.training), stream.num_shards or 1)
-        self._room = 160 + settings.workers * (24 + 64 * at_once)
+        self._room = 192 + settings.workers * (24 + 64 * at_once)
         self._asked = 0
         """The steps that have been asked for and not taken. A new reader asks for as many."""
         self._batch: RankBatch | None = None
         """Made for the step that the ranks are agreeing on."""
         self._must_go_ahead = False
+        self._shard_list = stream.shard_list_digest()
         if location is None:
             self._begin(self._assigner.start(first_pass), from_start=True)
         else:
@@ -100,6 +101,12 @@ class SplitFeed:
     def _exchange(self) -> list[RankStatus]:
         _, told = self._team.exchange(self._offer, room=self._room)
         statuses = list({values[0]: RankStatus(*values) for values in told}.values())  # peers say the same
+        self._shard_list = None
+        if others := [status.rank for status in statuses if status.shard_list != statuses[0].shard_list]:
+            raise RankMismatchError(
+                f"Ranks 0 and {others[0]} have different lists of shards, or have them in different orders. Sort the "
+                "list, and shuffle a Hugging Face dataset with one seed on all ranks."
+            )
         self._compare_heads(statuses)
         if news := {status.rank: (status.reading, status.snapshot) for status in statuses if status.snapshot}:
             self._snapshots = {**self._snapshots, **news}  # a copy, since earlier steps' locations hold the old one
@@ -169,6 +176,7 @@ class SplitFeed:
             progress=list(reader.progress),
             heads=heads,
             snapshot=snapshot,
+            shard_list=self._shard_list,
         )
         return None, tuple(status)  # a plain tuple travels smaller
 

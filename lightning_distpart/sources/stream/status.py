@@ -30,6 +30,8 @@ class RankStatus(NamedTuple):
     progress: list[WorkerProgress]
     heads: list[Head]
     snapshot: Snapshot | None
+    shard_list: str | None
+    """Its digest, in the first step alone."""
 
     @property
     def reading(self) -> tuple[int, int]:

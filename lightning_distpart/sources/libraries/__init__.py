@@ -1,0 +1,36 @@
+"""What other libraries' streams need. None of those libraries is imported."""
+
+from typing import Any
+
+from lightning_distpart.runtime.tables import is_table, rows_of
+from lightning_distpart.sources.libraries import hugging_face, web_dataset
+from lightning_distpart.sources.libraries.hugging_face import is_hugging_face_stream
+from lightning_distpart.sources.libraries.hugging_face_shards import HuggingFaceShards
+from lightning_distpart.sources.libraries.pass_settings import PassSettings
+
+__all__ = ["HuggingFaceShards", "for_pass", "is_hugging_face_stream", "shard_names", "tell_epoch"]
+
+
+def for_pass(iterable: Any, settings: PassSettings) -> Any:
+    """Return what gives one pass over the iterable's samples. A library's own object is copied, never changed."""
+    if is_hugging_face_stream(iterable):
+        return hugging_face.for_pass(iterable, settings)
+    if is_table(iterable):
+        return rows_of(iterable)
+    if web_dataset.is_web_dataset(iterable):
+        iterable = web_dataset.for_pass(iterable, settings)
+    tell_epoch(iterable, settings.number)
+    return iterable
+
+
+def tell_epoch(target: object, epoch: int) -> None:
+    if callable(set_epoch := getattr(target, "set_epoch", None)):
+        set_epoch(epoch)
+
+
+def shard_names(read: object, shards: list[Any]) -> list[Any]:
+    """Return what each shard is, such as a path or a tuple, where the list holds only a stand-in for that."""
+    if not isinstance(read, HuggingFaceShards):
+        return shards
+    names = read.names()
+    return [names[index] for index in shards]

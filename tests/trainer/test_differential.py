@@ -113,6 +113,8 @@ class Case:
         self.options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": pick([0, 0, 1, 2])}
         self.options["accumulate_grad_batches"] = 1 if self.manual else pick([1, 1, 2, 3])
         self.options |= pick([{}, {}, {"limit_train_batches": 4}, {"val_check_interval": 1}])
+        if self.workers:  # each validation would start them anew, which takes long
+            self.options.pop("val_check_interval", None)
         self.save_at = chance.random()
         self.resumed_on = self.ranks, self.workers
         if chance.random() < 0.4:

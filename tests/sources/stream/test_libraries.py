@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, PartitionWarning, Stream
+from lightning_distpart.order.steps import Layout
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import write_shards
 from tests.toys import fit, flat
@@ -167,7 +168,6 @@ def test_endless_resampling_resumes_in_a_trainer(tars, presplit):
 
 def test_a_presplit_webdataset_splits_by_the_loaders_layout(tars):
     """A spawned worker has no process group to ask."""
-    from lightning_distpart.order.steps import Layout
 
     kind = Stream(SHUFFLED["pipeline"](tars), presplit=True)._kind
     shares = [collate(kind.open(1, None, 7, Layout(rank, 2, 1))).tolist() for rank in range(2)]

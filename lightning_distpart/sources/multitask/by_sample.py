@@ -72,7 +72,7 @@ class _RunningStream:
             self._advance(position)
         if self._last is not None:
             (began_at, taken, record), self._last = self._last, None
-            self._digest = sample_digest(record[2][1])
+            self._digest = sample_digest(record[-1])
             self._place = began_at.advanced(taken).ending_with(record, self._digest)
         return self._digest
 

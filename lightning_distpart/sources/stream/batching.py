@@ -49,7 +49,7 @@ class BatchMaker:
     def transformed(self, records: list[Record], ids: Sequence[int], key: int) -> list[Sample]:
         stream: PlainStream = self._job.data
         transform, results = stream.options.transform, list[Sample]()
-        samples = [sample for _, _, (_, sample) in records]
+        samples = [record[-1] for record in records]
         if transform is None or not samples:
             return samples
         with self.apart_from_the_model():
@@ -58,7 +58,7 @@ class BatchMaker:
                     self._prepare(seeds)
                     results.append(transform(sample))
             except Exception as error:
-                shard, _, (number, _) = records[len(results)]
+                shard, _, number, _ = records[len(results)]
                 raise StreamError(
                     f"The transform of record {number} of {shard.name} failed with {type(error).__name__}: {error}"
                 ) from error

@@ -55,7 +55,7 @@ class StreamPosition(NamedTuple):
         return StreamPosition(self.pass_number, self.offset + count, self.position + count, order=self.order)
 
     def ending_with(self, last: Record, digest: str) -> "StreamPosition":
-        shard, position, _ = last
+        shard, position, _, _ = last
         mark, snapshot = Mark(position, digest), shard.snapshot_before(position)
         return StreamPosition(self.pass_number, self.offset, self.position, shard.place, mark, snapshot, self.order)
 

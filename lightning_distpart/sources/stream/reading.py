@@ -30,10 +30,9 @@ _FEWEST_BETWEEN_SNAPSHOTS, _MOST_BETWEEN_SNAPSHOTS = 16, 1024
 _SNAPSHOT_LAG = 8
 _log = logging.getLogger("lightning_distpart")
 
-Numbered = tuple[int, Sample]
-"""A sample, after its number in the order that the user's code gave it."""
-Record = tuple["ShardPass", int, Numbered]
-"""A sample with where it is from, and its position there after rebalancing and shuffling. Plain tuples are quickest."""
+Record = tuple["ShardPass", int, int, Sample]
+"""A sample after where it is from, its position there after rebalancing and shuffling, and its number in the order that
+the user's code gave it. One flat tuple is quickest, and every reader of a plain stream makes one for every sample."""
 
 
 class ShardPass:
@@ -48,8 +47,8 @@ class ShardPass:
         """The fingerprint of its first samples, if `read` was asked for that."""
         self._stream, self._key = stream, derive_key(settings.seed, "stream", ref.pass_number, ref.number)
         # A shuffle buffer and rebalancing hold samples that the stream's own state knows nothing of.
-        is_direct = ref.buffer <= 1 and stream.options.rebalance is None
-        self._uses_own_state = settings.training and is_direct and ref.shard is None
+        self._is_direct = ref.buffer <= 1 and stream.options.rebalance is None
+        self._uses_own_state = settings.training and self._is_direct and ref.shard is None
         self._layout = settings.layout
         self._snapshots: deque[Snapshot] = deque()
         self._seeded: GeneratorStates | None = None
@@ -66,7 +65,7 @@ class ShardPass:
         records = self._records(self._numbered(self._open(), 0), 0)
         if with_head:
             head = list(islice(records, 4))
-            self.head = sample_digest([sample for _, _, (_, sample) in head])
+            self.head = sample_digest([sample for *_, sample in head])
             records = chain(head, records)
         position = 0
         for mark in marks:
@@ -98,21 +97,21 @@ class ShardPass:
 
     def _numbered(
         self, iterable: Iterable[Sample], first: int, samples: Iterator[Sample] | None = None
-    ) -> Iterator[Numbered]:
+    ) -> Iterator[Record]:
         """Yield the user's samples as they come."""
         numbers = count(first)
         try:
             samples = iter(iterable) if samples is None else samples
         except Exception as error:
             raise self._failure(error) from error
-        numbered = zip(numbers, samples, strict=False)
+        numbered = zip(repeat(self), count(first), numbers, samples, strict=False)
         try:
             holder = next(filter(has_own_state, (iterable, samples)), None) if self._uses_own_state else None
             yield from numbered if holder is None else self._with_snapshots(numbered, holder)
         except Exception as error:
             raise self._failure(error, f", at record {next(numbers) - 1}") from error
 
-    def _of_stated_size(self, numbered: Iterator[Numbered], size: int) -> Iterator[Numbered]:
+    def _of_stated_size(self, numbered: Iterator[Record], size: int) -> Iterator[Record]:
         given = 0
         for given, following in enumerate(islice(numbered, size), 1):  # noqa: B007 (it is read after the loop)
             yield following
@@ -122,16 +121,19 @@ class ShardPass:
                 'Pass sizes="count", or leave sizes out.'
             )
 
-    def _records(self, numbered: Iterator[Numbered], first: int) -> Iterator[Record]:
+    def _records(self, numbered: Iterator[Record], first: int) -> Iterator[Record]:
         if (sizes := self._stream.sizes) is not None:
             numbered = self._of_stated_size(numbered, int(sizes[self.ref.shard]))
         if (rebalance := self._stream.options.rebalance) is not None:
-            numbered = self._named_failures(rebalance._apply(numbered, derive_key(self._key, "rebalance")))
+            pairs = rebalance._apply((record[2:] for record in numbered), derive_key(self._key, "rebalance"))
+            numbered = self._named_failures((self, number, number, sample) for number, sample in pairs)
         if self.ref.buffer > 1:
             numbered = shuffle_through_buffer(numbered, self.ref.buffer, derive_key(self._key, "buffer"))
-        return zip(repeat(self), count(first), numbered)
+        if self._is_direct:
+            return numbered
+        return ((self, position, number, sample) for position, (_, _, number, sample) in enumerate(numbered, first))
 
-    def _named_failures(self, numbered: Iterator[Numbered]) -> Iterator[Numbered]:
+    def _named_failures(self, numbered: Iterator[Record]) -> Iterator[Record]:
         try:
             yield from numbered
         except StreamError:
@@ -139,7 +141,7 @@ class ShardPass:
         except Exception as error:
             raise self._failure(error) from error
 
-    def _with_snapshots(self, numbered: Iterator[Numbered], holder: object) -> Iterator[Numbered]:
+    def _with_snapshots(self, numbered: Iterator[Record], holder: object) -> Iterator[Record]:
         """Take the stream's state now and then: less often as the pass goes on, and less often if it is large.
 
         The state does not hold the global generators, so it is of no use once the stream has drawn from them.
@@ -147,7 +149,7 @@ class ShardPass:
         while self._seeded is not None and generators_unused_since(self._seeded) and (taken := own_state(holder)):
             if (following := next(numbered, None)) is None:
                 return
-            (state, values), (position, sample) = taken, following
+            (state, values), (_, position, _, sample) = taken, following
             self._snapshots.append(Snapshot(position, sample_digest(sample), state))
             yield following
             gap = max(min(position // 16, _MOST_BETWEEN_SNAPSHOTS), values, _FEWEST_BETWEEN_SNAPSHOTS)
@@ -171,7 +173,7 @@ class ShardPass:
             records = self._records(self._numbered(iterable, snapshot.position, samples), snapshot.position)
             first = next(records)
             records = chain([first], records)
-            first_fits = sample_digest(first[2][1]) == snapshot.digest
+            first_fits = sample_digest(first[-1]) == snapshot.digest
             if first_fits and self._digest_after(records, mark.position - snapshot.position, start) == mark.digest:
                 if not skip(records, start - mark.position - 1):
                     raise too_short(self.name, start)
@@ -185,7 +187,7 @@ class ShardPass:
         return None
 
     def _digest_after(self, records: Iterator[Record], skipped: int, start: int) -> str:
-        for _, _, (_, sample) in islice(records, skipped, skipped + 1):
+        for *_, sample in islice(records, skipped, skipped + 1):
             return sample_digest(sample)
         raise too_short(self.name, start)
 

@@ -67,7 +67,7 @@ class WholeReader:
             turn = (step - self._worker) % settings.workers
             if turn not in (0, settings.workers - 1):
                 continue
-            first, last = records[0][2][1], records[-1][2][1]
+            first, last = records[0][-1], records[-1][-1]
             digests = sample_digest(first) if self._compared else None, sample_digest(last)
             if turn == 0:
                 start, mine = self._place.position - len(records), _my_share(settings, len(records))
@@ -90,7 +90,8 @@ class WholeReader:
         while len(held) == wanted:
             self._advance(size)
             yield held[:size]
-            held = held[size:] + list(islice(samples, size))
+            held = held[size:]
+            held += islice(samples, size)
         self._require_samples(len(held))
         for tail_size in self._tail_sizes(len(held)):
             self._advance(tail_size)

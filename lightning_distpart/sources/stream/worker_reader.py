@@ -108,10 +108,10 @@ class WorkerReader:
             return None, WorkerReply([], (self._opened, [], []), [])
         runs = self._draw(request.samples)
         records = [record for _, run in runs for record in run]
-        ids = [sample_id(opened.origin, position) for opened, run in runs for _, position, _ in run]
+        ids = [sample_id(opened.origin, position) for opened, run in runs for _, position, _, _ in run]
         is_batch = len(records) == request.samples and not request.loose
         # Fingerprints come first, because a transform may change a sample in place.
-        digests = [] if is_batch else [sample_digest(sample) for _, _, (_, sample) in records]
+        digests = [] if is_batch else [sample_digest(sample) for *_, sample in records]
         reply = self._reply(ids, runs)
         samples = self._maker.transformed(records, ids, self._key)
         if get_worker_info() is not None and not is_batch:
@@ -122,7 +122,7 @@ class WorkerReader:
         if is_batch:
             return self._maker.collated(samples, ids, self._key), reply
         pieces = [opened.piece for opened, run in runs for _ in run]
-        loose = map(LooseSample, ids, pieces, (position for _, position, _ in records), digests, samples)
+        loose = map(LooseSample, ids, pieces, (record[1] for record in records), digests, samples)
         reply.loose = sorted(loose, key=lambda one: one.id)  # so the order is the same after a resume
         return None, reply
 
@@ -130,7 +130,7 @@ class WorkerReader:
         """Each piece gets a mark from its first run, and after that only the batch's last piece, to save time."""
         unfinished = [(opened, run[-1]) for opened, run in runs if opened.ahead]
         new_snapshot = None
-        for number, (opened, (shard, position, (_, sample))) in enumerate(unfinished, 1):
+        for number, (opened, (shard, position, _, sample)) in enumerate(unfinished, 1):
             if opened.mark is None or number == len(unfinished):
                 opened.mark = shard.place, position, sample_digest(sample)
             if (snapshot := shard.snapshot_before(position)) is not self._snapshot:

@@ -3,8 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,7 @@ Classes = tuple[list[Any], Ints]
 """The sorted classes, and each sample's place among them."""
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     """What other code may know of a source. Asking reads no sample and needs no other rank."""
 
     name: str
@@ -63,7 +61,7 @@ class Facts:
     """Why it cannot be a task of a mixture, with the remedy."""
     not_mixable: str | None = None
     """What it is, if its samples cannot share a batch with another source's."""
-    tasks: Mapping[TaskName, "Source"] = field(default_factory=dict)
+    tasks: Mapping[TaskName, "Source"] = {}
     mixes_samples: bool = False
     """Whether its tasks share a batch."""
     lengths: Ints | None = None

@@ -1,6 +1,5 @@
 """Classes in equal or given shares."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,8 +43,8 @@ class Balanced(IndexedSource):
     def __repr__(self) -> str:
         return self._repr_with(classes=len(self._class_names), num_samples=self._num_samples)
 
-    def _facts(self) -> Facts:
-        return replace(super()._facts(), repeats=True, not_for_evaluation="Balanced draws at random")
+    def _describe(self) -> Facts:
+        return super()._describe()._replace(repeats=True, not_for_evaluation="Balanced draws at random")
 
     def _identity(self) -> Identity:
         return {"source": "Balanced", **self._sizes(), **self._digests}

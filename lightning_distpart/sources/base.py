@@ -26,7 +26,19 @@ class MapSource(Source):
         self.dataset = dataset
         self._size = indexable_length(dataset)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_known_facts"}
+
     def _facts(self) -> Facts:
+        return self._known_facts
+
+    @cached_property
+    def _known_facts(self) -> Facts:
+        """They never change, and a mixture of many tasks asks for them often."""
+        return self._describe()
+
+    def _describe(self) -> Facts:
+        """Return the facts. A subclass adds to those of its base."""
         name, reads_whole_batches = type(self).__name__, isinstance(beneath_subsets(self.dataset), WholeBatches)
         return Facts(name, None, self._size, indexed=True, not_mixable=name if reads_whole_batches else None)
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -64,9 +64,9 @@ class BatchSource(MapSource):
     def _batches(self, this_pass: BatchPass, positions: Ints) -> list[IndexBatch]:
         """Return the batches at these positions of the pass."""
 
-    def _facts(self) -> Facts:
-        facts = super()._facts()
-        return replace(facts, own_batches=True, slices_global_batches=False, not_mixable=facts.name)
+    def _describe(self) -> Facts:
+        facts = super()._describe()
+        return facts._replace(own_batches=True, slices_global_batches=False, not_mixable=facts.name)
 
     def _plan(self, context: Context) -> Plan:
         return BatchPlan(self, context)

@@ -1,6 +1,5 @@
 """Similar lengths together, under a token budget."""
 
-from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from typing import Literal
 
@@ -61,13 +60,13 @@ class Bucketed(BatchSource):
     def __repr__(self) -> str:
         return self._repr_with(max_tokens=self._max_tokens, batches=self._num_batches())
 
-    def _facts(self) -> Facts:
+    def _describe(self) -> Facts:
         size, skipped = self._size - self._skipped, self._skipped
-        facts = replace(super()._facts(), size=size, skipped=skipped, covers_dataset=True, lengths=self._lengths)
+        facts = super()._describe()._replace(size=size, skipped=skipped, covers_dataset=True, lengths=self._lengths)
         if not skipped:
             return facts
-        return replace(
-            facts, not_for_evaluation=f"on_oversize='skip' leaves out {skipped} samples ('isolate' keeps them)"
+        return facts._replace(
+            not_for_evaluation=f"on_oversize='skip' leaves out {skipped} samples ('isolate' keeps them)"
         )
 
     def _num_batches(self) -> int:

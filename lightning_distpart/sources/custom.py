@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -53,8 +52,8 @@ class CustomOrder(IndexedSource):
     def __repr__(self) -> str:
         return repr(self._custom)
 
-    def _facts(self) -> Facts:
-        return replace(super()._facts(), repeats=True, not_for_evaluation=f"{self._name} has an order of its own")
+    def _describe(self) -> Facts:
+        return super()._describe()._replace(repeats=True, not_for_evaluation=f"{self._name} has an order of its own")
 
     def _identity(self) -> Identity:
         return {"source": "CustomSource", **self._sizes(), "order": self._digest_of_order}

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import count
 from typing import NamedTuple, cast
@@ -47,8 +46,8 @@ class IndexedSource(MapSource):
         """Return None for the dataset's own order."""
         return None
 
-    def _facts(self) -> Facts:
-        return replace(super()._facts(), size=self._num_samples, repeats=self._num_samples > self._size)
+    def _describe(self) -> Facts:
+        return super()._describe()._replace(size=self._num_samples, repeats=self._num_samples > self._size)
 
     def _plan(self, context: Context) -> Plan:
         return EpochPlan(self, context) if context.task is None else TaskPlan(self, context)

@@ -1,8 +1,6 @@
 """A user's own sampler or batch sampler, run from one seed on all ranks and dealt out."""
 
 import copy
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -106,13 +104,10 @@ class Sampled(Replayed, IndexedSource):
     def __repr__(self) -> str:
         return self._repr_with(sampler=self._replay.name)
 
-    @cached_property
-    def _may_repeat(self) -> bool:
+    def _describe(self) -> Facts:
         sampler = self._replay.sampler
-        return not runs_as(sampler, SubsetRandomSampler) or len(set(as_ids(sampler.indices))) < len(sampler)
-
-    def _facts(self) -> Facts:
-        return replace(super()._facts(), repeats=self._may_repeat, follows_sampler=True)
+        repeats = not runs_as(sampler, SubsetRandomSampler) or len(set(as_ids(sampler.indices))) < len(sampler)
+        return super()._describe()._replace(repeats=repeats, follows_sampler=True)
 
     def _identity(self) -> Identity:
         return {"source": self._replay.name, **self._sizes()}
@@ -141,8 +136,8 @@ class SampledBatches(Replayed, BatchSource):
     def __repr__(self) -> str:
         return self._repr_with(batch_sampler=self._replay.name)
 
-    def _facts(self) -> Facts:
-        return replace(super()._facts(), name=self._replay.name, repeats=True, follows_sampler=True)
+    def _describe(self) -> Facts:
+        return super()._describe()._replace(name=self._replay.name, repeats=True, follows_sampler=True)
 
     def _identity(self) -> Identity:
         return {"source": self._replay.name, "size": self._size, **self._selection}
@@ -172,8 +167,8 @@ class SamplerWeights(IndexedSource):
     def __repr__(self) -> str:
         return repr(self._weighted)
 
-    def _facts(self) -> Facts:
-        return replace(self._weighted._facts(), follows_sampler=True)
+    def _describe(self) -> Facts:
+        return self._weighted._facts()._replace(follows_sampler=True)
 
     def _identity(self) -> Identity:
         return self._weighted._identity()

@@ -1,7 +1,6 @@
 """Data that only rank 0 loads."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,7 @@ class _PartIndices(Scattered):
         self._parts: dict[tuple[int, ...], Part] = {}
 
     def _facts(self) -> Facts:
-        return replace(super()._facts(), own_share=False)
+        return super()._facts()._replace(own_share=False)
 
     def _part(self, layout: Layout, seed: int, team: Team) -> Part:
         if (key := (layout.rank, layout.world_size, seed)) not in self._parts:

@@ -1,7 +1,6 @@
 """Each sample once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from torch.utils.data import Subset
@@ -30,12 +29,12 @@ class Uniform(IndexedSource):
     def _identity(self) -> Identity:
         return {"source": "Uniform", **self._sizes(), "shuffle": self._shuffle}
 
-    def _facts(self) -> Facts:
-        facts = replace(super()._facts(), covers_dataset=True, fixed_order=not self._shuffle)
+    def _describe(self) -> Facts:
+        facts = super()._describe()._replace(covers_dataset=True, fixed_order=not self._shuffle)
         if self._num_samples == self._size:
             return facts
         reason = f"Uniform(num_samples={self._num_samples}) does not cover its {self._size} samples once each"
-        return replace(facts, not_for_evaluation=reason)
+        return facts._replace(not_for_evaluation=reason)
 
     def _order(self, seed: int, epoch: int) -> Order:
         size = self._size

@@ -1,6 +1,5 @@
 """Draws by a weight for each sample."""
 
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -42,8 +41,8 @@ class Weighted(IndexedSource):
     def __repr__(self) -> str:
         return self._repr_with(num_samples=self._num_samples, replacement=self._replacement)
 
-    def _facts(self) -> Facts:
-        return replace(super()._facts(), repeats=self._replacement, not_for_evaluation="Weighted draws at random")
+    def _describe(self) -> Facts:
+        return super()._describe()._replace(repeats=self._replacement, not_for_evaluation="Weighted draws at random")
 
     def _identity(self) -> Identity:
         return {"source": "Weighted", **self._sizes(), "replacement": self._replacement, "weights": self._digest}

@@ -15,15 +15,13 @@ from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
 from lightning_distpart.runtime.seeding import stream_seeds
-from lightning_distpart.runtime.source import TaskName
+from lightning_distpart.runtime.source import Sample, TaskName
 from lightning_distpart.sources.index_feed import fetcher_for
 from lightning_distpart.sources.indexed import RunningStart
 from lightning_distpart.sources.multitask.quota import TaskQuota
 from lightning_distpart.sources.stream.batching import BatchMaker
-from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import sample_digest
-from lightning_distpart.sources.stream.position import StreamPosition, read_whole_pass
-from lightning_distpart.sources.stream.reading import Record, empty_stream
+from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
 from lightning_distpart.sources.stream.whole import mismatch
 
 _BLOCK = 2**13
@@ -54,45 +52,35 @@ class _RunningStream:
     """A stream's passes one after another, read forwards."""
 
     def __init__(self, job: Job, settings: ReadSettings, start: StreamPosition) -> None:
-        self.maker, self._place = BatchMaker(job, settings), start
-        self._records = isolated(self._all(job.data, settings, start))
+        self._maker, self._place = BatchMaker(job, settings), start
+        self._stream = WholeStream(job.data, settings, start)
+        self._samples = isolated(iter(self._stream))
         self._position = start.position
-        self._last: tuple[StreamPosition, int, Record] | None = None
+        self._last: Sample = None
         self._digest: str | None = None
 
-    def read(self, positions: list[int], start: int, stop: int) -> tuple[list[Record], StreamCheck]:
+    def read(self, positions: list[int], start: int, stop: int, key: int) -> tuple[list[Sample], StreamCheck]:
+        """Return the transformed samples at these positions, of a step that goes from ``start`` to ``stop``."""
         digest_before = self._digest_at(start)
-        records = [self._advance(position + 1) for position in positions]
+        self._stream.forget_before(start - 1)
+        samples = [self._advance(position + 1) for position in positions]
         digest = self._digest_at(stop)
-        return records, StreamCheck(self._place, digest_before, digest)
+        samples = self._maker.transformed(samples, positions, key, self._stream.describe)
+        return samples, StreamCheck(self._place, digest_before, digest)
 
     def _digest_at(self, position: int) -> str | None:
         """Return the fingerprint of the sample before this position. It is taken before a transform can change it."""
         if position > self._position:
             self._advance(position)
-        if self._last is not None:
-            (began_at, taken, record), self._last = self._last, None
-            self._digest = sample_digest(record[-1])
-            self._place = began_at.advanced(taken).ending_with(record, self._digest)
+        if position > self._place.position:
+            self._digest = sample_digest(self._last)
+            self._place = self._stream.place_after(position - 1, self._digest)
         return self._digest
 
-    def _advance(self, position: int) -> Record:
-        (last,) = islice(self._records, position - self._position - 1, position - self._position)
-        self._position, self._last = position, last
-        return last[2]
-
-    @staticmethod
-    def _all(
-        stream: PlainStream, settings: ReadSettings, start: StreamPosition
-    ) -> Iterator[tuple[StreamPosition, int, Record]]:
-        """Yield each sample after the place where its pass was begun, and the count since then."""
-        while True:
-            taken = 0
-            for taken, record in enumerate(read_whole_pass(stream, settings, start), 1):
-                yield start, taken, record
-            if not start.offset + taken:
-                raise empty_stream(start.pass_number)
-            start = start.advanced(taken).next_pass()
+    def _advance(self, position: int) -> Sample:
+        (self._last,) = islice(self._samples, position - self._position - 1, position - self._position)
+        self._position = position
+        return self._last
 
 
 class MixReader:
@@ -120,8 +108,7 @@ class MixReader:
                 if (stream := self._streams.get(task)) is None:
                     read = self._fetchers[task].samples(indices, request.epoch, None if seeds is None else seeds[rows])
                 else:
-                    records, checks[task] = stream.read(indices, *request.spans[task])
-                    read = stream.maker.transformed(records, indices, int(self._keys[task]))
+                    read, checks[task] = stream.read(indices, *request.spans[task], int(self._keys[task]))
                 for row, sample in zip(rows, read, strict=True):
                     samples[row] = sample
         return self._maker.collated(

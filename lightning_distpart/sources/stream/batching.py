@@ -1,6 +1,6 @@
 """Turning a stream's raw samples into a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -21,7 +21,6 @@ from lightning_distpart.runtime.seeding import (
 )
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.reading import Record
 
 _POSITION_BITS = 40
 
@@ -31,8 +30,8 @@ def sample_id(origin: int, position: int) -> int:
     return origin << _POSITION_BITS | position
 
 
-def origin_of(sample_id: int) -> int:
-    return sample_id >> _POSITION_BITS
+def origin_and_position(sample_id: int) -> tuple[int, int]:
+    return divmod(sample_id, 2**_POSITION_BITS)
 
 
 class BatchMaker:
@@ -46,10 +45,12 @@ class BatchMaker:
     def key(self, *numbers: int) -> int:
         return derive_key(self._settings.seed, "train stream" if self._settings.training else "eval stream", *numbers)
 
-    def transformed(self, records: list[Record], ids: Sequence[int], key: int) -> list[Sample]:
+    def transformed(
+        self, samples: list[Sample], ids: Sequence[int], key: int, describe: Callable[[int], str]
+    ) -> list[Sample]:
+        """``describe`` names the sample with an id, for an error."""
         stream: PlainStream = self._job.data
         transform, results = stream.options.transform, list[Sample]()
-        samples = [record[-1] for record in records]
         if transform is None or not samples:
             return samples
         with self.apart_from_the_model():
@@ -58,9 +59,8 @@ class BatchMaker:
                     self._prepare(seeds)
                     results.append(transform(sample))
             except Exception as error:
-                shard, _, number, _ = records[len(results)]
                 raise StreamError(
-                    f"The transform of record {number} of {shard.name} failed with {type(error).__name__}: {error}"
+                    f"The transform of {describe(ids[len(results)])} failed with {type(error).__name__}: {error}"
                 ) from error
         return results
 

@@ -15,11 +15,11 @@ from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import Cursor, Location
 from lightning_distpart.sources.stream.assignment import ShardAssigner
-from lightning_distpart.sources.stream.batching import origin_of
+from lightning_distpart.sources.stream.batching import origin_and_position
 from lightning_distpart.sources.stream.counting import count_shards
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.order import PassOrder
-from lightning_distpart.sources.stream.position import StreamPosition, read_whole_pass
+from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
 from lightning_distpart.sources.stream.remainder import ShardChange, Unread
 from lightning_distpart.sources.stream.shard_list import ShardList
 from lightning_distpart.sources.stream.split_feed import SplitFeed
@@ -77,7 +77,7 @@ class StreamPlan(FeedPlan):
         return None if layout.batch_size > 1 or layout.world_size == 1 or divides else layout.why_uneven("the stream")
 
     def count_pass(self, number: int, most: int) -> int | None:
-        samples = isolated(read_whole_pass(self._stream, self.settings(), StreamPosition(number)))
+        samples = isolated(iter(WholeStream(self._stream, self.settings(), StreamPosition(number))))
         size = sum(1 for _ in islice(samples, most + 1))
         return size if size <= most else None
 
@@ -147,7 +147,7 @@ class SplitPlan(StreamPlan):
         return self.context.training and (self.runs_on or self._stream.options.on_exhausted == "repeat")
 
     def shard_of(self, sample_id: int) -> int | None:
-        return None if self._stream.presplit else origin_of(sample_id)
+        return None if self._stream.presplit else origin_and_position(sample_id)[0]
 
     def team(self) -> Team:
         team, world_size = super().team(), self.layout().world_size

@@ -1,15 +1,18 @@
 """A place in a stream that is read whole, shard after shard."""
 
-from collections.abc import Iterator
-from itertools import chain
+from bisect import bisect_right
+from collections.abc import Generator, Iterator
+from itertools import chain, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.source import Sample
 from lightning_distpart.runtime.state import Location, read_count
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import Mark, Snapshot
 from lightning_distpart.sources.stream.order import PassOrder, ShardRef, order_to_save, saved_order
-from lightning_distpart.sources.stream.reading import Record, ShardPass, skip, too_short
+from lightning_distpart.sources.stream.reading import ShardPass, empty_stream, too_short
 
 
 class StreamPosition(NamedTuple):
@@ -50,30 +53,72 @@ class StreamPosition(NamedTuple):
             location["own_state"] = self.snapshot._asdict()
         return location
 
-    def advanced(self, count: int) -> "StreamPosition":
-        """Count samples. `ending_with` then says which was the last."""
-        return StreamPosition(self.pass_number, self.offset + count, self.position + count, order=self.order)
 
-    def ending_with(self, last: Record, digest: str) -> "StreamPosition":
-        shard, position, _, _ = last
-        mark, snapshot = Mark(position, digest), shard.snapshot_before(position)
-        return StreamPosition(self.pass_number, self.offset, self.position, shard.place, mark, snapshot, self.order)
+class _Stretch(NamedTuple):
+    """One shard in a `WholeStream`. Both positions are running ones, of the shard's and the pass's first samples."""
 
-    def next_pass(self) -> "StreamPosition":
-        return StreamPosition(self.pass_number + 1, 0, self.position)
+    start: int
+    pass_start: int
+    shard: ShardPass
+    pass_number: int
+    order: list[ShardRef] | None
 
 
-def read_whole_pass(stream: PlainStream, settings: ReadSettings, start: StreamPosition) -> Iterator[Record]:
-    """Return the rest of a pass. Shards that are known to be finished are not opened."""
-    order = PassOrder(stream, settings, start.pass_number) if start.order is None else start.order
+class WholeStream:
+    """A stream's shards one after another from a place on, and its passes too if it is endless.
 
-    def from_place(place: int) -> Iterator[Record]:
-        shard = ShardPass(stream, settings, order[place], place)
-        if place != start.place or start.mark is None:
-            return shard.read()
-        return shard.read(start.mark.position + 1, [start.mark], start.snapshot)
+    It gives bare samples, for speed, and can say where a running position lies. Finished shards are not opened.
+    """
 
-    records = chain.from_iterable(map(from_place, range(start.place or 0, len(order))))
-    if start.place is None and not skip(records, start.offset):
-        raise too_short("the stream", start.offset)
-    return records
+    def __init__(self, stream: PlainStream, settings: ReadSettings, start: StreamPosition) -> None:
+        self._stream, self._settings, self._start = stream, settings, start
+        self._stretches: list[_Stretch] = []
+
+    def __iter__(self) -> Iterator[Sample]:
+        samples = chain.from_iterable(self._shards())
+        # Format version 1 does not say which shard was under way.
+        return (
+            islice(samples, self._start.offset, None) if self._start.place is None and self._start.offset else samples
+        )
+
+    def place_after(self, position: int, digest: str) -> StreamPosition:
+        """Return the place after the sample at this position, which has this fingerprint."""
+        start, pass_start, shard, pass_number, order = self._stretches[self._index_of(position)]
+        mark, snapshot = Mark(position - start, digest), shard.snapshot_before(position - start)
+        return StreamPosition(pass_number, position + 1 - pass_start, position + 1, shard.place, mark, snapshot, order)
+
+    def describe(self, position: int) -> str:
+        stretch = self._stretches[self._index_of(position)]
+        return stretch.shard.describe(position - stretch.start)
+
+    def forget_before(self, position: int) -> None:
+        if len(self._stretches) > 1:
+            del self._stretches[: max(self._index_of(position), 0)]
+
+    def _index_of(self, position: int) -> int:
+        return bisect_right(self._stretches, position, key=itemgetter(0)) - 1
+
+    def _shards(self) -> Iterator[Iterator[Sample]]:
+        start = self._start
+        while True:
+            end = yield from self._shards_of_pass(start)
+            if end < start.position:
+                raise too_short("the stream", start.offset)
+            if end == start.position - start.offset:
+                raise empty_stream(start.pass_number)
+            if not self._settings.endless:
+                return
+            start = StreamPosition(start.pass_number + 1, 0, end)
+
+    def _shards_of_pass(self, start: StreamPosition) -> Generator[Iterator[Sample], None, int]:
+        """Yield each shard's samples, and return the running position at which the pass ends."""
+        order = PassOrder(self._stream, self._settings, start.pass_number) if start.order is None else start.order
+        pass_start, mark = start.position - start.offset, start.mark
+        taken = 0 if mark is None else mark.position + 1
+        position = pass_start if start.place is None else start.position - taken
+        for place in range(start.place or 0, len(order)):
+            shard = ShardPass(self._stream, self._settings, order[place], place)
+            self._stretches.append(_Stretch(position, pass_start, shard, start.pass_number, start.order))
+            yield shard.read() if mark is None else shard.read(taken, [mark], start.snapshot)
+            position, mark = position + shard.length, None
+        return position

@@ -2,16 +2,20 @@
 
 import copy
 import logging
+import sys
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice, repeat
-from typing import Any
+from contextlib import suppress
+from itertools import chain, compress, count, islice, repeat
+from operator import length_hint
+from typing import Any, TypeVar
 
 from lightning_distpart.errors import PartitionWarning, ResumeError, StreamError
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.seeding import (
     GeneratorStates,
     generator_states,
@@ -28,11 +32,8 @@ from lightning_distpart.sources.stream.order import ShardRef
 EMPTY_REMEDY = "If it holds a generator or an open file that was used up, make that anew in each __iter__."
 _FEWEST_BETWEEN_SNAPSHOTS, _MOST_BETWEEN_SNAPSHOTS = 16, 1024
 _SNAPSHOT_LAG = 8
+Item = TypeVar("Item")
 _log = logging.getLogger("lightning_distpart")
-
-Record = tuple["ShardPass", int, int, Sample]
-"""A sample after where it is from, its position there after rebalancing and shuffling, and its number in the order that
-the user's code gave it. One flat tuple is quickest, and every reader of a plain stream makes one for every sample."""
 
 
 class ShardPass:
@@ -43,38 +44,52 @@ class ShardPass:
 
     def __init__(self, stream: PlainStream, settings: ReadSettings, ref: ShardRef, place: int = 0) -> None:
         self.ref, self.place, self.name = ref, place, stream.name(ref.shard)
+        self.length = 0
+        """The samples that it gives, once it has been read to its end."""
         self.head: str | None = None
         """The fingerprint of its first samples, if `read` was asked for that."""
         self._stream, self._key = stream, derive_key(settings.seed, "stream", ref.pass_number, ref.number)
         # A shuffle buffer and rebalancing hold samples that the stream's own state knows nothing of.
-        self._is_direct = ref.buffer <= 1 and stream.options.rebalance is None
-        self._uses_own_state = settings.training and self._is_direct and ref.shard is None
-        self._layout = settings.layout
+        is_direct = ref.buffer <= 1 and stream.options.rebalance is None
+        self._uses_own_state = settings.training and is_direct and ref.shard is None
+        self._settings = settings
+        self._records: int | None = None
+        """The samples that the user's code gave, once it has given all."""
         self._snapshots: deque[Snapshot] = deque()
         self._seeded: GeneratorStates | None = None
 
     def read(
         self, start: int = 0, marks: Sequence[Mark] = (), snapshot: Snapshot | None = None, *, with_head: bool = False
-    ) -> Iterator[Record]:
+    ) -> Iterator[Sample]:
         """Return the samples from position ``start`` on. Those before it are checked against ``marks``."""
         marks = sorted({mark.position: mark for mark in marks if mark.position < start}.values())
         if snapshot is not None and self._uses_own_state and marks and snapshot.position <= marks[-1].position:
-            if (records := self._from_snapshot(snapshot, marks[-1], start)) is not None:
-                return records
+            if (samples := self._from_snapshot(snapshot, marks[-1], start)) is not None:
+                return samples
             _log.warning("The stream's load_state_dict does not lead to the saved samples, so it is read again.")
-        records = self._records(self._numbered(self._open(), 0), 0)
+        samples = self._arranged(self._raw(self._open(), 0))
         if with_head:
-            head = list(islice(records, 4))
-            self.head = sample_digest([sample for *_, sample in head])
-            records = chain(head, records)
+            head = list(islice(samples, 4))
+            self.head = sample_digest(head)
+            samples = chain(head, samples)
         position = 0
         for mark in marks:
-            if self._digest_after(records, mark.position - position, start) != mark.digest:
+            if self._digest_after(samples, mark.position - position, start) != mark.digest:
                 self._report_difference(mark)
             position = mark.position + 1
-        if not skip(records, start - position):
+        if not skip(samples, start - position):
             raise too_short(self.name, start)
-        return records
+        return samples
+
+    def describe(self, position: int) -> str:
+        """Name the sample at this position by its place in the user's data. It replays the pass: use it for errors."""
+        numbers: Iterator[int] = count() if self._records is None else iter(range(self._records))
+        if self._stream.options.rebalance is not None:
+            again = ShardPass(self._stream.for_peek(), self._settings, self.ref)
+            numbers = (number for number, _ in isolated(again._read_rebalanced()))
+        with suppress(StreamError, StopIteration):
+            return f"record {next(islice(self._shuffled(numbers), position, None))} of {self.name}"
+        return f"a record of {self.name}"
 
     def snapshot_before(self, position: int) -> Snapshot | None:
         """Return the latest state that is some way before this position, so that a resume has two samples to check."""
@@ -82,6 +97,9 @@ class ShardPass:
         while len(snapshots) > 1 and snapshots[1].position + _SNAPSHOT_LAG <= position:
             snapshots.popleft()
         return snapshots[0] if snapshots else None
+
+    def _read_rebalanced(self) -> Iterator[tuple[int, Sample]]:
+        yield from self._rebalanced(self._raw(self._open(), 0))
 
     def _open(self) -> Iterable[Sample]:
         if (load := self._stream.take_last_load()) is not None:
@@ -91,103 +109,105 @@ class ShardPass:
         self._snapshots.clear()
         self._seeded = generator_states() if self._uses_own_state else None
         try:
-            return self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._layout)
+            return self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._settings.layout)
         except Exception as error:
             raise self._failure(error) from error
 
-    def _numbered(
-        self, iterable: Iterable[Sample], first: int, samples: Iterator[Sample] | None = None
-    ) -> Iterator[Record]:
-        """Yield the user's samples as they come."""
-        numbers = count(first)
+    def _raw(self, iterable: Iterable[Sample], first: int, samples: Iterator[Sample] | None = None) -> Iterator[Sample]:
+        """Yield the user's samples as they come, the first of them being record number ``first``."""
         try:
             samples = iter(iterable) if samples is None else samples
         except Exception as error:
             raise self._failure(error) from error
-        numbered = zip(repeat(self), count(first), numbers, samples, strict=False)
+        # This counts the samples without running any Python for each. Every reader of a plain stream sees them all.
+        countdown = repeat(True, sys.maxsize - first)
+        counted = compress(samples, countdown)
+        size = None if self._stream.sizes is None else int(self._stream.sizes[self.ref.shard])
         try:
             holder = next(filter(has_own_state, (iterable, samples)), None) if self._uses_own_state else None
-            yield from numbered if holder is None else self._with_snapshots(numbered, holder)
+            if holder is not None:
+                yield from self._with_snapshots(counted, holder, first)
+            else:
+                yield from counted if size is None else islice(counted, size)
+            has_more = size is not None and skip(counted, 1)
         except Exception as error:
-            raise self._failure(error, f", at record {next(numbers) - 1}") from error
-
-    def _of_stated_size(self, numbered: Iterator[Record], size: int) -> Iterator[Record]:
-        given = 0
-        for given, following in enumerate(islice(numbered, size), 1):  # noqa: B007 (it is read after the loop)
-            yield following
-        if given < size or skip(numbered, 1):
+            raise self._failure(error, f", at record {sys.maxsize - length_hint(countdown)}") from error
+        self._records = self.length = sys.maxsize - length_hint(countdown)
+        if size not in (None, self._records):
             raise StreamError(
-                f"sizes gives {size} samples for {self.name}, but it holds {'fewer' if given < size else 'more'}. "
+                f"sizes gives {size} samples for {self.name}, but it holds {'more' if has_more else 'fewer'}. "
                 'Pass sizes="count", or leave sizes out.'
             )
 
-    def _records(self, numbered: Iterator[Record], first: int) -> Iterator[Record]:
-        if (sizes := self._stream.sizes) is not None:
-            numbered = self._of_stated_size(numbered, int(sizes[self.ref.shard]))
-        if (rebalance := self._stream.options.rebalance) is not None:
-            pairs = rebalance._apply((record[2:] for record in numbered), derive_key(self._key, "rebalance"))
-            numbered = self._named_failures((self, number, number, sample) for number, sample in pairs)
-        if self.ref.buffer > 1:
-            numbered = shuffle_through_buffer(numbered, self.ref.buffer, derive_key(self._key, "buffer"))
-        if self._is_direct:
-            return numbered
-        return ((self, position, number, sample) for position, (_, _, number, sample) in enumerate(numbered, first))
+    def _arranged(self, raw: Iterator[Sample]) -> Iterator[Sample]:
+        return self._shuffled(raw if self._stream.options.rebalance is None else (s for _, s in self._rebalanced(raw)))
 
-    def _named_failures(self, numbered: Iterator[Record]) -> Iterator[Record]:
+    def _shuffled(self, items: Iterator[Item]) -> Iterator[Item]:
+        if self.ref.buffer <= 1:
+            return items
+        return shuffle_through_buffer(items, self.ref.buffer, derive_key(self._key, "buffer"))
+
+    def _rebalanced(self, raw: Iterator[Sample]) -> Iterator[tuple[int, Sample]]:
+        """Yield each sample after its record's number."""
+        rebalance, given = self._stream.options.rebalance, 0
+        assert rebalance is not None
         try:
-            yield from numbered
+            for numbered in rebalance._apply(enumerate(raw), derive_key(self._key, "rebalance")):
+                given += 1
+                yield numbered
         except StreamError:
             raise
         except Exception as error:
             raise self._failure(error) from error
+        self.length = given
 
-    def _with_snapshots(self, numbered: Iterator[Record], holder: object) -> Iterator[Record]:
+    def _with_snapshots(self, samples: Iterator[Sample], holder: object, position: int) -> Iterator[Sample]:
         """Take the stream's state now and then: less often as the pass goes on, and less often if it is large.
 
         The state does not hold the global generators, so it is of no use once the stream has drawn from them.
         """
         while self._seeded is not None and generators_unused_since(self._seeded) and (taken := own_state(holder)):
-            if (following := next(numbered, None)) is None:
-                return
-            (state, values), (_, position, _, sample) = taken, following
-            self._snapshots.append(Snapshot(position, sample_digest(sample), state))
-            yield following
+            state, values = taken
             gap = max(min(position // 16, _MOST_BETWEEN_SNAPSHOTS), values, _FEWEST_BETWEEN_SNAPSHOTS)
             given = 0
-            for given, following in enumerate(islice(numbered, gap), 1):  # noqa: B007 (it is read after the loop)
-                yield following
+            for sample in islice(samples, gap):
+                if not given:
+                    self._snapshots.append(Snapshot(position, sample_digest(sample), state))
+                given += 1
+                yield sample
             if given < gap:
                 return
-        yield from numbered
+            position += gap
+        yield from samples
 
-    def _from_snapshot(self, snapshot: Snapshot, mark: Mark, start: int) -> Iterator[Record] | None:
+    def _from_snapshot(self, snapshot: Snapshot, mark: Mark, start: int) -> Iterator[Sample] | None:
         """Load the stream's own state. Return None unless that leads to both of the samples that were saved."""
         iterable = self._open()
         holder: Any = None
         before = None
         try:
-            samples = None if has_own_state(iterable) else iter(iterable)
-            holder = iterable if samples is None else samples
+            iterator = None if has_own_state(iterable) else iter(iterable)
+            holder = iterable if iterator is None else iterator
             before = copy.deepcopy(holder.state_dict())
             holder.load_state_dict(copy.deepcopy(snapshot.state))
-            records = self._records(self._numbered(iterable, snapshot.position, samples), snapshot.position)
-            first = next(records)
-            records = chain([first], records)
-            first_fits = sample_digest(first[-1]) == snapshot.digest
-            if first_fits and self._digest_after(records, mark.position - snapshot.position, start) == mark.digest:
-                if not skip(records, start - mark.position - 1):
+            samples = self._raw(iterable, snapshot.position, iterator)
+            first = next(samples)
+            samples = chain([first], samples)
+            first_fits = sample_digest(first) == snapshot.digest
+            if first_fits and self._digest_after(samples, mark.position - snapshot.position, start) == mark.digest:
+                if not skip(samples, start - mark.position - 1):
                     raise too_short(self.name, start)
                 if snapshot.position and holder is self._stream.dataset:
                     self._stream.note_load(Snapshot(0, snapshot.digest, before))
-                return records
+                return samples
         except Exception:  # reading from the start either works, or raises the error that matters
             pass
         if before is not None and has_own_state(iterable):
             holder.load_state_dict(before)
         return None
 
-    def _digest_after(self, records: Iterator[Record], skipped: int, start: int) -> str:
-        for *_, sample in islice(records, skipped, skipped + 1):
+    def _digest_after(self, samples: Iterator[Sample], skipped: int, start: int) -> str:
+        for sample in islice(samples, skipped, skipped + 1):
             return sample_digest(sample)
         raise too_short(self.name, start)
 

@@ -13,11 +13,11 @@ from lightning_distpart.runtime.feeds import ReadSettings, Services, Step
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
+from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import sample_digest
-from lightning_distpart.sources.stream.position import StreamPosition, read_whole_pass
-from lightning_distpart.sources.stream.reading import Record, empty_stream
+from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
 
 SAME_STREAM_REMEDY = (
     "Every reader must get the same samples in the same order. Shuffle with the global generators, by set_epoch or "
@@ -48,81 +48,59 @@ class WholeReader:
     """Lives in a worker. It cuts the stream into steps, and keeps its rank's slice of every step that is its turn."""
 
     def __init__(self, settings: ReadSettings, start: StreamPosition, worker: int, compared: bool, job: Job) -> None:
-        self._stream: PlainStream = job.data
-        self._settings, self._place, self._worker, self._compared = settings, start, worker, compared
+        self._stream = WholeStream(job.data, settings, start)
+        self._settings, self._start, self._worker, self._compared = settings, start, worker, compared
+        self._position = start.position
         self._maker, self._dropped = BatchMaker(job, settings), 0
         self._key = self._maker.key(0 if settings.endless else start.pass_number)
         self._answers = isolated(self._own_steps(), samples_in_each=settings.layout.batch_size)
 
     def __call__(self, _: None) -> tuple[Batch, StepInfo]:
-        records, info = next(self._answers, None) or ([], StepInfo(self._place, dropped=self._dropped))
-        if not records:
+        if (answer := next(self._answers, None)) is None:  # only a finite pass ends, and its offset is its position
+            end = StreamPosition(self._start.pass_number, self._position, self._position)
+            return None, StepInfo(end, dropped=self._dropped)
+        samples, info = answer
+        if not samples:
             return None, info
-        samples = self._maker.transformed(records, info.positions, self._key)
+        samples = self._maker.transformed(samples, info.positions, self._key, self._stream.describe)
+        self._stream.forget_before(info.positions[0])
         return self._maker.collated(samples, info.positions, self._key), info
 
-    def _own_steps(self) -> Iterator[tuple[list[Record], StepInfo]]:
+    def _own_steps(self) -> Iterator[tuple[list[Sample], StepInfo]]:
         settings, before = self._settings, None
-        for step, records in enumerate(self._steps()):
+        for step, samples in enumerate(self._steps()):
+            start, self._position = self._position, self._position + len(samples)
             turn = (step - self._worker) % settings.workers
             if turn not in (0, settings.workers - 1):
                 continue
-            first, last = records[0][-1], records[-1][-1]
-            digests = sample_digest(first) if self._compared else None, sample_digest(last)
+            digests = sample_digest(samples[0]) if self._compared else None, sample_digest(samples[-1])
             if turn == 0:
-                start, mine = self._place.position - len(records), _my_share(settings, len(records))
-                place = self._place.ending_with(records[-1], digests[1])
+                place, mine = (
+                    self._stream.place_after(self._position - 1, digests[1]),
+                    _my_share(settings, len(samples)),
+                )
                 positions = range(start + mine.start, start + mine.stop)
-                yield records[mine.start : mine.stop], StepInfo(place, positions, digests, before, len(records))
+                yield samples[mine.start : mine.stop], StepInfo(place, positions, digests, before, len(samples))
             before = digests
 
-    def _steps(self) -> Iterator[list[Record]]:
-        """Yield each step's samples over all ranks, and keep ``_place`` just behind it."""
-        samples = read_whole_pass(self._stream, self._settings, self._place)
-        yield from self._endless_steps(samples) if self._settings.endless else self._steps_of_a_pass(samples)
-
-    def _steps_of_a_pass(self, samples: Iterator[Record]) -> Iterator[list[Record]]:
-        layout = self._settings.layout
+    def _steps(self) -> Iterator[list[Sample]]:
+        """Yield each step's samples over all ranks."""
+        layout, samples = self._settings.layout, iter(self._stream)
         size = layout.global_batch_size
         # Evaluation looks ahead, so that a tail too small for all ranks can borrow from the step before.
         wanted = size if self._settings.training else size + layout.world_size
         held = list(islice(samples, wanted))
         while len(held) == wanted:
-            self._advance(size)
-            yield held[:size]
+            yield held if wanted == size else held[:size]
             held = held[size:]
             held += islice(samples, size)
-        self._require_samples(len(held))
         for tail_size in self._tail_sizes(len(held)):
-            self._advance(tail_size)
             yield held[:tail_size]
             held = held[tail_size:]
         self._dropped = len(held)
 
-    def _endless_steps(self, samples: Iterator[Record]) -> Iterator[list[Record]]:
-        """A step that a pass cannot fill is filled from the next ones."""
-        size = self._settings.layout.global_batch_size
-        while True:
-            step = list(islice(samples, size))
-            self._advance(len(step))
-            while len(step) < size:
-                self._require_samples(0)
-                self._place = self._place.next_pass()
-                samples = read_whole_pass(self._stream, self._settings, self._place)
-                more = list(islice(samples, size - len(step)))
-                self._advance(len(more))
-                step += more
-            yield step
-
-    def _advance(self, count: int) -> None:
-        self._place = self._place.advanced(count)
-
-    def _require_samples(self, held: int) -> None:
-        if not held and not self._place.offset:
-            raise empty_stream(self._place.pass_number)
-
     def _tail_sizes(self, left: int) -> list[int]:
-        settings, layout, whole = self._settings, self._settings.layout, self._place.offset == 0
+        settings, layout, whole = self._settings, self._settings.layout, self._position == 0
         if settings.training and settings.drop_last and whole:
             raise layout.too_few_for_a_batch(left)
         if settings.training:
@@ -182,7 +160,7 @@ class WholeFeed:
         if not self._pending:
             self.prefetch()
         batch, info = self._services.pool.result(self._pending.popleft())
-        lost_count = not info.size and info.place[:3] != self._last_place[:3]
+        lost_count = not info.size and info.place.position != self._last_place.position
         if lost_count or (info.size and self._settings.workers > 1 and info.digests_before != self._last_digest):
             raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.place.position)
         self._last_digest, self._last_place = info.digests, info.place

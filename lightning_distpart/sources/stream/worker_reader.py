@@ -4,6 +4,7 @@ import pickle
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,17 +18,19 @@ from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.stream.assignment import Marks
-from lightning_distpart.sources.stream.batching import BatchMaker, sample_id
+from lightning_distpart.sources.stream.batching import BatchMaker, origin_and_position, sample_id
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import Snapshot, sample_digest
 from lightning_distpart.sources.stream.order import PassOrder, ShardRef
-from lightning_distpart.sources.stream.reading import Record, ShardPass
+from lightning_distpart.sources.stream.reading import ShardPass
 
 WorkerProgress = tuple[int, list[tuple[Any, ...]], list[tuple[int, int, str]]]
 """How many shards of its queue a worker has opened, what is left of those, and the place, position and fingerprint of
 a sample that each has given. Plain tuples, to travel small."""
 Head = tuple[int | None, int, str]
 """A shard, the number of the pass, and the fingerprint of its first samples."""
+Positioned = tuple[int, Sample]
+"""A sample after its position in its shard."""
 _FIRST_LATE_ORIGIN = 2**22
 
 
@@ -80,8 +83,9 @@ class _OpenPiece:
 
     piece: Piece
     origin: int
-    records: Iterator[Record]
-    ahead: list[Record] = field(default_factory=list)
+    shard: ShardPass
+    records: Iterator[Positioned]
+    ahead: list[Positioned] = field(default_factory=list)
     mark: tuple[int, int, str] | None = None
 
 
@@ -108,12 +112,12 @@ class WorkerReader:
             return None, WorkerReply([], (self._opened, [], []), [])
         runs = self._draw(request.samples)
         records = [record for _, run in runs for record in run]
-        ids = [sample_id(opened.origin, position) for opened, run in runs for _, position, _, _ in run]
+        ids = [sample_id(opened.origin, position) for opened, run in runs for position, _ in run]
         is_batch = len(records) == request.samples and not request.loose
         # Fingerprints come first, because a transform may change a sample in place.
-        digests = [] if is_batch else [sample_digest(sample) for *_, sample in records]
+        digests = [] if is_batch else [sample_digest(sample) for _, sample in records]
         reply = self._reply(ids, runs)
-        samples = self._maker.transformed(records, ids, self._key)
+        samples = self._maker.transformed([sample for _, sample in records], ids, self._key, partial(_describe, runs))
         if get_worker_info() is not None and not is_batch:
             _require_picklable(samples)
         elif get_worker_info() is not None and self._is_first and self._stream.sizes is None:
@@ -122,25 +126,25 @@ class WorkerReader:
         if is_batch:
             return self._maker.collated(samples, ids, self._key), reply
         pieces = [opened.piece for opened, run in runs for _ in run]
-        loose = map(LooseSample, ids, pieces, (record[1] for record in records), digests, samples)
+        loose = map(LooseSample, ids, pieces, (position for position, _ in records), digests, samples)
         reply.loose = sorted(loose, key=lambda one: one.id)  # so the order is the same after a resume
         return None, reply
 
-    def _reply(self, ids: list[int], runs: list[tuple[_OpenPiece, list[Record]]]) -> WorkerReply:
+    def _reply(self, ids: list[int], runs: list[tuple[_OpenPiece, list[Positioned]]]) -> WorkerReply:
         """Each piece gets a mark from its first run, and after that only the batch's last piece, to save time."""
         unfinished = [(opened, run[-1]) for opened, run in runs if opened.ahead]
         new_snapshot = None
-        for number, (opened, (shard, position, _, sample)) in enumerate(unfinished, 1):
+        for number, (opened, (position, sample)) in enumerate(unfinished, 1):
             if opened.mark is None or number == len(unfinished):
-                opened.mark = shard.place, position, sample_digest(sample)
-            if (snapshot := shard.snapshot_before(position)) is not self._snapshot:
+                opened.mark = opened.shard.place, position, sample_digest(sample)
+            if (snapshot := opened.shard.snapshot_before(position)) is not self._snapshot:
                 new_snapshot = self._snapshot = snapshot
         pieces = [tuple(opened.piece) for opened in self._open_pieces]
         marks = [opened.mark for opened in self._open_pieces if opened.mark is not None]
         heads, self._heads[:] = list(self._heads), []
         return WorkerReply(ids, (self._opened, pieces, marks), heads, new_snapshot)
 
-    def _draw(self, count: int) -> list[tuple[_OpenPiece, list[Record]]]:
+    def _draw(self, count: int) -> list[tuple[_OpenPiece, list[Positioned]]]:
         runs, each = [], -(-count // self._at_once)
         while count:
             for piece in islice(self._unopened, max(self._at_once - len(self._open_pieces), 0)):
@@ -153,7 +157,7 @@ class WorkerReader:
             run = opened.ahead + list(islice(opened.records, wanted + 1 - len(opened.ahead)))
             run, opened.ahead = run[:wanted], run[wanted:]
             if opened.ahead:
-                opened.piece = opened.piece._replace(start=opened.ahead[0][1])
+                opened.piece = opened.piece._replace(start=opened.ahead[0][0])
                 self._open_pieces.append(opened)
             runs.append((opened, run))
             count -= len(run)
@@ -168,19 +172,24 @@ class WorkerReader:
         else:  # it is left from an earlier pass, and this pass may hold the same shard
             origin = _FIRST_LATE_ORIGIN + piece.first
         shard = ShardPass(self._stream, self._settings, ref, piece.first)
-        return _OpenPiece(piece, origin, isolated(_records_of(piece, shard, self._share, self._heads)))
+        return _OpenPiece(piece, origin, shard, isolated(_records_of(piece, shard, self._share, self._heads)))
 
 
-def _records_of(piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head]) -> Iterator[Record]:
+def _records_of(piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head]) -> Iterator[Positioned]:
     is_shared = not piece.is_whole or shard.ref.shard is None
-    records = shard.read(piece.start, share.marks.get(piece.first, ()), share.snapshot, with_head=is_shared)
+    samples = shard.read(piece.start, share.marks.get(piece.first, ()), share.snapshot, with_head=is_shared)
     if shard.head is not None:
         heads.append((shard.ref.shard, shard.ref.pass_number, shard.head))
-    records = islice(records, None if piece.stop is None else piece.stop - piece.start)
+    records = enumerate(islice(samples, None if piece.stop is None else piece.stop - piece.start), piece.start)
     if piece.period == 1:
         yield from records
     else:
-        yield from (record for record in records if piece.holds(record[1]))
+        yield from (record for record in records if piece.holds(record[0]))
+
+
+def _describe(runs: list[tuple[_OpenPiece, list[Positioned]]], sample_id: int) -> str:
+    origin, position = origin_and_position(sample_id)
+    return next(opened.shard for opened, _ in runs if opened.origin == origin).describe(position)
 
 
 def _require_picklable(samples: list[Sample]) -> None:

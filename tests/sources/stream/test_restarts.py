@@ -19,10 +19,13 @@ from lightning_distpart import (
     PartitionedLoader,
     PartitionWarning,
     RankMismatchError,
+    Rebalance,
     ResumeError,
     Stream,
     StreamError,
 )
+from lightning_distpart.sources.stream.marks import sample_digest
+from lightning_distpart.sources.stream.shard_list import list_shards
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.released.cases import as_version_1
 from tests.streams import count_read, ids_in, numbered_shards, numbers, reads
@@ -330,6 +333,13 @@ def fails_at_57(number):
     [
         (lambda: Stream.from_shards([200], range, transform=fails_at_57, shuffle_buffer=1000), "record 57 of shard 0"),
         (lambda: Stream(range(200), transform=fails_at_57, shuffle_buffer=1000), "record 57 of the stream"),
+        (lambda: Stream(range(999), transform=fails_at_57, shuffle_buffer=16), "record 57 of the stream"),
+        (
+            lambda: Stream(
+                range(200), transform=fails_at_57, shuffle_buffer=16, rebalance=Rebalance(bool, method="over")
+            ),
+            "record 57 of the stream",
+        ),
         (lambda: mixed(Stream.from_shards([9, 99], range, transform=fails_at_57)), "record 57 of shard 1"),
         (
             lambda: Stream.from_shards([200], lambda size: map(fails_at_57, range(size)), shuffle_buffer=1000),
@@ -340,3 +350,11 @@ def fails_at_57(number):
 def test_a_corrupt_record_is_named_by_its_place_in_the_shard(make, message):
     with pytest.raises(StreamError, match=message):
         run(make)
+
+
+def test_the_digests_in_a_saved_state_are_pinned():
+    """A change here would make every saved stream look as if its data had changed."""
+    samples = [7, "seven", {"b": 1, "a": "x"}, {"x": torch.arange(3), "__url__": "/here"}, (1.5, [2, 3]), b"raw"]
+    shards = ["/data/part-0", ("/data/part-1", 5), {"file": Path("/data/part-2")}, 3]
+    found = {"samples": list(map(sample_digest, samples)), **list_shards(shards)[0].to_dict()}
+    assert found == json.loads((Path(__file__).parents[2] / "fixtures" / "digests_v2.json").read_text())

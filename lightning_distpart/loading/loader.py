@@ -43,7 +43,7 @@ class PartitionedLoader(DataLoader[Any]):
     """
 
     sampler: Schedule
-    _forked_with: object = None
+    _read_objects: list[object] | None = None
 
     def __init__(
         self,
@@ -155,8 +155,14 @@ class PartitionedLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return Pass(self._batches())
 
+    def __len__(self) -> int:
+        # list(loader) asks for this too. A look at the data may not wait for other ranks to count shards with it.
+        if self.source._facts().is_uncounted and self._driver.purpose() == "peek":
+            return self.sampler.peek_plan(self.num_workers).length() or 0
+        return super().__len__()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": Driver(), "_forked_with": None}
+        return {**vars(self), "_driver": Driver(), "_read_objects": None}
 
     @property
     def _iterator(self) -> Any:
@@ -182,38 +188,37 @@ class PartitionedLoader(DataLoader[Any]):
         if self.num_workers != schedule.plan.context.workers:
             self._workers.close()
             schedule.replan(workers=whole_number("num_workers", self.num_workers, minimum=0))
-        if self.num_workers and self._workers.iterator is None and self._reads_on():
-            self._forked_with = self._outline()
+        if self.num_workers and self._workers.iterator is None and self._driver.reloads:
+            self._note_objects()
         assert self.batch_sampler is not None
         yield from schedule.run(
             self._options(), self._workers, self.batch_sampler, exact_means=self._driver.exact_means
         )
 
-    def _reads_on(self) -> bool:
-        """Whether readers stay mid-stream between epochs."""
-        return self.sampler.plan.runs_on and self.source._facts().streamed
+    def _note_objects(self) -> None:
+        """Remember the user's objects as the readers have them, for the loader that may replace this one.
 
-    def _outline(self) -> object:
-        options = [self.collate_fn, self.seed_samples, self.worker_init_fn, self.pin_memory, self.prefetch_factor]
-        return outline([self.source._users_objects(), options])
-
-    def _take_over_from(self, old: "PartitionedLoader") -> bool:
-        """Keep the readers of the loader that this one replaces, if they read the same. Else end them.
-
-        New readers would have to read their way back to where the last epoch stopped. Workers hold a copy of the
-        user's objects, so for them it matters what those were when the workers started.
+        Workers hold a copy of all of them from when they started, so none may have changed since. Without workers,
+        reading changes the stream's own attributes, so they are noted when the epoch has ended.
         """
+        if self.sampler.plan.runs_on and self.source._facts().streamed:
+            self._read_objects = self._outline()
+
+    def _outline(self) -> list[object] | None:
+        options = [self.collate_fn, self.seed_samples, self.worker_init_fn, self.pin_memory, self.prefetch_factor]
+        return outline([self.source._users_objects(), options], complete=self.num_workers > 0)
+
+    def _reads_the_same_as(self, old: "PartitionedLoader") -> bool:
         plan, old_plan = self.sampler.plan, old.sampler.plan
-        same = (
-            self._reads_on()
-            and plan.context == old_plan.context
-            and plan.description() == old_plan.description()
-            and self._outline() == (old._forked_with if self.num_workers else old._outline())
-        )
-        if same:
-            self._workers, self._forked_with, old._workers = old._workers, old._forked_with, Workers()
+        if old._read_objects is None or plan.context != old_plan.context:
+            return False
+        return plan.description() == old_plan.description() and self._outline() == old._read_objects
+
+    def _replace(self, old: "PartitionedLoader", *, keep_readers: bool) -> None:
+        """End the old loader's readers, or keep them: new ones must read their way back to where those stopped."""
+        if keep_readers:
+            self._workers, self._read_objects, old._workers = old._workers, old._read_objects, Workers()
         old._workers.close()
-        return same
 
     def _options(self) -> LoadOptions:
         return LoadOptions(

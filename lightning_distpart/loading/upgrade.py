@@ -41,7 +41,7 @@ def sampler_of(loader: DataLoader[Any]) -> Any:
 def why_not_upgraded(loader: object, world_size: int, *, training: bool) -> str | None:
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is not a DataLoader"
-    if has_own_iterator(loader) or type(loader).__len__ is not DataLoader.__len__:
+    if has_own_iterator(loader) or type(loader).__len__ not in (DataLoader.__len__, PartitionedLoader.__len__):
         return f"{type(loader).__name__} has a length or an iterator of its own"
     if isinstance(loader.dataset, AnySource | IterableDataset):
         return None

@@ -1,6 +1,7 @@
 """Where a resume goes on when the data or the seed is not what was saved."""
 
 import warnings
+from dataclasses import replace
 from typing import Literal, get_args
 
 from lightning_distpart.errors import PartitionWarning, ResumeError
@@ -27,7 +28,7 @@ def resume_cursor(saved: SavedState, plan: Plan, policy: OnDataChange, ledger: L
     """
     data, before = plan.source._identity(), _saved_data(saved, plan)
     epoch, position, location, _ = saved.cursor
-    if not (changes := _changes(saved, plan)):
+    if not (changes := _changes(saved, before, plan)):
         if location is None or policy != "warn":
             return saved.cursor
         return saved.cursor._replace(location=plan.adapt(location, before, strict=False).location)
@@ -71,26 +72,29 @@ def cursor_after_reload(saved: SavedState, plan: Plan, ledger: Ledger) -> Cursor
     """Return where a loader that was made anew between two epochs goes on. Its data may well be other data."""
     if saved.cursor.location is None:
         return saved.cursor
-    adapted = Adapted(None)
-    if plan.runs_on:
-        adapted = plan.adapt(saved.cursor.location, _saved_data(saved, plan), strict=False)
-    if changes := _changes(saved, plan):
+    before = replace(_saved_data(saved, plan), same_folders=True)
+    adapted = plan.adapt(saved.cursor.location, before, strict=False) if plan.runs_on else Adapted(None)
+    rank = plan.layout().rank
+    if changes := _changes(saved, before, plan):
         outcome = "It starts afresh." if adapted.location is None else _outcome(adapted, plan, saved.cursor.epoch)
-        ledger.say(f"The reloaded loader has other data: {changes}. {outcome}", rank=plan.layout().rank)
-    return (
-        Cursor(saved.cursor.epoch, 0) if adapted.location is None else saved.cursor._replace(location=adapted.location)
-    )
+        ledger.say(f"The reloaded loader has other data: {changes}. {outcome}", rank=rank)
+    elif plan.source._facts().streamed:
+        line = "The reloaded loader may not be made of the same objects, so it reads its stream again up to its place."
+        ledger.say(f"{line} If the data never changes, leave reload_dataloaders_every_n_epochs at 0.", rank=rank)
+    if adapted.location is None:
+        return Cursor(saved.cursor.epoch, 0)
+    return saved.cursor._replace(location=adapted.location)
 
 
 def _saved_data(saved: SavedState, plan: Plan) -> SavedData:
     return SavedData(saved.seed == plan.context.seed, saved.data, saved.shards)
 
 
-def _changes(saved: SavedState, plan: Plan) -> str:
-    before, now = {"seed": saved.seed, **saved.data}, {"seed": plan.context.seed, **plan.source._identity()}
-    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-    facts = [f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed]
-    return "; ".join([*plan.shard_changes(_saved_data(saved, plan)), *facts])
+def _changes(saved: SavedState, before: SavedData, plan: Plan) -> str:
+    old, now = {"seed": saved.seed, **saved.data}, {"seed": plan.context.seed, **plan.source._identity()}
+    changed = [name for name in {**old, **now} if old.get(name) != now.get(name)]
+    facts = [f"{name} was {old.get(name)!r} and is now {now.get(name)!r}" for name in changed]
+    return "; ".join([*plan.shard_changes(before), *facts])
 
 
 def _outcome(adapted: Adapted, plan: Plan, epoch: int) -> str:

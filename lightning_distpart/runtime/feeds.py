@@ -102,6 +102,9 @@ class FeedPlan(Plan):
     def require_unchanged_data(self) -> None:
         """Refuse data that has changed since the source was made."""
 
+    def report_risks(self, ledger: Ledger) -> None:
+        """Warn of what cannot be checked for this data."""
+
     def new_told(self) -> ToldEpoch:
         return ToldEpoch(fixed=self.context.peek)
 

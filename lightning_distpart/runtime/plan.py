@@ -67,6 +67,8 @@ class SavedData:
     identity: Identity
     shards: Mapping[str, object]
     """As `Source._shard_lists` gave them."""
+    same_folders: bool = False
+    """Whether the shards cannot have been moved, because this very process has listed them."""
 
     def changed_in(self, identity: Identity) -> list[str]:
         return [name for name in {**self.identity, **identity} if self.identity.get(name) != identity.get(name)]
@@ -75,7 +77,7 @@ class SavedData:
         """A mixture names its tasks' facts "task: fact"."""
         named = ((name.rpartition(": "), value) for name, value in self.identity.items())
         identity = {fact: value for (owner, colon, fact), value in named if colon and owner == task}
-        return SavedData(self.same_seed, identity, {"": self.shards.get(task)})
+        return SavedData(self.same_seed, identity, {"": self.shards.get(task)}, self.same_folders)
 
 
 class Adapted(NamedTuple):

@@ -13,7 +13,7 @@ from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import OnDataChange, resume_cursor
 from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.plan import Batch, Context, Runtime
+from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import Cursor, SavedState
 from lightning_distpart.runtime.workers import LoadOptions, Workers
@@ -65,14 +65,16 @@ class Schedule(DistributedSampler[int]):
 
     def peek(self, options: LoadOptions) -> Iterator[Batch]:
         """Yield this rank's batches of a whole epoch, without the other ranks and without moving."""
-        context = replace(self.plan.context, peek=True, team=Team(1), workers=options.num_workers)
-        plan, start = self.source._for_peek()._plan(context), self.start
+        plan, start = self.peek_plan(options.num_workers), self.start
         if start.position or start.ended:
             start = Cursor(start.epoch, 0)
         batch_sampler = plan.batches(start) if plan.random_access else ()
         runtime = Runtime(replace(options, persistent_workers=False), Workers(), Ledger(quiet=True), batch_sampler)
         for batch, _, _ in plan.run(start, runtime):
             yield batch
+
+    def peek_plan(self, workers: int) -> Plan:
+        return self.source._for_peek()._plan(replace(self.plan.context, peek=True, team=Team(1), workers=workers))
 
     def batches(self) -> Iterator[list[Any]]:
         """Yield the ids of each batch: those of the step that was just taken, where they are not known beforehand."""

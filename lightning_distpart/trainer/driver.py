@@ -12,13 +12,21 @@ from lightning_distpart.trainer import internals
 class TrainerDriver(Driver):
     """Only the Trainer's own passes count. In any hook, and after the run, one rank may read the loader by itself."""
 
-    def __init__(self, trainer: Trainer, *, exact_means: bool = False, too_early: Callable[[], bool] = bool) -> None:
-        self._trainer, self._too_early, self.exact_means = trainer, too_early, exact_means
+    def __init__(
+        self, trainer: Trainer, *, direct: bool = False, exact_means: bool = False, too_early: Callable[[], bool] = bool
+    ) -> None:
+        """``direct`` says that the Trainer iterates the loader itself, not through a wrapper."""
+        self._trainer, self._direct, self._too_early, self.exact_means = trainer, direct, too_early, exact_means
+
+    @property
+    def reloads(self) -> bool:
+        return internals.reloads_loaders(self._trainer)
 
     def purpose(self) -> Purpose:
         reader = internals.who_reads()
-        # During a run, a reader that is neither is a thread that the Trainer has started.
-        if reader == "hook" or (reader is None and not internals.is_running(self._trainer)):
+        # A wrapper may read for the Trainer in a thread of its own, as XLA's does.
+        may_be_wrapper = reader is None and not self._direct and internals.is_running(self._trainer)
+        if reader != "fetcher" and not may_be_wrapper:
             return "peek"
         return "too early" if self._too_early() else "run"
 

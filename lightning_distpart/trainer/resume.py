@@ -79,7 +79,9 @@ class ProgressTracker:
             self._progress = None
             return
         progress = self._adapted(saved or self._progress_from(counted, loader), loader)
-        self._progress, self._from_foreign_checkpoint = progress, False
+        self._progress, self._from_foreign_checkpoint, self._last_loader = progress, False, loader
+        if internals.reloads_loaders(trainer):  # it may do so before this loader's first batch
+            loader._note_objects()
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._enter_epoch(progress.state.cursor.epoch, counted)
         internals.set_total_batches(trainer, progress.total_batches)
@@ -95,8 +97,8 @@ class ProgressTracker:
         cursor, validation = Cursor(counted.epochs_ended, 0), "not started"
         if self._progress is not None and self._progress.state.cursor.epoch == cursor.epoch:
             cursor, validation = self._progress.state.cursor, self._progress.validation
-            if self._last_loader not in (None, loader) and not loader._take_over_from(self._last_loader):
-                cursor = cursor_after_reload(self._progress.state, loader.sampler.plan, loader.sampler.ledger)
+            if self._last_loader is not None and self._last_loader is not loader:
+                cursor = self._after_reload(self._progress.state, self._last_loader, loader)
         self._last_loader = loader
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
@@ -151,6 +153,8 @@ class ProgressTracker:
         trainer, progress, loader = self.trainer, self.stop(), self._loader()
         if progress is None or loader is None:
             return
+        if internals.reloads_loaders(trainer) and not loader.num_workers:
+            loader._note_objects()
         internals.allow_plateau_step(trainer)
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not stopped:
@@ -165,6 +169,12 @@ class ProgressTracker:
         """Fix the position, before Lightning clears the counters that it is read from."""
         progress, self._running = self.progress(), None
         return progress
+
+    def _after_reload(self, state: SavedState, old: PartitionedLoader, new: PartitionedLoader) -> Cursor:
+        # All ranks keep their readers or none does, because a new feed begins by comparing the ranks.
+        same = all(Team(self.trainer.world_size).gather(new._reads_the_same_as(old)))
+        new._replace(old, keep_readers=same)
+        return state.cursor if same else cursor_after_reload(state, new.sampler.plan, new.sampler.ledger)
 
     def _note_step(self, *_: object) -> None:
         self._has_stepped = True

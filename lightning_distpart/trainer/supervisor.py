@@ -104,17 +104,19 @@ class Supervisor(EitherCallback):
         Team(self._trainer.world_size).require_agreement(
             f"the {name} data", loader.sampler.description() if ours else {}, SAME_DATA_REMEDY
         )
-        if ours and name == "train":
-            self._position_is_pending = True
-            self._drive_training(loader)
-        elif ours:
-            loader._drive_by(TrainerDriver(self._trainer, exact_means=True))
+        if ours and name != "train":
             self._guard.check_model(loader.sampler)
             self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
-        return process(loader)
+        processed = process(loader)
+        if ours and name == "train":
+            self._position_is_pending = True
+            self._drive_training(loader, direct=processed is loader)
+        elif ours:
+            loader._drive_by(TrainerDriver(self._trainer, direct=processed is loader, exact_means=True))
+        return processed
 
-    def _drive_training(self, loader: PartitionedLoader) -> None:
-        loader._drive_by(TrainerDriver(self._trainer, too_early=self._is_too_early))
+    def _drive_training(self, loader: PartitionedLoader, *, direct: bool) -> None:
+        loader._drive_by(TrainerDriver(self._trainer, direct=direct, too_early=self._is_too_early))
 
     def _is_too_early(self) -> bool:
         return self._position_is_pending
@@ -123,7 +125,7 @@ class Supervisor(EitherCallback):
         """Begin the pass over a feed here, once and after the position has been set."""
         ours = [loader for loader in flatten(self._trainer.train_dataloader) if isinstance(loader, PartitionedLoader)]
         for loader in ours:
-            self._drive_training(loader)  # it may be left from an earlier fit
+            self._drive_training(loader, direct=True)  # it may be left from an earlier fit
         self._position_is_pending = True
         start(fetcher)
         self._position_is_pending = False

@@ -290,3 +290,26 @@ pl.utilities.rank_zero_info("silenced")
 """
     code, output = run_python("-c", program)
     assert code == 0 and "heard" in output and "silenced" not in output, output
+
+
+def test_fetchers_and_call_are_the_modules_on_the_stack_when_data_is_read():
+    seen = []
+
+    class Watches(Stock):
+        def train_dataloader(self):
+            seen.append(internals.who_reads())
+            return DataLoader(range(1), collate_fn=lambda ids: seen.append(internals.who_reads()) or torch.tensor(ids))
+
+    fit(Watches(), callbacks=[calling(on_train_batch_end=lambda _: seen.append(internals.who_reads()))])
+    assert seen == ["hook", "fetcher", "hook"] and internals.who_reads() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*configure_optimizers")
+def test_mock_optimizer_stands_in_for_none():
+    class Without(Recorder):
+        def configure_optimizers(self):
+            return None
+
+    seen = observed("on_train_start", internals.has_optimizers)
+    fit(Stock(), Without(), callbacks=[calling(on_train_start=lambda t: seen.append(internals.has_optimizers(t)))])
+    assert seen == [True, False]

@@ -5,16 +5,19 @@ import itertools
 import multiprocessing
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_distpart import Bucketed, MultiTask, PartitionAudit, PartitionedDataModule, Scattered, Stream
 from tests.ranks import run_ranks
-from tests.streams import Shuffling, count_read, numbered_shards, reads
+from tests.streams import Shuffling, count_read, numbered_shards, numbers, reads
 from tests.toys import Recorder, fit, flat, ids_of, make_trainer
+from tests.trainer.test_resume import assert_resumes_from_everywhere
 
 
 class OnAnything(Recorder):
@@ -47,7 +50,25 @@ class CountsInItself(IterableDataset):
         return self.next
 
 
+class NestedState(IterableDataset):
+    def __init__(self):
+        self.place = {"next": 0}
+
+    def __iter__(self):
+        while self.place["next"] < 192:
+            self.place["next"] += 1
+            yield self.place["next"]
+        self.place["next"] = 0
+
+    def state_dict(self):
+        return dict(self.place)
+
+    def load_state_dict(self, state):
+        self.place.update(state)
+
+
 SOURCES = {
+    "stream with a state": (NestedState, 48),
     "indexed": (lambda: range(24), 6),
     "stream": (lambda: Shuffling(24), 6),
     "stream with a counter": (CountsInItself, 48),
@@ -108,6 +129,21 @@ def test_one_rank_sees_a_whole_pass_from_any_hook_and_moves_nothing(name, option
         return model.counts
 
     assert run_ranks(2, job, timeout=60) == [[length] * 10, []]
+
+
+def test_one_rank_may_list_uncounted_shards_or_look_from_a_thread():
+    class Looking(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.is_global_zero:
+                with ThreadPoolExecutor(1) as thread:
+                    assert len(thread.submit(list, trainer.train_dataloader).result()) == 2
+                assert len(list(trainer.datamodule.test_dataloader())) == 3
+
+    def job(rank):
+        data = PartitionedDataModule(Stream(range(8)), test=numbered_shards([5, 7], sizes="count"), batch_size=2)
+        return len(fit(data, callbacks=[Looking()]).trained)
+
+    assert run_ranks(2, job, timeout=30) == [2, 2]
 
 
 def test_a_peek_does_not_run_a_users_sampler_again():
@@ -236,17 +272,76 @@ def test_a_reloaded_stream_is_not_read_again(form, workers):
     assert flat(model.trained) == list(range(20_000)) and reads() < 26_000
 
 
+LEVEL = 0
+
+
+class Curriculum(PartitionedDataModule):
+    """Adds 100 for each epoch to its samples, in one of many ways."""
+
+    def __init__(self, way, workers):
+        super().__init__(batch_size=2, num_workers=workers)
+        self.way, self.shift, self.array = way, Shift(), np.zeros(1, int)
+
+    def train_dataloader(self):
+        global LEVEL
+        LEVEL = self._level = self.shift.by = self.array[0] = self.hparams["level"] = 100 * self.trainer.current_epoch
+        transforms = {
+            "object": self.shift,
+            "trainer": lambda number: number + 100 * self.trainer.current_epoch,
+            "hparams": lambda number: number + self.hparams.level,
+            "private": lambda number: number + self._level,
+            "global": lambda number: number + LEVEL,
+            "array": lambda number: number + int(self.array[0]),
+        }
+        if self.way == "stream":
+            self.train = Stream(lambda: itertools.count(self._level), steps_per_epoch=1)
+        else:
+            self.train = Stream(range(99), transform=transforms[self.way], steps_per_epoch=1)
+        return super().train_dataloader()
+
+
+@pytest.mark.filterwarnings("ignore:Sample . of the stream is not the one")
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_reload_takes_up_a_transform_that_was_changed_in_place(workers):
+@pytest.mark.parametrize("way", ["object", "trainer", "hparams", "private", "global", "array", "stream"])
+def test_a_reload_takes_up_what_was_changed_in_place(way, workers):
+    model = fit(Curriculum(way, workers), max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    assert model.trained == [[0, 1], [102, 103], [204, 205]]
+
+
+def test_ranks_agree_on_keeping_their_readers():
     class Reloaded(PartitionedDataModule):
+        noted = 0
+
         def train_dataloader(self):
-            shift.by = 100 * self.trainer.current_epoch
+            self.noted += self.trainer.is_global_zero
+            self.train = Stream.from_shards([0, 1], self.read, steps_per_epoch=2)
             return super().train_dataloader()
 
-    data = Reloaded(
-        Stream(range(99), transform=(shift := Shift()), steps_per_epoch=1), batch_size=2, num_workers=workers
-    )
-    assert fit(data, max_epochs=3, reload_dataloaders_every_n_epochs=1).trained == [[0, 1], [102, 103], [204, 205]]
+        def read(self, shard):
+            return range(100 * shard, 100 * shard + 50 + 0 * self.noted)
+
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    assert len(set(flat(flat(run_ranks(2, lambda rank: fit(Reloaded(batch_size=2), **options).trained))))) == 24
+
+
+def test_a_reload_onto_other_files_of_the_same_names_reads_them_whole():
+    class Phases(PartitionedDataModule):
+        def train_dataloader(self):
+            paths = [f"/{self.trainer.current_epoch}/part"]
+            self.train = Stream.from_shards(paths, lambda path: range(10 * int(path[1]), 99), steps_per_epoch=1)
+            return super().train_dataloader()
+
+    assert fit(Phases(batch_size=2), max_epochs=2, reload_dataloaders_every_n_epochs=1).trained == [[0, 1], [10, 11]]
+
+
+def test_a_run_whose_shards_change_at_each_reload_resumes_from_everywhere():
+    class Rotating(PartitionedDataModule):
+        def train_dataloader(self):
+            shards = [(number, 7) for number in range(self.trainer.current_epoch, self.trainer.current_epoch + 3)]
+            self.train = Stream.from_shards(shards, numbers, steps_per_epoch=4, shuffle_buffer=4)
+            return super().train_dataloader()
+
+    assert_resumes_from_everywhere(2, lambda: Rotating(batch_size=2), reload_dataloaders_every_n_epochs=1)
 
 
 def test_a_reload_with_a_shard_added_repeats_nothing():

@@ -26,6 +26,8 @@ _ACROSS_SHARDS = {"SkipExamples": "skip()", "TakeExamples": "take()", "CyclingMu
 
 
 class _Shard(NamedTuple):
+    """One shard of a Hugging Face stream."""
+
     part: Stage
     number: int
     """Its place among the part's shards."""

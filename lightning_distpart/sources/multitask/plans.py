@@ -202,6 +202,7 @@ class TrainingPlan(MixturePlan):
     def reopen(self, cursor: Cursor, services: Services, last: Any) -> Feed:
         for part in self._parts:
             part.require_unchanged_data()
+            part.report_risks(services.ledger)
         quota = self._quota(cursor, services)
         cursors = [Cursor(quota.first_pass, 0, place) for place in saved_places(cursor.location, self._names)]
         if not self._by_sample:

@@ -65,8 +65,13 @@ class ShardAssigner:
 
     def __init__(self, stream: PlainStream, settings: ReadSettings) -> None:
         self._stream, self._settings, self._layout = stream, settings, settings.layout
+        options, readers = stream.options, settings.layout.world_size * settings.workers
+        in_fixed_order = options.shuffle_buffer <= 1 and options.rebalance is None
+        self.has_fixed_tail = in_fixed_order and stream.num_shards <= (readers if stream.sizes is None else 1)
+        """Whether every pass ends with the same samples, so that dropping its tail would drop them for ever."""
         # With sizes, the ranks have equal shares and end a pass together.
-        self.lets_ranks_go_ahead = settings.endless and stream.sizes is None and settings.layout.world_size > 1
+        may_part = settings.layout.world_size > 1 or (self.has_fixed_tail and options.on_exhausted == "stop")
+        self.lets_ranks_go_ahead = settings.endless and stream.sizes is None and may_part
 
     def start(self, pass_number: int, *, by_sample: bool = False) -> Assignment:
         stream, world_size, workers = self._stream, self._layout.world_size, self._settings.workers

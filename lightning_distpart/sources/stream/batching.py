@@ -57,7 +57,8 @@ class BatchMaker:
             try:
                 for sample, seeds in zip(samples, stream_seeds(key, np.array(ids, np.int64)).tolist(), strict=True):
                     self._prepare(seeds)
-                    results.append(transform(sample))
+                    # Rows that the stream keeps in memory must be the same in the next pass, and after a restart.
+                    results.append(transform(sample.copy() if type(sample) is dict else sample))
             except Exception as error:
                 raise StreamError(
                     f"The transform of {describe(ids[len(results)])} failed with {type(error).__name__}: {error}"

@@ -13,10 +13,13 @@ from lightning_distpart.runtime.source import Identity, Sample, digest, digest_o
 from lightning_distpart.sources.libraries import for_pass, is_hugging_face_stream, shard_names, tell_epoch
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
 from lightning_distpart.sources.rebalance import Rebalance
-from lightning_distpart.sources.stream.marks import Snapshot
+from lightning_distpart.sources.stream.copying import private_copy
+from lightning_distpart.sources.stream.marks import has_own_state
 from lightning_distpart.sources.stream.shard_list import ShardList, list_shards
 
 OnExhausted = Literal["stop", "repeat"]
+CatchUp = Callable[[int], None]
+"""Prepares the user's stream for the pass with this number."""
 _MOST_OPEN_SHARDS = 4
 
 
@@ -39,7 +42,9 @@ class PlainStream:
     sizes: Ints | None = None
     is_uncounted = False
     """Whether the sizes are to be counted, and that has not been done."""
-    _last_load: Snapshot | None = None
+    _catch_up: CatchUp | None = None
+    _unread: object = None
+    """A copy of a stream that has a state, from before it was first read."""
 
     def __init__(self, dataset: Any, options: StreamOptions) -> None:
         self.dataset, self.options = dataset, options
@@ -71,22 +76,25 @@ class PlainStream:
         """Return what is equal on ranks that have the same shards in the same order."""
         return None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_catch_up": None}
+
     def set_sizes(self, sizes: Ints) -> None:
         self.sizes, self.is_uncounted = sizes, False
 
-    def note_load(self, load: Snapshot) -> None:
-        """Remember that a state was loaded into the user's stream, for the next pass to check."""
-        self._last_load = load
+    def note_resumed_pass(self, catch_up: CatchUp) -> None:
+        """Remember that a pass was read from a copy of the user's stream, for the next pass to make up for."""
+        self._catch_up = catch_up
 
-    def take_last_load(self) -> Snapshot | None:
-        load, self._last_load = self._last_load, None
-        return load
+    def take_catch_up(self) -> CatchUp | None:
+        catch_up, self._catch_up = self._catch_up, None
+        return catch_up
 
     def for_peek(self) -> "PlainStream":
-        """Return a copy, so that a stream which counts in its own attributes is not disturbed."""
+        """Return a copy, so that a stream which keeps its place in its own attributes is not disturbed."""
         stream = copy.copy(self)
-        if isinstance(self.dataset, Iterable) and hasattr(self.dataset, "__dict__"):
-            stream.dataset = copy.copy(self.dataset)
+        stream.dataset = private_copy(self.dataset if self._unread is None else self._unread)
+        stream._catch_up = None
         return stream
 
     def name(self, shard: int | None) -> str:
@@ -99,6 +107,8 @@ class PlainStream:
 
     def open(self, pass_number: int, shard: int | None, key: int, layout: Layout) -> Iterable[Sample]:
         """Return the stream, or one shard, ready for a pass. ``key`` is the same for all who read that pass."""
+        if self._unread is None and has_own_state(self.dataset):
+            self._unread = private_copy(self.dataset)
         if self._is_function():
             tell_epoch(self.dataset, pass_number)
         settings = PassSettings(

@@ -38,12 +38,15 @@ class Snapshot(NamedTuple):
     digest: str
     """Of that sample, to check that loading the state leads to it."""
     state: Any
+    first: str
+    """The fingerprint of the pass's first sample, to check that the stream carries nothing from earlier passes."""
 
     @classmethod
     def of(cls, saved: object) -> "Snapshot | None":
         if saved is None:
             return None
-        return cls(read_count(saved, "position"), read_field(saved, "digest", str), read_field(saved, "state", Mapping))
+        position, digest = read_count(saved, "position"), read_field(saved, "digest", str)
+        return cls(position, digest, read_field(saved, "state", Mapping), read_field(saved, "first", str))
 
 
 def sample_digest(sample: Sample) -> str:

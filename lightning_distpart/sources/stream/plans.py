@@ -10,6 +10,7 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples
 from lightning_distpart.runtime.isolation import isolated
+from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import Source
@@ -54,6 +55,15 @@ class StreamPlan(FeedPlan):
         if self._stream.is_uncounted:
             self._stream.set_sizes(count_shards(self._stream, self.settings(), Plan.team(self)))
 
+    def report_risks(self, ledger: Ledger) -> None:
+        listed = self._stream.shard_list()
+        if self.context.training and listed is not None and listed.is_ambiguous:
+            line = (
+                "These shards cannot be told apart, so another order of them on another rank or after a restart would "
+                "go unnoticed. Give from_shards paths, numbers or tuples of those, and open each in read."
+            )
+            ledger.warn(line, rank=self.layout().rank, dropped=0)
+
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
         return {self.context.task: Job(self._stream, collate, seed_samples)}
 
@@ -92,7 +102,7 @@ class StreamPlan(FeedPlan):
             return Adapted(None)
         moved: Location | None = location
         if changed & _ASSIGNMENT_FACTS or self.shard_changes(saved):
-            if change is None and not changed & {"shards", "shard names"}:  # format version 1 lists no shards
+            if change is None and not changed & {"shards", "shard names"}:  # the same list, as far as is known
                 change = ShardChange(list(range(self._stream.num_shards)), self._stream.num_shards)
             moved = self._after_change(location, change) if change and self._stream.num_shards else None
         if moved is None:
@@ -105,7 +115,8 @@ class StreamPlan(FeedPlan):
     def _shard_change(self, saved: SavedData) -> ShardChange | None:
         if (listed := self._stream.shard_list()) is None or saved.shards.get("") is None:
             return None
-        return ShardChange(ShardList.from_dict(saved.shards[""]).positions_in(listed), self._stream.num_shards)
+        positions = ShardList.from_dict(saved.shards[""]).positions_in(listed, same_folders=saved.same_folders)
+        return None if positions is None else ShardChange(positions, self._stream.num_shards)
 
 
 class WholePlan(StreamPlan):
@@ -160,6 +171,7 @@ class SplitPlan(StreamPlan):
         return team
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
+        self.report_risks(services.ledger)
         return SplitFeed(self._stream, self.settings(), services, cursor.location, self.first_pass(cursor))
 
     def length(self) -> int | None:

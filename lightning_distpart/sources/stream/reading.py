@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, compress, count, islice, repeat
 from operator import length_hint
 from typing import Any, TypeVar
@@ -25,6 +26,8 @@ from lightning_distpart.runtime.seeding import (
     set_sample_key,
 )
 from lightning_distpart.runtime.source import Sample
+from lightning_distpart.sources.libraries import tell_epoch
+from lightning_distpart.sources.stream.copying import private_copy
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import Mark, Snapshot, has_own_state, own_state, sample_digest
 from lightning_distpart.sources.stream.order import ShardRef
@@ -52,7 +55,7 @@ class ShardPass:
         # A shuffle buffer and rebalancing hold samples that the stream's own state knows nothing of.
         is_direct = ref.buffer <= 1 and stream.options.rebalance is None
         self._uses_own_state = settings.training and is_direct and ref.shard is None
-        self._settings = settings
+        self._settings, self._first = settings, ""
         self._records: int | None = None
         """The samples that the user's code gave, once it has given all."""
         self._snapshots: deque[Snapshot] = deque()
@@ -66,6 +69,7 @@ class ShardPass:
         if snapshot is not None and self._uses_own_state and marks and snapshot.position <= marks[-1].position:
             if (samples := self._from_snapshot(snapshot, marks[-1], start)) is not None:
                 return samples
+            self._records = None
             _log.warning("The stream's load_state_dict does not lead to the saved samples, so it is read again.")
         samples = self._arranged(self._raw(self._open(), 0))
         if with_head:
@@ -102,8 +106,8 @@ class ShardPass:
         yield from self._rebalanced(self._raw(self._open(), 0))
 
     def _open(self) -> Iterable[Sample]:
-        if (load := self._stream.take_last_load()) is not None:
-            _undo_if_lasting(self._stream.dataset, load)
+        if (catch_up := self._stream.take_catch_up()) is not None:
+            catch_up(self.ref.pass_number)
         seed_generators(seeds_from_key(self._key))
         set_sample_key(None)
         self._snapshots.clear()
@@ -172,7 +176,9 @@ class ShardPass:
             given = 0
             for sample in islice(samples, gap):
                 if not given:
-                    self._snapshots.append(Snapshot(position, sample_digest(sample), state))
+                    digest = sample_digest(sample)
+                    self._first = self._first if position else digest
+                    self._snapshots.append(Snapshot(position, digest, state, self._first))
                 given += 1
                 yield sample
             if given < gap:
@@ -181,30 +187,47 @@ class ShardPass:
         yield from samples
 
     def _from_snapshot(self, snapshot: Snapshot, mark: Mark, start: int) -> Iterator[Sample] | None:
-        """Load the stream's own state. Return None unless that leads to both of the samples that were saved."""
-        iterable = self._open()
-        holder: Any = None
-        before = None
+        """Load the stream's own state. Return None unless that leads to the samples that were saved.
+
+        It is loaded into a copy, because some streams begin every later pass at a state that was once loaded.
+        """
+        original = self._open()
         try:
+            if _first_digest(private_copy(original)) != snapshot.first:
+                return None
+            seed_generators(seeds_from_key(self._key))  # reading that sample may have drawn from them
+            iterable, self._first = private_copy(original), snapshot.first
             iterator = None if has_own_state(iterable) else iter(iterable)
-            holder = iterable if iterator is None else iterator
-            before = copy.deepcopy(holder.state_dict())
+            holder: Any = iterable if iterator is None else iterator
+            if holder is original:  # it could not be copied
+                return None
             holder.load_state_dict(copy.deepcopy(snapshot.state))
             samples = self._raw(iterable, snapshot.position, iterator)
             first = next(samples)
             samples = chain([first], samples)
-            first_fits = sample_digest(first) == snapshot.digest
-            if first_fits and self._digest_after(samples, mark.position - snapshot.position, start) == mark.digest:
-                if not skip(samples, start - mark.position - 1):
-                    raise too_short(self.name, start)
-                if snapshot.position and holder is self._stream.dataset:
-                    self._stream.note_load(Snapshot(0, snapshot.digest, before))
-                return samples
+            if sample_digest(first) != snapshot.digest:
+                return None
+            if self._digest_after(samples, mark.position - snapshot.position, start) != mark.digest:
+                return None
         except Exception:  # reading from the start either works, or raises the error that matters
-            pass
-        if before is not None and has_own_state(iterable):
-            holder.load_state_dict(before)
-        return None
+            return None
+        if not skip(samples, start - mark.position - 1):
+            raise too_short(self.name, start)
+        if original is self._stream.dataset:
+            self._stream.note_resumed_pass(partial(self._catch_up, iterable))
+        return samples
+
+    def _catch_up(self, resumed: Iterable[Sample], next_pass: int) -> None:
+        """The user's own object has missed this pass. If that would change the next one, read this pass on it too."""
+        if self._records is None:  # this pass was not finished
+            return
+        untouched = private_copy(self._stream.dataset)
+        for stream in (untouched, resumed):
+            tell_epoch(stream, next_pass)
+        with suppress(Exception):
+            if _first_digest(untouched) == _first_digest(resumed):
+                return
+        deque(self._open(), maxlen=0)
 
     def _digest_after(self, samples: Iterator[Sample], skipped: int, start: int) -> str:
         for sample in islice(samples, skipped, skipped + 1):
@@ -214,9 +237,10 @@ class ShardPass:
     def _report_difference(self, mark: Mark) -> None:
         fault = (
             f"Sample {mark.position} of {self.name} is not the one that was read before the checkpoint, so the rest of "
-            "this pass would repeat some samples and miss others. Likely causes: its files have changed, it shuffles "
-            "with an unseeded generator of its own, or it carries state from pass to pass. Shuffle with the global "
-            "generators, by set_epoch or with shuffle_buffer, and move other randomness into transform."
+            "this pass may repeat some samples and miss others. Likely causes: it shuffles with an unseeded generator "
+            "of its own, it carries state from pass to pass, or its files have changed (or moved, if samples hold "
+            "paths). Shuffle with the global generators, by set_epoch or with shuffle_buffer, and move other "
+            "randomness into transform."
         )
         if mark.strict:
             raise ResumeError(f"Cannot resume. {fault} To go on all the same, pass on_data_change='warn'.")
@@ -226,11 +250,8 @@ class ShardPass:
         return StreamError(f"Reading {self.name} failed with {type(error).__name__}{place}: {error}")
 
 
-def _undo_if_lasting(dataset: Any, load: Snapshot) -> None:
-    """Some streams begin every later pass at the state that was loaded, too. ``load.state`` is the one before it."""
-    for sample in islice(copy.copy(dataset), 1):
-        if sample_digest(sample) == load.digest:
-            dataset.load_state_dict(load.state)
+def _first_digest(iterable: Iterable[Sample]) -> str | None:
+    return next(map(sample_digest, islice(iterable, 1)), None)
 
 
 def skip(samples: Iterator[object], count: int) -> bool:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.fingerprint import field_fingerprints, fingerprint, leaves
 from lightning_distpart.runtime.source import digest_of_text
 from lightning_distpart.runtime.state import damaged, read_field
 
@@ -20,6 +21,8 @@ class ShardList(NamedTuple):
     """With its paths cut down to their last part, because the folder may differ between machines."""
     paths: list[str]
     """Of the shard as it is, which tells ``day1/part-0`` from ``day2/part-0``."""
+    is_ambiguous: bool = False
+    """Whether several have one digest only because they hold something that cannot be looked into."""
 
     def to_dict(self) -> dict[str, str]:
         return {"names": "".join(self.names), "paths": "".join(self.paths)}
@@ -30,12 +33,16 @@ class ShardList(NamedTuple):
         if not names or len(names) != len(paths) or len(names) % _DIGITS:
             raise damaged("its list of shards is cut short")
         starts = range(0, len(names), _DIGITS)
-        return cls(*([text[start : start + _DIGITS] for start in starts] for text in (names, paths)))
+        return cls([names[at : at + _DIGITS] for at in starts], [paths[at : at + _DIGITS] for at in starts])
 
-    def positions_in(self, current: "ShardList") -> list[int | None]:
-        """Return each shard's index in another list, or None if it is not there."""
-        same_folder = not set(self.paths).isdisjoint(current.paths)
-        mine, theirs = (self.paths, current.paths) if same_folder else (self.names, current.names)
+    def positions_in(self, current: "ShardList", *, same_folders: bool) -> list[int | None] | None:
+        """Return each shard's index in another list, or None for one that is not there. If it is in doubt, None."""
+        moved = not same_folders and set(self.paths).isdisjoint(current.paths)
+        mine, theirs = (self.names, current.names) if moved else (self.paths, current.paths)
+        if current.is_ambiguous or (
+            moved and any(len(set(one.names)) < len(set(one.paths)) for one in (self, current))
+        ):
+            return None
         unmatched: dict[str, deque[int]] = defaultdict(deque)
         for index, key in enumerate(theirs):
             unmatched[key].append(index)
@@ -50,6 +57,9 @@ def list_shards(shards: Sequence[object]) -> tuple[ShardList, str]:
         listed.names.append(fingerprint(name).hex())
         listed.paths.append(fingerprint([name, its_folders]).hex() if any(its_folders) else listed.names[-1])
         folders.append(its_folders)
+    uses = Counter(listed.paths)
+    repeated = (_without_folders(shard)[0] for shard, key in zip(shards, listed.paths, strict=True) if uses[key] > 1)
+    listed = listed._replace(is_ambiguous=any(len(field_fingerprints(n)) < len(list(leaves(n))) for n in repeated))
     # Moving all the folders together keeps their alphabetical order.
     folder_numbers = {folder: number for number, folder in enumerate(sorted(set(folders)))}
     return listed, digest_of_text([listed.names, [folder_numbers[folder] for folder in folders]])
@@ -69,6 +79,10 @@ def _without_folders(shard: object) -> tuple[object, tuple[str, ...]]:
 def _with_paths_changed(value: Any, change: Callable[[str], str]) -> object:
     if isinstance(value, str | os.PathLike):
         return change(str(value))
+    if isinstance(value, partial):
+        value = [value.args, value.keywords, value.func]
+    elif not hasattr(value, "__dict__") and isinstance(path := getattr(value, "path", None), str):
+        return [change(path), value]  # such as a pyarrow fragment
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

@@ -95,7 +95,8 @@ class SplitFeed:
             self._report(statuses)
             if not self._settings.endless:
                 break
-            self._begin(self._assigner.start(self._assignment.pass_number + 1), from_start=True)
+            last_ahead = max(status.ahead for status in statuses)
+            self._begin(self._assigner.start(self._assignment.pass_number + last_ahead + 1), from_start=True)
         return None
 
     def _exchange(self) -> list[RankStatus]:
@@ -116,15 +117,18 @@ class SplitFeed:
         """Ranks that have never parted, and run out in the same step, end the pass as they would a finite epoch."""
         if any(status.samples or status.ahead for status in statuses):
             return False
-        return not (self._repeats and any(status.held for status in statuses))
+        keeps_tail = self._repeats or self._assigner.has_fixed_tail
+        return not (keeps_tail and any(status.held for status in statuses))
 
     def _let_idle_ranks_go_on(self, statuses: list[RankStatus], idle: list[RankStatus]) -> None:
         together = len(idle) == len(statuses) and not any(status.ahead for status in statuses)
-        if together:  # with on_exhausted="repeat", ranks that end a pass together fill their last batches
+        if (
+            together and self._repeats
+        ):  # with on_exhausted="repeat", ranks that end a pass together fill their last batches
             self._tail = "filled"
             return
         self._must_go_ahead = self._batch is None
-        if self._stream.presplit:
+        if self._stream.presplit and len(idle) < len(statuses):
             line = "The ranks' presplit streams differ in length, so the shorter ones are gone through more often."
             self._services.ledger.say(line, rank=self._layout.rank)
         # No reader will open a shard of a pass that all ranks have left.
@@ -263,7 +267,12 @@ class SplitFeed:
         say = partial(ledger.say, rank=layout.rank)
         if self._assignment.samples is not None and sizes is not None:
             if dropped := self._assigner.steps(self._assignment.samples, layout.rank).dropped:
-                say(layout.dropped_line(dropped, int(sizes.sum())), dropped=dropped)
+                line = layout.dropped_line(dropped, int(sizes.sum()))
+                if self._settings.endless and self._assigner.has_fixed_tail:
+                    remedy = "They are the same in every pass, unless you leave sizes out or set a shuffle_buffer."
+                    ledger.warn(f"{line} {remedy}", rank=layout.rank, dropped=dropped)
+                else:
+                    say(line, dropped=dropped)
         elif self._repeats:
             if repeated := self._repeated:
                 since = " since the resume" if self._resumed else ""

@@ -6,6 +6,7 @@ import json
 import random
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -268,6 +269,26 @@ class KeepsItsLoadedStart(Resumable):
         self.start = state["done"]
 
 
+class Wraps(IterableDataset):
+    def __init__(self):
+        self.inner = KeepsItsLoadedStart()
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class CountsItsPasses(Resumable):
+    def __iter__(self):
+        yield from super().__iter__()
+        self.first += 10**4
+
+
 class OffByOne(Resumable):
     def __iter__(self):
         while self.done < self.size:
@@ -297,7 +318,9 @@ def mixed(stream):
         (Resumable, True, {}),
         (Resumable, True, {"num_workers": 2}),
         (StatefulIterator, True, {}),
-        (KeepsItsLoadedStart, True, {}),
+        (KeepsItsLoadedStart, None, {}),  # used, but the next pass must read the last one
+        (Wraps, None, {}),
+        (CountsItsPasses, None, {}),
         (lambda: mixed(Stream(Resumable())), True, {}),
         (lambda: Stream(OwnShare(), presplit=True), True, {"world_size": 2}),
         (OffByOne, False, {}),
@@ -315,7 +338,39 @@ def test_a_streams_own_state_is_used_where_it_gives_the_same_batches(make, is_us
     reads()
     after, _ = run(make, torch.load(io.BytesIO(saved.getvalue()), weights_only=True), 20, **options)
     assert Counter(before + after) == Counter(unbroken) and (readers > 1 or before + after == unbroken)
-    assert (reads() < 1500 * readers) == is_used
+    assert is_used in (None, reads() < 1500 * readers)
+
+
+def test_a_transform_that_changes_rows_in_place_does_not_change_the_stream():
+    def tokenized(row):
+        row["ids"] = [row["n"]]
+        return row["ids"][0]
+
+    def make():
+        return Stream([{"n": number} for number in range(16)], transform=tokenized)
+
+    assert run(make, run(make, steps=6)[1])[0] == list(range(8, 16))
+
+
+def test_shards_that_cannot_be_told_apart_give_a_warning_and_are_never_matched():
+    def make(count):
+        return Stream.from_shards([lambda n=n: numbers((n, 8)) for n in range(count)], lambda shard: shard())
+
+    with pytest.warns(PartitionWarning, match="cannot be told apart"):
+        _, state = run(lambda: make(2), steps=2)
+        assert sorted(run(lambda: make(3), state, on_data_change="warn")[0]) == ids_in([8] * 3)
+    _, state = run(lambda: Stream.from_shards([partial(range, 8), partial(range, 9)], lambda shard: shard()), steps=2)
+    with pytest.raises(ResumeError, match="another order"):
+        run(lambda: Stream.from_shards([partial(range, 9), partial(range, 8)], lambda shard: shard()), state)
+
+
+def test_files_of_one_name_that_have_moved_and_changed_are_not_matched():
+    def make(root, days):
+        return Stream.from_shards([f"{root}/{day}/part" for day in days], lambda path: numbers((int(path[3]), 8)))
+
+    loader = PartitionedLoader(make("/b", [1, 2]), batch_size=4, on_data_change="warn")
+    with pytest.warns(PartitionWarning, match="Epoch 0 starts again"):
+        loader.load_state_dict(run(lambda: make("/a", [0, 1]), steps=2)[1])
 
 
 def test_a_position_without_its_location_is_damaged():

@@ -54,6 +54,14 @@ def test_ranks_with_a_shard_fewer_do_not_run_ever_further_ahead():
     assert sorted(counts) == ids_in([10] * 3) and max(counts.values()) - min(counts.values()) <= 2
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_tail_that_is_the_same_in_every_pass_is_not_dropped(world_size):
+    counts = drawn(world_size, lambda: numbered_shards([23] * world_size, steps_per_epoch=23), batch_size=8)
+    assert counts == dict.fromkeys(ids_in([23] * world_size), 8)
+    with pytest.warns(PartitionWarning, match="same in every pass"):
+        list(PartitionedLoader(numbered_shards([23], sizes="count", steps_per_epoch=3), batch_size=8))
+
+
 def test_the_longer_presplit_stream_is_read_to_its_end():
     def make():
         return Stream(lambda: numbers((dist.get_rank(), [7, 60][dist.get_rank()])), presplit=True, steps_per_epoch=15)
@@ -138,8 +146,9 @@ def test_the_state_of_one_rank_without_a_process_group_says_what_it_lacks():
 
 
 @pytest.mark.parametrize("make", [lambda: Stream(range(24)), lambda: numbered_shards([12, 12]), lambda: range(24)])
-def test_num_workers_can_be_set_afterwards(make):
-    loader = PartitionedLoader(make(), batch_size=4, num_workers=2, persistent_workers=True)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_num_workers_can_be_set_afterwards(make, persistent):
+    loader = PartitionedLoader(make(), batch_size=4, num_workers=2, persistent_workers=persistent)
     expected = sorted(flat(epoch_of([loader])))
     for workers in (0, 1):
         loader.num_workers = workers

@@ -117,6 +117,10 @@ class Source(AnySource, ABC):
         """Return all that the user gave which decides what the samples are."""
         return [self.dataset]
 
+    def _reordered_since_version_1(self) -> bool:
+        """Whether a pass may have had another order when a state of format version 1 was saved."""
+        return False
+
     def _for_peek(self) -> "Source":
         """Return a source that can be read without disturbing a pass over this one."""
         return self

@@ -35,6 +35,8 @@ class SavedState:
     data: Identity
     shards: Mapping[str, object] = field(default_factory=dict)
     """See `Source._shard_lists`."""
+    read_as: int | None = field(default=None, compare=False)
+    """The format version of the dict that it was read from, if any."""
 
     @property
     def epoch_finished(self) -> bool:
@@ -42,7 +44,7 @@ class SavedState:
 
     def to_dict(self) -> dict[str, Any]:
         epoch, position, location, ended = self.cursor
-        version = 2 if self.data["source"] in ("Stream", "MultiTask") else 1
+        version = self.read_as or (2 if self.data["source"] in ("Stream", "MultiTask") else 1)
         state: dict[str, Any] = {"version": version, "epoch": epoch, "position": position, "seed": self.seed}
         if "num_samples" not in self.data:
             state |= {"location": None if location is None else copy.deepcopy(dict(location)), "ended": ended}
@@ -71,7 +73,7 @@ class SavedState:
         elif cursor.position > read_count(data, "num_samples"):
             raise damaged(f"position {cursor.position} lies beyond its epoch of {data['num_samples']} samples")
         shards = read_field(state, "shards", Mapping) if "shards" in state else {}
-        return cls(cursor, read_field(state, "seed", int), dict(data), shards)
+        return cls(cursor, read_field(state, "seed", int), dict(data), shards, version)
 
 
 def damaged(fault: str) -> ResumeError:

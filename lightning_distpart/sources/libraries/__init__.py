@@ -8,7 +8,14 @@ from lightning_distpart.sources.libraries.hugging_face import is_hugging_face_st
 from lightning_distpart.sources.libraries.hugging_face_shards import HuggingFaceShards
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
 
-__all__ = ["HuggingFaceShards", "for_pass", "is_hugging_face_stream", "shard_names", "tell_epoch"]
+__all__ = [
+    "HuggingFaceShards",
+    "for_pass",
+    "is_hugging_face_stream",
+    "reordered_since_version_1",
+    "shard_names",
+    "tell_epoch",
+]
 
 
 def for_pass(iterable: Any, settings: PassSettings) -> Any:
@@ -21,6 +28,13 @@ def for_pass(iterable: Any, settings: PassSettings) -> Any:
         iterable = web_dataset.for_pass(iterable, settings)
     tell_epoch(iterable, settings.number)
     return iterable
+
+
+def reordered_since_version_1(iterable: object) -> bool:
+    """Whether `for_pass` may give another order than the library's own, which states of that version rest on."""
+    if is_hugging_face_stream(iterable):
+        return hugging_face.may_be_reordered(iterable)
+    return web_dataset.is_web_dataset(iterable) and web_dataset.may_be_reordered(iterable)
 
 
 def tell_epoch(target: object, epoch: int) -> None:

@@ -41,6 +41,14 @@ def for_pass(dataset: Any, settings: PassSettings) -> Any:
     return dataset
 
 
+def may_be_reordered(dataset: Any) -> bool:
+    """Whether `for_pass` may give another order than the dataset's own ``set_epoch``."""
+    stages = list(stages_in(dataset._ex_iterable))
+    if any(is_unseeded(shuffle.generator) for shuffle in shuffles_of(dataset)):
+        return True
+    return any(map(_chooses_by_position, stages)) and _shuffles(iter(stages))
+
+
 def private_copy(dataset: Any, root: Stage = None) -> Any:
     """Copy the dataset and its stages, or put ``root`` in their place. Data and the user's functions are shared."""
     private = object.__new__(type(dataset))  # copy.copy would give both the same __dict__

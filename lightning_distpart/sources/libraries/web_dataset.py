@@ -47,6 +47,21 @@ def for_pass(dataset: Any, settings: PassSettings) -> Any:
     return private
 
 
+def may_be_reordered(dataset: Any) -> bool:
+    """Whether `for_pass` seeds any of its stages otherwise than the library would."""
+    if not is_from(dataset, "webdataset", "DataPipeline"):
+        return any(map(may_be_reordered, filter(is_web_dataset, dataset.datasets)))
+    settings = PassSettings(0, key=0, presplit=False, rank=0, world_size=1, is_shard=False, made_for_the_pass=False)
+    seed, stages = _doubtful_seed(dataset, settings), dataset.pipeline
+    # shardshuffle=False leaves a stage with a seed and no buffer.
+    shuffle_seeds = [options.get("seed") for options in map(_shuffle_options, stages) if options.get("bufsize")]
+    return (
+        any(_is_unrepeatable(stage, settings) or is_from(stage, "webdataset", "detshuffle") for stage in stages)
+        or (seed is not None and seed in shuffle_seeds)
+        or any(map(may_be_reordered, filter(is_web_dataset, stages)))
+    )
+
+
 def _stages_for_pass(dataset: Any, settings: PassSettings) -> Iterator[Stage]:
     stages = [stage for stage in dataset.pipeline if _name(stage) != "single_node_only"]
     if not settings.presplit:

@@ -125,6 +125,9 @@ class MultiTask(Source):
     def _users_objects(self) -> list[object]:
         return [[task.source._users_objects(), task.collate_fn, task._tail] for task in self.tasks.values()]
 
+    def _reordered_since_version_1(self) -> bool:
+        return any(task.source._reordered_since_version_1() for task in self.tasks.values())
+
     def _for_peek(self) -> Source:
         mixture = copy.copy(self)
         mixture.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}

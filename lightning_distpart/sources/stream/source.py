@@ -13,7 +13,7 @@ from lightning_distpart.runtime.plan import Context, Plan
 from lightning_distpart.runtime.source import AnySource, Facts, Identity, Sample, Source, source_repr
 from lightning_distpart.runtime.tables import is_read_once, is_table, rows_of
 from lightning_distpart.sources.columns import Weights, as_counts
-from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream
+from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, reordered_since_version_1
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.stream.kinds import (
     OnExhausted,
@@ -187,6 +187,9 @@ class Stream(Source):
 
     def _users_objects(self) -> list[object]:
         return [self._kind.dataset, self._kind.options, getattr(self._kind, "shards", None)]
+
+    def _reordered_since_version_1(self) -> bool:
+        return reordered_since_version_1(self._kind.dataset)
 
     def _plan(self, context: Context) -> Plan:
         is_split = self._kind.is_split(training=context.training) and not context.in_shared_batches

@@ -382,3 +382,22 @@ def test_tables_that_cannot_give_rows_are_refused():
         Stream(type("DataFrame", (list,), {"columns": ()})())
     with pytest.raises(Exception, match="several columns named 'id'"):
         ids(loader_of(Stream(pandas.DataFrame([[0, 1]], columns=["id", "id"]))))
+
+
+def test_a_version_1_position_in_an_order_that_was_corrected_gives_a_warning(rows, tars):
+    def warns(make, version=1, steps=3):
+        stopped = loader_of(make())
+        ids(stopped, steps)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            loader_of(make()).load_state_dict(stopped.state_dict() | {"version": version})
+        return any("may repeat or miss" in str(warning.message) for warning in caught)
+
+    assert warns(lambda: shuffled(rows).skip(16))
+    for name, make in SHUFFLED.items():
+        assert warns(lambda make=make: make(tars)) == (name != "own generator"), name
+    assert not warns(lambda: shuffled(rows).skip(16), version=2)
+    assert not warns(lambda: shuffled(rows).skip(16), steps=None)
+    assert not any(
+        map(warns, [lambda: shuffled(rows), lambda: rows.skip(16), lambda: web(tars, shardshuffle=9, seed=1)])
+    )

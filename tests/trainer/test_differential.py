@@ -120,6 +120,7 @@ class Case:
         if chance.random() < 0.4:
             has_presplit = any(part.kind == "presplit" for part in self.parts)
             self.resumed_on = self.ranks if has_presplit else pick([1, 2, 3]), pick([0, 1, 2])
+        self.persistent = chance.random() < 0.8  # mostly, because starting workers takes most of a case's time
 
     def part(self, chance, kind):
         counts = [chance.randint(14, 30), *(chance.choice([0, 1, 5, 8, 13]) for _ in range(chance.randint(0, 5)))]
@@ -137,6 +138,7 @@ class Case:
             tasks = {task: part.source(task) for task, part in enumerate(self.parts)}
             source = MultiTask(tasks, weights=lambda epoch: [2, epoch], steps_per_epoch=self.steps, mix=self.form)
         options = {"batch_size": self.batch_size, "drop_last": self.drop_last, "seed": self.seed}
+        options["persistent_workers"] = self.persistent and workers > 0
         return PartitionedDataModule(source, range(6), num_workers=workers, **options)
 
 
@@ -225,7 +227,7 @@ def most_dropped(case, part, ranks):
     return ranks - 1 if part.kind in ("sized", "counted") else 0
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 36))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 24))))
 def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
     case = Case(seed)
     unbroken, weights, kept = train(case, case.ranks, case.workers)

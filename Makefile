@@ -3,16 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-versions test-install lint bench
+.PHONY: demo test test-slow test-ecosystem test-versions test-install lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m lightning_distpart.demo $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 -m "not slow" --ignore tests/ecosystem $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses 2 -m slow --ignore tests/ecosystem $(ARGS)
+
+test-ecosystem: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses 2 tests/ecosystem $(ARGS)
 
 # The newest Lightning in the usual environment, then the oldest in one of its own.
-test-versions: test
+test-versions: test test-slow test-ecosystem
 	$(MAKE) VENV=.venv-oldest PINS="lightning==2.5.0 pytorch-lightning==2.5.0" .venv-oldest/.test
 	.venv-oldest/bin/python -m pytest --numprocesses 2 $(ARGS)
 

@@ -12,6 +12,7 @@ PLOTS = {"1-imbalanced-classes": 2, "2-audit-and-mend": 2, "3-mixed-streams-and-
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_it_runs_and_leaves_nothing_behind(path, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path_factory.mktemp("ipython")))

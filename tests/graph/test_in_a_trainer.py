@@ -136,6 +136,7 @@ def test_faults_reach_every_rank(make_data, kind, message):
         assert isinstance(error, kind) and re.search(message, str(error)), error
 
 
+@pytest.mark.slow
 def test_the_example_learns_from_the_edges_of_its_generated_graph():
     code, output = run_python("-m", "lightning_distpart.examples.graphsage", "--epochs", 20)
     assert code == 0, output
@@ -144,6 +145,7 @@ def test_the_example_learns_from_the_edges_of_its_generated_graph():
 
 
 @pytest.mark.skipif(not CORA.exists(), reason="needs cora.npz; give its path in CORA")
+@pytest.mark.slow
 def test_cora():
     def job(rank):
         options = {"fanouts": [25, 10], "global_batch_size": 1024}

@@ -12,19 +12,23 @@ from tests.released import cases
 from tests.released.record import runs_on
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "05e306c"
+LAYOUTS = [
+    pytest.param(ranks, workers, marks=[pytest.mark.slow] if workers and ranks != 2 else [])
+    for ranks, workers in cases.LAYOUTS
+]
 
 
 def pinned(file):
     return json.loads((FOLDER / file).read_text())
 
 
-@pytest.mark.parametrize(("ranks", "workers"), cases.LAYOUTS)
+@pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     expected = pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
     assert runs_on(ranks, workers, cases.run_source, cases.SOURCES) == expected
 
 
-@pytest.mark.parametrize(("ranks", "workers"), cases.LAYOUTS)
+@pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
     expected = pinned("trainers.json")[f"{ranks} ranks, {workers} workers"]
     assert runs_on(ranks, workers, cases.run_trainer, cases.IN_A_TRAINER) == expected

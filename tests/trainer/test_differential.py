@@ -227,7 +227,7 @@ def most_dropped(case, part, ranks):
     return ranks - 1 if part.kind in ("sized", "counted") else 0
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 24))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 36))))
 def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
     case = Case(seed)
     unbroken, weights, kept = train(case, case.ranks, case.workers)

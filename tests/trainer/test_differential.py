@@ -20,6 +20,7 @@ from tests.trainer.test_resume import HOOKS
 
 # A sample is its task's number times TASK, plus its pass's number times PASS, plus its id.
 TASK, PASS = 10**8, 10**4
+AHEAD_WITH_WORKERS = (371, 661, 779)  # a presplit rank with two workers is saved just after going on to its next pass
 KINDS = ("indexed", "plain", "own state", "presplit", "shards", "shards", "sized", "counted")
 
 
@@ -227,7 +228,7 @@ def most_dropped(case, part, ranks):
     return ranks - 1 if part.kind in ("sized", "counted") else 0
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 36))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("DIFFERENTIAL_CASES", 36))), *AHEAD_WITH_WORKERS}))
 def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
     case = Case(seed)
     unbroken, weights, kept = train(case, case.ranks, case.workers)

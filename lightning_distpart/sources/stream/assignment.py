@@ -97,7 +97,7 @@ class ShardAssigner:
         if self.lets_ranks_go_ahead:  # the first release had such ranks repeat their share
             ranks = [RankAssignment([[] for _ in rank.queues]) if rank.refill else rank for rank in ranks]
         if self._stream.presplit:
-            return replace(assignment, ranks=self._own_streams_again(ranks))
+            return replace(assignment, ranks=self._own_streams_again(ranks, saved.batch_size))
         left = [piece for rank in ranks if not rank.refill for queue in rank.queues for piece in queue]
         saved_layout = len(ranks), len(ranks[0].queues), saved.batch_size
         if saved_layout == (self._layout.world_size, self._settings.workers, self._layout.batch_size):
@@ -217,17 +217,25 @@ class ShardAssigner:
         phases = range(offset, offset + workers * size, size)
         return [[Piece(rank, start=offset, period=workers * size, phase=phase, width=size)] for phase in phases]
 
-    def _own_streams_again(self, saved: list[RankAssignment]) -> list[RankAssignment]:
+    def _own_streams_again(self, saved: list[RankAssignment], batch_size: int) -> list[RankAssignment]:
         if len(saved) != self._layout.world_size:
             raise ResumeError(
                 f"A presplit stream was saved mid-pass on {len(saved)} ranks, and cannot go on with "
                 f"{self._layout.world_size}: each rank's share would be another. Resume on {len(saved)}, or from a "
                 "checkpoint at the end of a pass, or use Stream.from_shards."
             )
-        resumed = []
+        resumed, workers = [], self._settings.workers
         for rank, left in enumerate(saved):
+            # Its first batch of this pass began with carried samples, so its workers may be at unrelated places.
+            if left.ahead and (len(left.queues), batch_size) == (workers, self._layout.batch_size):
+                resumed.append(left)
+                continue
+            if left.ahead:
+                pieces = [piece for queue in left.queues for piece in queue]
+                resumed.append(replace(left, queues=assign(pieces, 1, workers)[0], turn=0))
+                continue
             offsets = [piece.next_held() for queue in left.queues for piece in queue]
-            queues = self._own_stream(rank, min(offsets)) if offsets else [[] for _ in range(self._settings.workers)]
+            queues = self._own_stream(rank, min(offsets)) if offsets else [[] for _ in range(workers)]
             resumed.append(replace(left, queues=queues, turn=0))
         return resumed
 

@@ -1,0 +1,93 @@
+"""Looking at a user's data in a forked process, so that the look leaves no trace in the run."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import queue
+import socket
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import torch
+
+from lightning_distpart.runtime.agreement import settle_before_fork
+from lightning_distpart.runtime.foreign import is_from
+from lightning_distpart.runtime.reachable import reachable
+from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, set_generator_states
+
+Value = TypeVar("Value")
+CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
+_PATIENCE_SECONDS = 120
+
+
+class LookFailed(Exception):
+    """The data could not be looked at. The message is a clause that says why."""
+
+
+def in_child(look: Callable[[], Value], data: object) -> Value:
+    """Return what ``look`` gives in a forked process. ``data`` is the user's object that it reads."""
+    if not CAN_FORK:
+        raise LookFailed("this platform cannot fork a process to look at it")
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(look, generator_states(), sender))
+    with receiver, _file_offsets_preserved(data):
+        settle_before_fork()
+        with sender:
+            child.start()
+        try:
+            if not receiver.poll(_PATIENCE_SECONDS):
+                raise LookFailed(f"a look at it in another process took over {_PATIENCE_SECONDS} seconds")
+            value, failure = pickle.loads(receiver.recv_bytes())
+        except EOFError:
+            raise LookFailed("the process that looked at it died") from None
+        finally:
+            child.kill()
+            child.join()
+    if failure is not None:
+        raise LookFailed(f"a look at it in another process failed ({failure})")
+    return value  # type: ignore[no-any-return]
+
+
+def shared_channel(data: object) -> str | None:
+    """Name a queue, pipe or socket that the data holds. What a forked process takes from one is lost to the run."""
+    for part in reachable(data):
+        is_pipe = isinstance(part, io.IOBase) and not part.closed and part.readable() and not part.seekable()
+        is_channel = is_from(part, "multiprocessing", "Queue", "SimpleQueue", "_ConnectionBase", "BaseProxy")
+        # A queue between threads is copied by a fork, but the thread that fills it is not.
+        if (
+            is_pipe
+            or is_channel
+            or isinstance(part, socket.socket | queue.Queue | queue.SimpleQueue | threading.Thread)
+        ):
+            return type(part).__name__
+    return None
+
+
+def _answer(look: Callable[[], object], states: GeneratorStates, sender: Connection) -> None:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    set_generator_states(states)  # Python reseeds its own at a fork
+    warnings.simplefilter("ignore")  # the run itself will give them
+    try:
+        message = pickle.dumps((look(), None))
+    except Exception as error:
+        last_line = str(error).strip().rpartition("\n")[2]
+        message = pickle.dumps((None, f"{type(error).__name__}: {last_line}"))
+    sender.send_bytes(message)
+
+
+@contextmanager
+def _file_offsets_preserved(data: object) -> Iterator[None]:
+    """A forked process shares its parent's place in every open file."""
+    with ExitStack() as stack:
+        for part in reachable(data):
+            if isinstance(part, io.IOBase):
+                with suppress(OSError, ValueError):  # it is closed, in memory, or has no place
+                    if part.readable():
+                        stack.callback(os.lseek, part.fileno(), os.lseek(part.fileno(), 0, os.SEEK_CUR), os.SEEK_SET)
+        yield

@@ -11,6 +11,8 @@ Purpose = Literal["run", "peek", "too early"]
 class Driver:
     """The user's own loop, in which every pass counts. A Trainer brings a subclass."""
 
+    counts_epochs = False
+    """Whether it sets every epoch, so that a second pass before the next is part of the same one."""
     exact_means = False
     """Whether each rank's logged mean is weighted by its count."""
 

@@ -44,6 +44,10 @@ class PartitionedLoader(DataLoader[Any]):
 
     sampler: Schedule
     _read_objects: list[object] | None = None
+    _as_ddp = _idle_ranks = False
+    """For a subclass to set. See `Context`."""
+    _schedule_class: type[Schedule] = Schedule
+    _batches_class: type[ScheduledBatches] = ScheduledBatches
 
     def __init__(
         self,
@@ -93,9 +97,12 @@ class PartitionedLoader(DataLoader[Any]):
                 drop_last=flag("drop_last", drop_last),
                 workers=whole_number("num_workers", num_workers, minimum=0),
                 frozen=rebuilt,  # for overfit_batches
+                pads=self._as_ddp,
+                may_be_empty=self._as_ddp,
+                idle_ranks=self._idle_ranks,
             )
-            schedule = Schedule(self.source, context)
-            batch_sampler = ScheduledBatches(schedule, batch_size, drop_last)
+            schedule = self._schedule_class(self.source, context)
+            batch_sampler = self._batches_class(schedule, batch_size, drop_last)
         self._workers, self._driver = Workers(), Driver()
         super().__init__(
             self.source.dataset if self.source._facts().indexed else self.source,  # type: ignore[arg-type]
@@ -190,6 +197,8 @@ class PartitionedLoader(DataLoader[Any]):
             schedule.replan(workers=whole_number("num_workers", self.num_workers, minimum=0))
         if self.num_workers and self._workers.iterator is None and self._driver.reloads:
             self._note_objects()
+        if self._driver.counts_epochs:
+            schedule.stay_in_epoch()
         assert self.batch_sampler is not None
         yield from schedule.run(
             self._options(), self._workers, self.batch_sampler, exact_means=self._driver.exact_means
@@ -230,6 +239,12 @@ class PartitionedLoader(DataLoader[Any]):
             worker_init_fn=self.worker_init_fn,
             **{name: getattr(self, name) for name in WORKER_OPTIONS},
         )
+
+
+class PredictionLoader(PartitionedLoader):
+    """For ``Trainer.predict``, whose steps hold no collective, so that there may be fewer samples than ranks."""
+
+    _idle_ranks = True
 
 
 class Pass(Iterator[Any]):

@@ -87,6 +87,10 @@ class PartitionedSampler(_StridedSampler):
         self.dataset = dataset  # type: ignore[assignment]
         self.shuffle = shuffle
 
+    @property
+    def _population(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
     def _source_for(self, dataset: Indexable) -> Uniform:
         return Uniform(dataset, shuffle=bool(self.shuffle))
 
@@ -137,6 +141,10 @@ class DistributedWeightedSampler(_StridedSampler):
         column = as_weights("weights", weights)
         self._source = Weighted(range(len(column)), column, num_samples=self._draws, replacement=self.replacement)
         self._weights = weights
+
+    @property
+    def _population(self) -> int:
+        return len(self._source.dataset)
 
     def _source_for(self, dataset: Indexable) -> Weighted:
         return Weighted(dataset, self._weights, num_samples=self._draws, replacement=self.replacement)

@@ -53,6 +53,12 @@ class Layout:
             f"{self.world_size} ranks has one. drop_last=True leaves that step out."
         )
 
+    def padded_line(self, repeated: int, size: int) -> str:
+        return (
+            f"An epoch's last step repeats {repeated} of its {size} samples, so that the {self.world_size} ranks have "
+            "batches of one size, as with a DistributedSampler."
+        )
+
     def why_uneven(self, samples: str) -> str:
         return (
             f"{samples} in batches of 1 may not give {self.world_size} ranks equal step counts. "
@@ -87,7 +93,10 @@ class Steps:
     def tail_line(self) -> str | None:
         if self.dropped:
             return self.layout.dropped_line(self.dropped, self.size)
-        return self.layout.repeated_line(self.repeated, self.size) if self.repeated else None
+        if not self.repeated:
+            return None
+        line = self.layout.repeated_line if len(self.short[0]) == 1 else self.layout.padded_line
+        return line(self.repeated, self.size)
 
     def position_after(self, count: int) -> int:
         """Return where the epoch goes on after ``count`` steps. The last step takes the dropped tail with it."""
@@ -116,16 +125,25 @@ class Steps:
             yield np.arange(positions.start, positions.stop)[None, :]
 
 
-def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool) -> Steps:
-    """Cut positions ``start`` to ``size``. A short last step repeats a position only for a rank that has none."""
+def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool, pad: bool = False) -> Steps:
+    """Cut positions ``start`` to ``size``. A short last step repeats a position only for a rank that has none.
+
+    A ``DistributedSampler`` pads every rank's last batch to the longest. With ``pad`` that is done where a project may
+    rely on it: where it fills a batch that ``drop_last`` would else drop, or saves a rank from a batch of one.
+    """
     full, tail = divmod(max(size - start, 0), layout.global_batch_size)
-    if drop_last or not tail:
+    longest = -(-tail // layout.world_size)
+    is_filled = pad and longest == layout.batch_size
+    if not tail or (drop_last and not is_filled):
         return Steps(layout, size, start, full, dropped=tail)
+    is_padded = longest == 1 or (pad and (drop_last or longest == 2))
     last = share(layout, size - tail, tail)
     if not last:
         borrowed = (layout.rank - tail) % size
         last = range(borrowed, borrowed + 1)
-    return Steps(layout, size, start, full, (last,), repeated=max(layout.world_size - tail, 0))
+    elif is_padded:
+        last = range(last.stop - longest, last.stop)
+    return Steps(layout, size, start, full, (last,), repeated=longest * layout.world_size - tail if is_padded else 0)
 
 
 def evaluation_steps(layout: Layout, size: int, *, start: int = 0) -> Steps:
@@ -142,15 +160,17 @@ def evaluation_steps(layout: Layout, size: int, *, start: int = 0) -> Steps:
     return Steps(layout, size, start, full - 1, (before, share(layout, last_start, layout.world_size)))
 
 
-def checked_steps(layout: Layout, size: int, *, start: int, training: bool, drop_last: bool) -> Steps:
+def checked_steps(
+    layout: Layout, size: int, *, start: int, training: bool, drop_last: bool, pad: bool = False
+) -> Steps:
     """Cut an epoch for training or evaluation, and refuse one that is too small."""
     if not training:
         if size < layout.world_size:
             raise layout.too_few_to_evaluate(size)
         return evaluation_steps(layout, size, start=start)
-    if drop_last and size < layout.global_batch_size:
+    if size < layout.global_batch_size and not training_steps(layout, size, drop_last=drop_last, pad=pad):
         raise layout.too_few_for_a_batch(size)
-    return training_steps(layout, size, start=start, drop_last=drop_last)
+    return training_steps(layout, size, start=start, drop_last=drop_last, pad=pad)
 
 
 def share(layout: Layout, start: int, count: int) -> range:

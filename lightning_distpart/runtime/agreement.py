@@ -99,6 +99,14 @@ class Team:
                 dist.all_gather_object(values, value, group=group)
         return values
 
+    def from_first(self, value: Value) -> Value:
+        """Return rank 0's value, on every rank."""
+        values = [value]
+        if (group := self._group()) is not None:
+            with torch.inference_mode(False):
+                dist.broadcast_object_list(values, 0, group)
+        return values[0]
+
     def gather_on_first(self, value: Value) -> list[Value] | None:
         """Return every rank's value on rank 0, and None on the others."""
         if (group := self._group()) is None:

@@ -30,6 +30,12 @@ class ReadSettings:
     """Whether a pass that ends is followed at once by the next."""
     job: Hashable = None
     """The key of the source's job in the pool."""
+    pads: bool = False
+    may_be_empty: bool = False
+    idle_ranks: bool = False
+    """These three as in `Context`."""
+    seeded_apart: bool = False
+    """Whether each rank's presplit stream gets global generators of its own."""
 
 
 class Services(NamedTuple):
@@ -105,6 +111,14 @@ class FeedPlan(Plan):
     def report_risks(self, ledger: Ledger) -> None:
         """Warn of what cannot be checked for this data."""
 
+    def finish(self, feed: Feed, ledger: Ledger) -> None:
+        """Called with the last step of a known length in hand, because Lightning asks for no more after it."""
+        if self.context.training:
+            feed.take()  # so that it reports its tail
+
+    def report_early_end(self, steps: int, ledger: Ledger) -> None:
+        """Say that the feed has ended before the epoch's length, after so many steps."""
+
     def new_told(self) -> ToldEpoch:
         return ToldEpoch(fixed=self.context.peek)
 
@@ -114,7 +128,16 @@ class FeedPlan(Plan):
     def settings(self) -> ReadSettings:
         context, workers = self.context, max(self.context.workers, 1)
         return ReadSettings(
-            self.layout(), context.seed, context.training, context.drop_last, workers, self.runs_on, context.task
+            self.layout(),
+            context.seed,
+            context.training,
+            context.drop_last,
+            workers,
+            self.runs_on,
+            context.task,
+            pads=context.pads,
+            may_be_empty=context.may_be_empty,
+            idle_ranks=context.idle_ranks,
         )
 
     def steps_taken(self, cursor: Cursor) -> int:
@@ -139,13 +162,15 @@ class FeedPlan(Plan):
             count += 1
             if runtime.options.steps_ahead:
                 feed.prefetch()
-            if count == left and self.context.training and not runs_on:
-                feed.take()  # so that it reports its tail, before Lightning stops asking
+            if count == left and not runs_on:
+                self.finish(feed, runtime.ledger)
             if keeps_pool:
                 workers.keep(IdlePool(pool, feed if runs_on else None, step.location))
             yield step.batch, step.ids, Cursor(start.epoch, start.position + count, step.location, count == left)
             if count != left:
                 workers.keep(None)  # an error must not leave a broken pool behind
+        if left is not None and count != left:
+            self.report_early_end(start.position + count, runtime.ledger)
         if keeps_pool and count != left:
             workers.keep(IdlePool(pool, None, None))
 

@@ -15,17 +15,20 @@ _BURST_SECONDS = 0.005
 _FIRST_BURST, _LARGEST_BURST = 16, 4096
 
 
-def isolated(items: Iterator[Item], *, samples_in_each: int = 1) -> Iterator[Item]:
-    """Give an iterator global generators of its own, and hide from it which worker it is in."""
-    return chain.from_iterable(_bursts(items, samples_in_each))
+def isolated(items: Iterator[Item], *, samples_in_each: int = 1, at_once: int | None = None) -> Iterator[Item]:
+    """Give an iterator global generators of its own, and hide from it which worker it is in.
+
+    It is read ahead, unless ``at_once`` says how many items to read at a time.
+    """
+    return chain.from_iterable(_bursts(items, samples_in_each, at_once))
 
 
-def _bursts(items: Iterator[Item], samples_in_each: int) -> Iterator[list[Item]]:
+def _bursts(items: Iterator[Item], samples_in_each: int, at_once: int | None) -> Iterator[list[Item]]:
     """Read a few milliseconds' worth at a time, because it is slow to swap the generators for each item."""
-    states, size = None, max(_FIRST_BURST // samples_in_each, 1)
+    states, size = None, at_once or max(_FIRST_BURST // samples_in_each, 1)
     while True:
         burst, failure, began = list[Item](), None, time.perf_counter()
-        with generators_preserved(), _outside_any_worker():
+        with generators_preserved(), outside_any_worker():
             if states is not None:
                 set_generator_states(states)
             try:
@@ -39,11 +42,11 @@ def _bursts(items: Iterator[Item], samples_in_each: int) -> Iterator[list[Item]]
             raise failure
         if states is None:
             return
-        size = max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST // samples_in_each))
+        size = at_once or max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST // samples_in_each))
 
 
 @contextmanager
-def _outside_any_worker() -> Iterator[None]:
+def outside_any_worker() -> Iterator[None]:
     """Hide ``get_worker_info()``, so that a stream which splits itself by it yields everything."""
     info, key = worker._worker_info, reading.key
     worker._worker_info, reading.key = None, None

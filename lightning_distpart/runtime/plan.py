@@ -38,6 +38,12 @@ class Context:
     """For a task that was a DataLoader: what that does with the samples that do not fill a last batch."""
     in_shared_batches: bool = False
     """Whether the task's samples are mixed with other tasks' in a batch."""
+    pads: bool = False
+    """Whether a last training step is padded where a project may rely on that. See `training_steps`."""
+    may_be_empty: bool = False
+    """Whether an epoch in which a stream gives no batch is skipped, as under plain DDP, and not refused."""
+    idle_ranks: bool = False
+    """Whether a rank may go without any batch, as in prediction. The loader then has no length, on any rank."""
     peek: bool = False
     """Whether the pass is only a look at the data, which must disturb nothing."""
     team: Team | None = None
@@ -152,6 +158,10 @@ class Plan(ABC):
     def runs_on(self) -> bool:
         """Whether an epoch goes on in the data where the last one stopped."""
         return self.context.training and self.context.task is not None
+
+    def leaves_ranks_idle(self, size: int) -> bool:
+        """Whether so few samples or batches are put up with. Lightning refuses a length of 0 on only some ranks."""
+        return self.context.idle_ranks and size < self.layout().world_size
 
     def repeats_ids(self) -> bool:
         """Whether an epoch may hold one id several times."""

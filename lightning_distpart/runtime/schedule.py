@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_distpart.arguments import whole_number
 from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import OnDataChange, resume_cursor
 from lightning_distpart.runtime.ledger import Ledger
@@ -24,6 +25,10 @@ class Schedule(DistributedSampler[int]):
 
     Being a `DistributedSampler` keeps Lightning from sharding it again.
     """
+
+    _framework_epoch: int | None = None
+    """The epoch that `set_epoch` has put it in, unless it has been moved by other means since."""
+    _extra_passes = 0
 
     def __init__(self, source: Source, context: Context, ledger: Ledger | None = None) -> None:
         if not context.training:
@@ -123,7 +128,7 @@ class Schedule(DistributedSampler[int]):
 
     def seek(self, cursor: Cursor) -> None:
         self.start = self.reached = cursor
-        self._just_restored, self._epoch_offset = False, 0
+        self._just_restored, self._epoch_offset, self._framework_epoch = False, 0, None
 
     def restore(self, cursor: Cursor) -> None:
         self.seek(cursor)
@@ -159,7 +164,28 @@ class Schedule(DistributedSampler[int]):
             )
         if self._just_restored:
             self._epoch_offset = max(self.start.epoch - epoch, 0)
+        if self._extra_passes and self.plan.runs_on:  # its extra passes were epochs of their own
+            unused = (
+                self.start.epoch + 1 if self.reached is not self.start and not self.reached.ended else self.start.epoch
+            )
+            self._epoch_offset = unused - epoch
+        elif self._extra_passes:
+            self.replan(seed=self.seed)
         self.go_to_epoch(epoch + self._epoch_offset)
+        self._framework_epoch, self._extra_passes = self.start.epoch, 0
+
+    def stay_in_epoch(self) -> None:
+        """Prepare a pass that may not be the epoch's first: Lightning cycles the shorter of several training loaders.
+
+        As the next epoch it would come again when that is set. So it has this epoch's number, and a seed of its own.
+        """
+        if self._framework_epoch is None or self.start.epoch == self._framework_epoch:
+            return
+        self._extra_passes += 1
+        if not self.plan.runs_on:
+            self.start = Cursor(self._framework_epoch, 0)
+            if not self.plan.context.frozen:
+                self.replan(seed=derive_key(self.seed, "extra pass", self._extra_passes))
 
     def _record(self, start: Cursor, reached: Cursor) -> None:
         """Note how far the pass from ``start`` has handed out batches, unless the position has been set since."""

@@ -129,6 +129,8 @@ class BatchPlan(IndexFeedPlan):
         return self.source._num_batches() / self.layout().world_size
 
     def length(self) -> int | None:
+        if self.source._facts().follows_sampler and self.leaves_ranks_idle(self.source._num_batches()):
+            return None
         if not self.runs_on:
             self.source._require_enough(self._pass(0))
         return self.steps_left(Cursor(0, 0))

@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
 from lightning_distpart.order.keys import Ints, Order, derive_key
-from lightning_distpart.order.steps import Steps, checked_steps, training_steps
+from lightning_distpart.order.steps import Steps, checked_steps, evaluation_steps, training_steps
 from lightning_distpart.runtime.datasets import Indexable, announce_epoch
 from lightning_distpart.runtime.fetch import Fetcher, Request, ToldEpoch, step_key
 from lightning_distpart.runtime.ledger import Ledger
@@ -66,12 +66,19 @@ class EpochPlan(Plan):
 
     def steps_from(self, position: int) -> Steps:
         context, size = self.context, self.source.num_samples
+        if context.idle_ranks:
+            return evaluation_steps(self.layout(), size, start=position)
         return checked_steps(
-            self.layout(), size, start=position, training=context.training, drop_last=context.drop_last
+            self.layout(),
+            size,
+            start=position,
+            training=context.training,
+            drop_last=context.drop_last,
+            pad=context.pads,
         )
 
-    def length(self) -> int:
-        return len(self.steps_from(0))
+    def length(self) -> int | None:
+        return None if self.leaves_ranks_idle(self.source.num_samples) else len(self.steps_from(0))
 
     def num_indices(self) -> int:
         return self.steps_from(0).num_samples

@@ -40,7 +40,7 @@ def source_behind(loader: DataLoader[Any]) -> Source | None:
 
 def source_of_sampler(dataset: Indexable, sampler: Any) -> IndexedSource | None:
     if hasattr(sampler, "_source_for"):  # one of our drop-in samplers
-        return sampler._source_for(dataset)  # type: ignore[no-any-return]
+        return sampler._source_for(_first(dataset, sampler._population))  # type: ignore[no-any-return]
     if runs_as(sampler, SubsetRandomSampler):
         return UniformSubset(dataset, sampler.indices)
     if runs_as(sampler, WeightedRandomSampler):

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, whole_number
-from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.loader import PartitionedLoader, PredictionLoader
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
@@ -229,14 +229,21 @@ class PartitionedDataModule(EitherDataModule):
             (self.batch_size, self.global_batch_size) if self.eval_batch_size is None else (self.eval_batch_size, None)
         )
         collate_fn = self.collate_fn if self.eval_collate_fn is None else self.eval_collate_fn
-        return for_each_source(split, data, lambda source: self.__loader(source, "eval", *sizes, collate_fn))
+        kind = PredictionLoader if split == "predict" and self.trainer is not None else PartitionedLoader
+        return for_each_source(split, data, lambda source: self.__loader(source, "eval", *sizes, collate_fn, kind))
 
     def __loader(
-        self, source: Any, mode: Any, batch_size: int | None, global_batch_size: int | None, collate_fn: Any
+        self,
+        source: Any,
+        mode: Any,
+        batch_size: int | None,
+        global_batch_size: int | None,
+        collate_fn: Any,
+        kind: type[PartitionedLoader] = PartitionedLoader,
     ) -> PartitionedLoader:
         rank, world_size = (None, None) if self.trainer is None else internals.data_parallel_rank(self.trainer)
         default_seed = lightning_seed() if self.__shared_seed is None else self.__shared_seed
-        loader = PartitionedLoader(
+        loader = kind(
             single_source(source) if mode == "train" else source,
             mode=mode,
             batch_size=batch_size,

@@ -12,6 +12,8 @@ from lightning_distpart.trainer import internals
 class TrainerDriver(Driver):
     """Only the Trainer's own passes count. In any hook, and after the run, one rank may read the loader by itself."""
 
+    counts_epochs = True
+
     def __init__(
         self, trainer: Trainer, *, direct: bool = False, exact_means: bool = False, too_early: Callable[[], bool] = bool
     ) -> None:

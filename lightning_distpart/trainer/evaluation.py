@@ -1,5 +1,7 @@
 """Keeping logged values exact, and collectives safe, when evaluation shards are not padded."""
 
+import math
+import warnings
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
+from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.trainer import internals
@@ -27,26 +30,71 @@ def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: An
     return reduce(tensor, *args, **kwargs)
 
 
-def gather_equal_shapes(trainer: Trainer, gather: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Unpadded shards differ in size, and a backend that is asked to gather those aborts the process or hangs."""
-    group = kwargs.get("group", args[0] if args else None)
-    if group in (None, torch.distributed.group.WORLD) and not trainer.training and isinstance(tensor, torch.Tensor):
-        shapes = Team(trainer.world_size).gather(tuple(tensor.shape))
-        if other := next((rank for rank, shape in enumerate(shapes) if shape != shapes[0]), None):
-            raise ValueError(
-                f"all_gather needs one shape, but got {shapes[0]} on rank 0 and {shapes[other]} on rank {other}. Exact "
-                "evaluation does not pad the ranks' shares to one size. Collect values with torchmetrics, as in "
-                "CatMetric, or with torchmetrics.utilities.distributed.gather_all_tensors."
-            )
-    return gather(tensor, *args, **kwargs)
+def _padded(tensor: torch.Tensor, shapes: list[tuple[int, ...]]) -> torch.Tensor | None:
+    """Repeat the first rows up to the longest rank's size. Return None unless the shapes differ as shares would."""
+    if len({len(shape) for shape in shapes}) > 1:
+        return None
+    uneven = [(dim, sizes) for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    if len(uneven) != 1 or not min(uneven[0][1]):
+        return None
+    dim, sizes = uneven[0]
+    return tensor.index_select(dim, torch.arange(max(sizes), device=tensor.device) % tensor.shape[dim])
 
 
 class UnevenStepsGuard:
-    """With one sample in a batch, or a presplit stream, some ranks may take more steps. Refuses what would hang."""
+    """With one sample in a batch, or a presplit stream, some ranks may take more steps. Refuses what would hang.
+
+    Under the Strategy it pads instead, at the first sync that needs it: the project ran so before it changed one word.
+    """
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
         self._why_uneven: str | None = None
+        self._pads = self._has_warned = False
+        self._own_steps: int | None = None
+        """This rank's steps in the pass under way, if it may be padded."""
+        self._missing_steps: int | None = None
+        """Those that it lacks, once a step of the pass has synced."""
+
+    def pad_in_place_of_refusing(self) -> None:
+        self._pads = True
+        internals.wrap_evaluation_steps(self._patches, self._trainer, self._step)
+
+    def all_gather(self, gather: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Unpadded shards differ in size, and a backend that is asked to gather those aborts the process or hangs."""
+        trainer, group = self._trainer, kwargs.get("group", args[0] if args else None)
+        if (
+            group in (None, torch.distributed.group.WORLD)
+            and isinstance(tensor, torch.Tensor)
+            and self._may_be_uneven()
+        ):
+            shapes = Team(trainer.world_size).gather(tuple(tensor.shape))
+            if other := next((rank for rank, shape in enumerate(shapes) if shape != shapes[0]), None):
+                if not self._pads or (tensor := _padded(tensor, shapes)) is None:
+                    raise ValueError(
+                        f"all_gather needs one shape, but got {shapes[0]} on rank 0 and {shapes[other]} on rank "
+                        f"{other}. Exact evaluation does not pad the ranks' shares to one size. {_GATHER_REMEDY}"
+                    )
+                self._warn_of_padding(
+                    "all_gather needs one shape on all ranks, so the smaller shares repeat rows", _GATHER_REMEDY
+                )
+        return gather(tensor, *args, **kwargs)
+
+    def _may_be_uneven(self) -> bool:
+        """A training step is spared the check, except for an epoch's last, whose batches may differ in size."""
+        trainer = self._trainer
+        return not trainer.training or (self._pads and trainer.is_last_batch)
+
+    def _warn_of_padding(self, what: str, remedy: str) -> None:
+        if self._trainer.is_global_zero and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{what}. As under plain DDP, those count twice. {remedy}", PartitionWarning, stacklevel=2)
+
+    def _step(self, step: Callable[..., None], batch: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        step(batch, batch_idx, *args, **kwargs)
+        if self._missing_steps and batch_idx + 1 == self._own_steps:
+            for extra in range(1, self._missing_steps + 1):
+                step(batch, batch_idx + extra, *args, **kwargs)
 
     def check_model(self, schedule: Schedule) -> None:
         if (why := schedule.why_uneven()) and internals.shards_the_model(self._trainer):
@@ -83,7 +131,9 @@ class UnevenStepsGuard:
                 "Raise the limit, or give it as a number of batches."
             )
 
-    def watch(self, schedule: Schedule | None) -> None:
+    def watch(self, schedule: Schedule | None, steps: int | float) -> None:
+        """``steps`` are those that this rank will take from the loader."""
+        self._own_steps, self._missing_steps = int(steps) if self._pads and math.isfinite(steps) else None, None
         self._why_uneven = None if schedule is None else schedule.why_uneven()
         for module in self._trainer.lightning_module.modules() if self._why_uneven else ():
             if isinstance(module, Metric) and module.dist_sync_on_step and "sync" not in vars(module):
@@ -95,13 +145,21 @@ class UnevenStepsGuard:
 
     def check_sync(self) -> None:
         """Raise at the first collective in a step. Every rank takes that step, so every rank raises."""
-        if self._why_uneven and (hook := internals.current_hook(self._trainer)).endswith(_STEP_HOOKS):
-            raise RuntimeError(
-                f"{hook} syncs across ranks, which could hang at the last step: {self._why_uneven} at the epoch's "
-                "end alone (on_step=False)."
-            )
+        if not (self._why_uneven and (hook := internals.current_hook(self._trainer)).endswith(_STEP_HOOKS)):
+            return
+        remedy = f"{self._why_uneven} at the epoch's end alone (on_step=False)."
+        if self._own_steps is None:
+            raise RuntimeError(f"{hook} syncs across ranks, which could hang at the last step: {remedy}")
+        if self._missing_steps is None:
+            steps = Team(self._trainer.world_size).gather(self._own_steps)
+            self._missing_steps = max(steps) - self._own_steps
+            if min(steps) < max(steps):
+                self._warn_of_padding(f"{hook} syncs across ranks, so some ranks repeat their last batch", remedy)
 
 
+_GATHER_REMEDY = (
+    "Collect values with torchmetrics, as in CatMetric, or with torchmetrics.utilities.distributed.gather_all_tensors."
+)
 _STEP_HOOKS = tuple(
     hook
     for stage in ("validation", "test", "predict")

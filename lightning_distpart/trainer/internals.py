@@ -70,7 +70,9 @@ def wrap_loader_preparation(patches: Patches, trainer: Trainer, wrapper: Callabl
 
 
 def predicted_indices(loader: Any) -> list[list[Any]] | None:
-    return getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    is_wrapped = type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"  # it has no list until it is iterated
+    return getattr(batch_sampler, "seen_batch_indices", [] if is_wrapped else None)
 
 
 def beneath_device_loader(loader: Any) -> Any:
@@ -277,7 +279,14 @@ def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int
     loop.restarting = False
     loop.reset_restart_stage()
     loop.val_loop.reset_restart_stage()
+    counts: list[Any] = [loop.automatic_optimization.optim_progress, loop.scheduler_progress]
+    saved, validated = [count.state_dict() for count in counts], loop.val_loop.batch_progress.total.state_dict()
     reset()
+    if batch_index:  # the epoch's counts of steps go on too
+        for count, state in zip(counts, saved, strict=True):
+            count.load_state_dict(state)
+            count.reset_on_restart()
+        loop.val_loop.batch_progress.total.load_state_dict(validated)
     _fill(loop.batch_progress.current, batch_index)
     loop.batch_progress.is_last_batch = ended or batch_index >= trainer.num_training_batches
 
@@ -288,6 +297,17 @@ def run_due_validation(trainer: Trainer) -> None:
     assert trainer.fit_loop._data_fetcher is not None
     loop._batches_that_stepped -= 1  # it is counted again
     loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def skip_due_validation(trainer: Trainer) -> None:
+    """Leave out the validation that follows this training batch, if one does."""
+    trainer.fit_loop.epoch_loop._skip_next_val = True
+
+
+def wrap_evaluation_steps(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap what runs the hooks for one batch. It takes the batch, its index and its loader's index."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        patches.wrap(loop, "_evaluation_step", wrapper)
 
 
 def step_epoch_schedulers(trainer: Trainer) -> None:

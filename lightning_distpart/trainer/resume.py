@@ -14,6 +14,8 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import cursor_after_reload
 from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.runtime.state import Cursor, SavedState
+from lightning_distpart.sources.replay import SamplerRecord
+from lightning_distpart.sources.samplers import Replayed
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import in_each
 from lightning_distpart.trainer.saved import Progress, find_progress
@@ -38,6 +40,11 @@ class ProgressTracker:
         self._has_stepped = False
         """Whether the weights have been updated in a way that ``global_step`` does not count."""
         self._last_loader: PartitionedLoader | None = None
+        self._sampler: SamplerRecord | None = None
+        self.pads: bool | None = None
+        """Whether the run pads an epoch's last step, once a checkpoint or a loader has settled that."""
+        self.loaded: Progress | None = None
+        """From a checkpoint, until the training loader has been made."""
 
     def follows(self, trainer: Trainer) -> bool:
         """Whether ``trainer`` is still where this tracker last saw it."""
@@ -47,19 +54,27 @@ class ProgressTracker:
         self.commit()
         if self._progress is None:
             return None
-        return replace(self._progress, global_step=self.trainer.global_step, loaded_in_epoch=self._loaded_in_epoch)
+        return replace(
+            self._progress,
+            global_step=self.trainer.global_step,
+            loaded_in_epoch=self._loaded_in_epoch,
+            sampler=self._sampler,
+            padded=self.pads is True,
+        )
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         with Team(self.trainer.world_size).failing_together():
             self._progress, self._running = find_progress(checkpoint), None
         self._from_foreign_checkpoint = self._progress is None
+        self.loaded, self._sampler = self._progress, self._progress.sampler if self._progress else None
+        self.pads = self._progress.padded if self._progress else None
 
     def before_fit(self) -> None:
         """Set the Trainer's epoch from the position, after a restore or an earlier fit."""
         trainer, saved = self.trainer, self._progress
         self._global_step = trainer.global_step
         facts = {"global_step": trainer.global_step, **(saved.to_dict() if saved else {})}
-        for name in ("location", "shards"):  # these may hold a machine's own folders
+        for name in ("location", "shards", "sampler"):  # these may hold a machine's own folders, or a rank's own runs
             facts.pop(name, None)
         self._last_loader = None
         Team(self.trainer.world_size).require_agreement(
@@ -70,6 +85,7 @@ class ProgressTracker:
             reloads = internals.reloads_loaders(trainer)
             self._enter_epoch(saved.loaded_in_epoch if reloads else saved.state.cursor.epoch, counted)
         internals.load_training_data(trainer, restored_elsewhere=PartitionedLoader)
+        self.loaded = None
         if (loader := self._loader()) is None or (saved is None and not trainer.global_step):
             if loader is None and trainer.global_step and trainer.train_dataloader is not None:
                 self._warn(
@@ -94,15 +110,19 @@ class ProgressTracker:
             reset()
             return
         counted = internals.counters(trainer)
-        cursor, validation = Cursor(counted.epochs_ended, 0), "not started"
+        cursor, validation, validated = Cursor(counted.epochs_ended, 0), "not started", 0
         if self._progress is not None and self._progress.state.cursor.epoch == cursor.epoch:
             cursor, validation = self._progress.state.cursor, self._progress.validation
+            validated = self._progress.validated_batches
             if self._last_loader is not None and self._last_loader is not loader:
                 cursor = self._after_reload(self._progress.state, self._last_loader, loader)
-        self._last_loader = loader
+        self._last_loader, self.pads = loader, loader.sampler.plan.context.pads
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
-        self._progress = Progress(loader.sampler.saved_state(cursor), counted.total_batches, validation)
+        self._progress = Progress(
+            loader.sampler.saved_state(cursor), counted.total_batches, validation, validated_batches=validated
+        )
+        self._sampler = loader.source.replay.record() if isinstance(loader.source, Replayed) else None
         self._has_stepped = False
         self._running, self._entered_at, self._global_step = loader.sampler, cursor, trainer.global_step
         self._first_batch = self._committed_batches = self._trained_batches = self._batches_before(
@@ -127,6 +147,9 @@ class ProgressTracker:
         if not (self.trainer.lightning_module.automatic_optimization or internals.has_optimizers(self.trainer)):
             self._has_stepped = True  # nothing tells of a window, so each batch is one
         self.commit()
+        # Callbacks have counted these validations, such as for their patience, and have saved that.
+        if self._progress and 0 < self._trained_batches - self._committed_batches <= self._progress.validated_batches:
+            internals.skip_due_validation(self.trainer)
 
     def commit(self) -> None:
         """Move past the batches fetched so far, if an optimiser has stepped since the last move."""
@@ -144,9 +167,10 @@ class ProgressTracker:
     def note_validation(self, state: str) -> None:
         if self._running is None or self._progress is None:
             return
-        # A validation inside an accumulation window comes round again when the window is replayed.
-        if internals.batches_used(self.trainer) <= self._committed_batches:
+        if (in_window := internals.batches_used(self.trainer) - self._committed_batches) <= 0:
             self._progress = replace(self._progress, validation=state)
+        elif state == "done":  # one that was interrupted comes round again when the window is replayed
+            self._progress = replace(self._progress, validated_batches=in_window)
 
     def end_epoch(self) -> None:
         running = self._running

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_distpart.runtime.state import SavedState, damaged, read_count, read_field
+from lightning_distpart.sources.replay import SamplerRecord
 
 STATE_KEY = "lightning_distpart"
 _COUNTS = ("total_batches", "global_step", "loaded_in_epoch")
@@ -22,16 +23,33 @@ class Progress:
     global_step: int = 0
     loaded_in_epoch: int = 0
     """When the Trainer last asked for the training loader."""
+    sampler: SamplerRecord | None = None
+    """Of a user's own sampler, under the Strategy."""
+    padded: bool = False
+    """Whether the Strategy pads an epoch's last step. A run that was saved without that goes on without it."""
+    validated_batches: int = 0
+    """Of the batches that follow that step and will be replayed, how many had had their validation."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.state.to_dict(), "validation": self.validation, **{n: getattr(self, n) for n in _COUNTS}}
+        saved = {**self.state.to_dict(), "validation": self.validation, **{n: getattr(self, n) for n in _COUNTS}}
+        if self.sampler is not None:
+            saved["sampler"] = self.sampler._asdict()
+        if self.padded:
+            saved["padded"] = True
+        if self.validated_batches:
+            saved["validated_batches"] = self.validated_batches
+        return saved
 
     @classmethod
     def from_dict(cls, state: Any) -> "Progress":
         saved = SavedState.from_dict(state)
         if read_field(state, "validation", str) not in _VALIDATION_STATES:
             raise damaged(f"'validation' is {state['validation']!r}")
-        return cls(saved, validation=state["validation"], **{name: read_count(state, name) for name in _COUNTS})
+        counts: dict[str, Any] = {name: read_count(state, name) for name in _COUNTS}
+        if "validated_batches" in state:
+            counts["validated_batches"] = read_count(state, "validated_batches")
+        sampler = SamplerRecord.of(state["sampler"]) if "sampler" in state else None
+        return cls(saved, validation=state["validation"], sampler=sampler, padded=state.get("padded") is True, **counts)
 
 
 def find_progress(checkpoint: Mapping[str, Any]) -> Progress | None:

@@ -2,28 +2,30 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_distpart.arguments import flag, one_of, whole_number
-from lightning_distpart.audit.dataset_checks import dataset_difference
-from lightning_distpart.audit.probes import probe_loader
-from lightning_distpart.errors import PartitionWarning, RankMismatchError
-from lightning_distpart.loading.inspection import is_map_style, place_of
+from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.loading.inspection import is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.upgrade import draws_of, sampler_of, upgraded, why_not_upgraded
+from lightning_distpart.loading.upgrade import upgraded, why_not_upgraded
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
 from lightning_distpart.runtime.source import AnySource, facts_of
-from lightning_distpart.sources.samplers import Replayed
+from lightning_distpart.sources.bare import as_source
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import NAMESPACES, EitherCallback
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, find_progress
 from lightning_distpart.trainer.supervisor import Supervisor, lightning_seed
+from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion, on_all_ranks
+from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
+from lightning_distpart.trainer.upgrading.streams import choose_for_stream
 
 
 class PositionSaver(EitherCallback):
@@ -74,6 +76,7 @@ class _Partitioning:
         if self._tracker is not None:
             callbacks.insert(1, PositionSaver(self._tracker))  # just after the supervisor
         internals.set_callbacks(trainer, callbacks)
+        self._supervisor.pad_where_ranks_sync()
         internals.wrap_loader_preparation(self._supervisor.patches, trainer, self._prepare)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -82,75 +85,63 @@ class _Partitioning:
 
     def _prepare(self, prepare: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
         """Upgrade a loader before Lightning sees it. Lightning leaves ours alone, and treats any other as usual."""
-        trainer = self.lightning_module.trainer  # type: ignore[attr-defined]
+        trainer, original = self.lightning_module.trainer, loader  # type: ignore[attr-defined]
         if not isinstance(loader, PartitionedLoader):
-            loader = self._upgrade(trainer, loader)
+            try:
+                loader = self._upgrade(trainer, original)
+            except LeftAlone as reason:
+                self._warn(
+                    trainer,
+                    f"The {internals.loader_prefix(trainer)} loader is left to Lightning, because {reason}. "
+                    "It gets no exact evaluation, resume or seeded augmentation.",
+                )
         if (facts := facts_of(loader)) and facts.tasks and loader.mode == "train" and self._supervisor:
             internals.find_unused_parameters(self._supervisor.patches, trainer)
-        return prepare(loader, *args, **kwargs)
+        prepared = prepare(loader, *args, **kwargs)
+        if loader is not original:  # only now, because Lightning rebuilds a loader for predict
+            prepared._stand_in_for(original)
+        return prepared
 
-    def _upgrade(self, trainer: Trainer, loader: Any) -> Any:
-        team, name = Team(trainer.world_size), internals.loader_prefix(trainer)
+    def _upgrade(self, trainer: Trainer, loader: Any) -> PartitionedLoader:
+        team, stage = Team(trainer.world_size), internals.loader_prefix(trainer)
         rank, world_size = internals.data_parallel_rank(trainer)
-        seeds, reasons = zip(
-            *team.gather((lightning_seed(), why_not_upgraded(loader, world_size, training=name == "train"))),
-            strict=True,
-        )
-        if reason := next(filter(None, reasons), None) or _why_not_shared(trainer, loader, team):
-            return self._left_alone(trainer, loader, reason)
-        with team.failing_together():
-            ours = upgraded(
-                loader,
-                training=name == "train",
-                presplit=self._presplit,
-                epoch=trainer.current_epoch,
-                seed=seeds[0] if self._seed is None else self._seed,
-                rank=rank,
-                world_size=world_size,
-                **self._loader_options,
-            )
-            facts, schedule = ours.source._facts(), ours.sampler
-            schedule.ledger.share_lines(self._said)
-            if internals.overfits(trainer):
-                schedule.replan(frozen=True)
-            draws = draws_of(ours, trainer.current_epoch) if facts.follows_sampler else None
-        kind = type(sampler_of(loader) if is_map_style(loader) else loader.dataset).__name__
-        if any(theirs != draws for theirs in team.gather(draws)):
-            reason = f"{kind} gives the ranks different indices from the same seed"
-            if not internals.injects_samplers(trainer):
-                return self._left_alone(trainer, loader, reason)
-            raise RankMismatchError(
-                f"The {name} loader's {reason}. Give it the same data on all ranks, and draw from the global "
-                "generators or by set_epoch. If it splits by rank itself, set use_distributed_sampler=False."
-            )
-        if isinstance(loader.dataset, AnySource):
-            installed = f"runs its {kind}"
-        elif isinstance(ours.source, Replayed):
-            installed = f"runs {kind} from one seed"
+        seeds, reasons = zip(*team.gather((lightning_seed(), why_not_upgraded(loader, world_size, stage))), strict=True)
+        if reason := next(filter(None, reasons), None):
+            raise LeftAlone(reason)
+        saved = self._supervisor.loaded_progress() if self._supervisor and stage == "train" else None
+        seed = seeds[0] if self._seed is None else self._seed
+        choice = self._choose(loader, Occasion(trainer, team, stage, rank, world_size, seed, saved))
+        options = {"seed": seed, "rank": rank, "world_size": world_size, **self._loader_options}
+        make = partial(upgraded, loader, choice.source, stage, **options)
+        if isinstance(loader.dataset, AnySource):  # Lightning could not run it
+            with team.failing_together():
+                ours = make()
         else:
-            installed = f"has {facts.name} in place of {kind}"
-        split = f"split among {world_size} ranks{'' if schedule.training else ' without padding'}"
-        schedule.ledger.say(f"ddp_partitioned: the {name} loader {installed}, {split}.", rank=rank)
+            ours = on_all_ranks(team, make)
+        ours.sampler.ledger.share_lines(self._said)
+        if stage == "train" and self._supervisor and self._supervisor.runs_unpadded():
+            ours.sampler.replan(pads=False)
+        if internals.overfits(trainer):
+            ours.sampler.replan(frozen=True)
+        ours.sampler.ledger.say(f"ddp_partitioned: the {stage} loader {choice.description}.", rank=rank)
+        if choice.warning:
+            self._warn(trainer, choice.warning)
         return ours
 
-    def _left_alone(self, trainer: Trainer, loader: Any, reason: str) -> Any:
-        message = (
-            f"The {internals.loader_prefix(trainer)} loader is left to Lightning, because {reason}. "
-            "It gets no exact evaluation, resume or seeded augmentation."
-        )
+    def _choose(self, loader: Any, occasion: Occasion) -> Choice:
+        if isinstance(loader.dataset, AnySource):
+            split = f"split among {occasion.world_size} ranks"
+            return Choice(as_source(loader.dataset), f"runs its {type(loader.dataset).__name__}, {split}")
+        if not is_map_style(loader):
+            return choose_for_stream(loader, occasion, presplit=self._presplit)
+        # Until the new training loader is ready, the Trainer has the one that it replaces.
+        replaced = getattr(occasion.trainer.train_dataloader, "source", None) if occasion.training else None
+        return choose_for_dataset(loader, occasion, getattr(replaced, "replay", None))
+
+    def _warn(self, trainer: Trainer, message: str) -> None:
         if trainer.is_global_zero and message not in self._said:
             self._said.add(message)
             warnings.warn(message, PartitionWarning, stacklevel=2)
-        return loader
-
-
-def _why_not_shared(trainer: Trainer, loader: Any, team: Team) -> str | None:
-    """A user who has turned Lightning's samplers off may have given each rank data of its own."""
-    declared = any(team.gather(not is_map_style(loader) or place_of(sampler_of(loader)) is not None))
-    if declared or internals.injects_samplers(trainer) or team.is_alone:
-        return None
-    difference = dataset_difference(team.gather(probe_loader(loader, keyed=True)[0]))
-    return difference and f"the ranks have different datasets ({difference})"
 
 
 class PartitionedDDPStrategy(_Partitioning, DDPStrategy):
@@ -160,7 +151,8 @@ class PartitionedDDPStrategy(_Partitioning, DDPStrategy):
 
     Args:
         seed: Defaults to the seed that rank 0 gave to ``seed_everything``, else 0.
-        presplit: Whether the project's ``IterableDataset``s already yield only this rank's share.
+        presplit: Whether the project's ``IterableDataset``s already yield only this rank's share. Without it, one that
+            differs between the ranks is taken to do so, with a warning.
         seed_samples, on_data_change: As for `PartitionedDataModule`.
         ddp_arguments: Those of ``DDPStrategy``.
     """

@@ -1,23 +1,24 @@
 """The callback that the DataModule or the Strategy adds to a Trainer for the length of one run."""
 
+import math
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.tokens import check_before_syncing
-from lightning_distpart.loading.upgrade import draws_of
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.driver import TrainerDriver
-from lightning_distpart.trainer.evaluation import UnevenStepsGuard, gather_equal_shapes, reduce_without_truncating
+from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.namespaces import EitherCallback
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
+from lightning_distpart.trainer.saved import Progress
+from lightning_distpart.trainer.upgrading.following import follow_samplers
 
 SAME_DATA_REMEDY = (
     "Every rank must be given the same whole dataset, weights, labels and seed; the splitting is done for you. "
@@ -40,7 +41,7 @@ class Supervisor(EitherCallback):
         strategy, reduce = trainer.strategy, trainer.strategy.reduce
         self.patches.wrap(strategy, "process_dataloader", self._check_loader)
         self.patches.wrap(strategy, "reduce", reduce_without_truncating)
-        self.patches.wrap(strategy, "all_gather", partial(gather_equal_shapes, trainer))
+        self.patches.wrap(strategy, "all_gather", self._guard.all_gather)
         for collective in ("reduce", "all_gather", "broadcast", "barrier"):
             self.patches.wrap(strategy, collective, self._guard.collective)
         self.patches.on_undo(check_before_syncing(self._guard.check_sync))
@@ -50,6 +51,18 @@ class Supervisor(EitherCallback):
             internals.wrap_fit(self.patches, trainer, self._fit)
             internals.wrap_epoch_reset(self.patches, trainer, self._start_epoch)
             internals.wrap_fetch_start(self.patches, trainer, self._start_fetching)
+
+    def loaded_progress(self) -> Progress | None:
+        """Return the position in the checkpoint, until the training loader has been made."""
+        return None if self._tracker is None else self._tracker.loaded
+
+    def runs_unpadded(self) -> bool:
+        """Whether the run began without the Strategy's padding, which would change its samples and its steps."""
+        return self._tracker is not None and self._tracker.pads is False
+
+    def pad_where_ranks_sync(self) -> None:
+        """For a project that was written for Lightning's padded evaluation: pad where we would otherwise refuse."""
+        self._guard.pad_in_place_of_refusing()
 
     def detach(self) -> None:
         trainer, reduce = self._trainer, self._trainer.strategy.reduce
@@ -79,8 +92,7 @@ class Supervisor(EitherCallback):
             self._tracker.end_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for loader in _upgraded_with_samplers(trainer.val_dataloaders):
-            loader.source._reread_sampler()
+        follow_samplers(trainer, trainer.val_dataloaders)
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
@@ -93,7 +105,8 @@ class Supervisor(EitherCallback):
     ) -> None:
         if batch_idx == 0:
             loader = flatten(getattr(trainer, f"{internals.loader_prefix(trainer)}_dataloaders"))[dataloader_idx]
-            self._guard.watch(loader.sampler if isinstance(loader, PartitionedLoader) else None)
+            schedule = loader.sampler if isinstance(loader, PartitionedLoader) else None
+            self._guard.watch(schedule, _evaluation_steps(trainer, dataloader_idx))
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -143,28 +156,19 @@ class Supervisor(EitherCallback):
                 self.patches.on_undo(tracker.count_raw_steps())
         run()
 
-    def _follow_training_samplers(self) -> None:
-        """Take up what the user has changed in the samplers behind upgraded loaders."""
-        team, epoch = Team(self._trainer.world_size), self._trainer.current_epoch
-        for loader in _upgraded_with_samplers(self._trainer.train_dataloader):
-            with team.failing_together():
-                loader.source._reread_sampler()
-                facts = draws_of(loader, epoch)
-            remedy = "Give the sampler the same state on all ranks, or set use_distributed_sampler=False."
-            team.require_agreement(f"the sampler's draws in epoch {epoch}", facts, remedy)
-
     def _start_epoch(self, reset: Callable[[], None]) -> None:
-        self._follow_training_samplers()
+        follow_samplers(self._trainer, self._trainer.train_dataloader)
         if tracker := self._active_tracker():
             tracker.start_epoch(reset)
         else:
             reset()
 
 
-def _upgraded_with_samplers(loaders: Any) -> list[PartitionedLoader]:
-    return [
-        one for one in flatten(loaders) if isinstance(one, PartitionedLoader) and one.source._facts().follows_sampler
-    ]
+def _evaluation_steps(trainer: Trainer, dataloader_idx: int) -> int | float:
+    if trainer.predicting:  # a repeated batch would be a second prediction
+        return math.inf
+    name = "sanity_val" if trainer.sanity_checking else internals.loader_prefix(trainer)
+    return getattr(trainer, f"num_{name}_batches")[dataloader_idx]  # type: ignore[no-any-return]
 
 
 def lightning_seed() -> int:

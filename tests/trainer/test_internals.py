@@ -313,3 +313,26 @@ def test_mock_optimizer_stands_in_for_none():
     seen = observed("on_train_start", internals.has_optimizers)
     fit(Stock(), Without(), callbacks=[calling(on_train_start=lambda t: seen.append(internals.has_optimizers(t)))])
     assert seen == [True, False]
+
+
+def test_skip_next_val_leaves_out_one_validation():
+    def skip_the_first(trainer):
+        if trainer.global_step == 1:
+            internals.skip_due_validation(trainer)
+
+    steps = []
+    watch = calling(on_train_batch_end=skip_the_first, on_validation_end=lambda t: steps.append(t.global_step))
+    fit(Stock(), callbacks=[watch], val_check_interval=1)
+    assert steps == [2, 3]
+
+
+def test_evaluation_step_runs_the_hooks_for_one_batch():
+    def twice(step, batch, batch_idx, *rest):
+        step(batch, batch_idx, *rest)
+        step(batch + 10, batch_idx + 1, *rest)
+
+    trainer, model = make_trainer(), Recorder()
+    internals.wrap_evaluation_steps(Patches(), trainer, twice)
+    for stage in (trainer.fit, trainer.validate, trainer.test):
+        stage(model, datamodule=Stock())
+    assert model.evaluated == [[0, 1], [10, 11]] * 3

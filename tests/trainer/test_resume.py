@@ -477,3 +477,31 @@ def test_without_a_trainer_the_state_follows_the_loader():
     next(batches)
     resumed.load_state_dict(data.state_dict())
     assert next(iter(resumed.train_dataloader())).equal(next(batches))
+
+
+def test_the_counts_of_a_resumed_epoch_go_on():
+    class Counting(Scheduled):
+        def on_train_epoch_end(self):
+            loop = self.trainer.fit_loop.epoch_loop
+            steps = loop.automatic_optimization.optim_progress.optimizer.step.current
+            self.counts = steps.ready, steps.completed, loop.val_loop.batch_progress.total.completed
+
+    saver, options = SavesEverywhere(1), {"val_check_interval": 2}
+    unbroken = fit(datamodule(), Counting(), callbacks=[saver], **options).counts
+    path = next(path for path, step in saver.saved if step == 3 and "on_train_batch_end" in path)
+    assert fit(datamodule(), Counting(), path, **options).counts == unbroken == (5, 5, 4)
+
+
+def test_a_validation_inside_a_replayed_window_is_counted_once():
+    class NeverBetter(Recorder):
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", 1.0)
+
+    def stop(path=None, *more):
+        callbacks = [EarlyStopping("loss", patience=2), *more]
+        options = {"max_epochs": 3, "accumulate_grad_batches": 3, "val_check_interval": 2, "callbacks": callbacks}
+        return fit(PartitionedDataModule(range(48), range(2), batch_size=4), NeverBetter(), path, **options).places[-1]
+
+    unbroken = stop(None, saver := SavesEverywhere())
+    paths = [path for path, step in saver.saved if step < 2]
+    assert len(paths) > 12 and {stop(path) for path in paths} == {unbroken} == {(0, 5, 1)}

@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 import torch
-import torch.distributed as dist
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import (
     BatchSampler,
@@ -110,7 +109,7 @@ MEANINGS = {
     ),
     "weighted": (lambda: load(sampler=WeightedRandomSampler([0, 1, 1] + [0] * 21, 30)), only([1, 2], 30)),
     "our sampler": (lambda: load(range(3), sampler=DistributedWeightedSampler([0, 1, 1], 30)), only([1, 2], 30)),
-    "drop_last": (lambda: load(range(29), drop_last=True), in_order),
+    "drop_last": (lambda: load(range(28), drop_last=True), in_order),
     "collate_fn": (lambda: load(range(1, 25), collate_fn=lambda ids: torch.tensor(ids) - 1), in_order),
     "stream": (lambda: load(Counting(24), num_workers=2), in_order),
     "no batching": (lambda: load(list(torch.arange(24).split(3)), batch_size=None), in_order),
@@ -159,32 +158,25 @@ def changing(sampler, name, value, **options):
     return fit(load(range(12), sampler=sampler), Changing(), max_epochs=2, **OURS | options).trained
 
 
-def test_changes_to_a_sampler_are_followed_and_must_agree():
+def test_changes_to_a_sampler_are_followed():
     weights = torch.eye(12, dtype=torch.float64)
     subset = run_ranks(2, lambda rank: changing(SubsetRandomSampler(range(6)), "indices", range(6, 12)))
     assert list(map(sorted, joined(subset))) == [list(range(6)), list(range(6, 12))]
     weighted = run_ranks(2, lambda rank: changing(WeightedRandomSampler(weights[1], 6), "weights", weights[7]))
     assert joined(weighted) == [[1] * 6, [7] * 6]
-    for error in errors_on_ranks(
-        2, lambda rank: changing(Listed(range(6)), "items", range(rank, 6 + rank)), timeout=30
-    ):
-        assert isinstance(error, RankMismatchError) and "draws in epoch 1" in str(error)
+    apart = run_ranks(2, lambda rank: changing(Listed(range(6)), "items", range(rank, 6 + rank)))
+    assert joined(apart) == [list(range(6))] * 2
+    own = run_ranks(2, lambda rank: changing(WeightedRandomSampler(weights[1], 6), "weights", weights[rank]))
+    assert joined(own) == [[1] * 6, [0, 0, 0, 1, 1, 1]]
 
 
-def test_evaluation_keeps_its_shuffle_and_refuses_an_all_gather_of_unequal_shares():
-    class Gathering(Recorder):
-        def on_test_epoch_end(self):
-            self.all_gather(torch.tensor(flat(self.evaluated)))
-
-    def job(size):
-        make_trainer(**OURS).test(model := Gathering(), load(range(size), shuffle=True), verbose=False)
+def test_evaluation_keeps_its_shuffle():
+    def job(rank):
+        make_trainer(**OURS).test(model := Recorder(), load(shuffle=True), verbose=False)
         return model.evaluated
 
-    order = flat(joined(run_ranks(2, lambda rank: job(24))))
+    order = flat(joined(run_ranks(2, job)))
     assert order != sorted(order) == list(range(24))
-    assert all(
-        "(4,) on rank 0 and (3,) on rank 1" in str(e) for e in errors_on_ranks(2, lambda rank: job(7), timeout=30)
-    )
 
 
 def test_several_loaders_and_a_subclass():
@@ -206,18 +198,6 @@ def test_a_multitask_in_a_dataloader_trains_its_heads():
 
     first, second = run_ranks(2, job)
     assert first == second and Counter(first) == {"a": 5, "b": 5}
-
-
-class OwnShare(Counting):
-    def __iter__(self):
-        return iter(range(dist.get_rank(), self.size, 2))
-
-
-def test_a_stream_that_is_split_by_rank_needs_presplit():
-    for error in errors_on_ranks(2, lambda rank: fit(load(OwnShare(24)), **OURS), timeout=30):
-        assert isinstance(error, RankMismatchError) and "presplit=True" in str(error)
-    shares = run_ranks(2, lambda rank: fit(load(OwnShare(24)), strategy=PartitionedDDPStrategy(presplit=True)).trained)
-    assert sorted(flat(flat(shares))) == list(range(24))
 
 
 class OwnIterator(DataLoader):
@@ -247,17 +227,9 @@ def test_what_cannot_be_upgraded_is_left_to_lightning_with_a_warning(make, injec
     assert sorted(flat(joined(trained))) == list(range(24)) and reason in warned
 
 
-@pytest.mark.parametrize(
-    ("make", "error", "message"),
-    [
-        (lambda r: load(sampler=Listed(random.Random(r).sample(range(24), 24))), RankMismatchError, "same seed"),
-        (lambda r: load(Subset(range(30), range(r, 24 + r))), RankMismatchError, "subset"),
-        (lambda r: load(sampler=Listed(range(20), 24)), ValueError, "gives 20 indices"),
-    ],
-)
-def test_faults_are_raised_on_all_ranks(make, error, message):
-    for raised in errors_on_ranks(2, lambda rank: fit(make(rank), **OURS), timeout=30):
-        assert type(raised) is error and message in str(raised)
+def test_subsets_that_differ_between_ranks_are_refused_on_all():
+    for raised in errors_on_ranks(2, lambda rank: fit(load(Subset(range(30), range(rank, 24 + rank))), **OURS), 30):
+        assert type(raised) is RankMismatchError and "subset" in str(raised)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ __all__ = [
     "HuggingFaceShards",
     "for_pass",
     "is_hugging_face_stream",
+    "is_repeatable",
     "reordered_since_version_1",
     "shard_names",
     "tell_epoch",
@@ -35,6 +36,11 @@ def reordered_since_version_1(iterable: object) -> bool:
     if is_hugging_face_stream(iterable):
         return hugging_face.may_be_reordered(iterable)
     return web_dataset.is_web_dataset(iterable) and web_dataset.may_be_reordered(iterable)
+
+
+def is_repeatable(iterable: object) -> bool:
+    """Whether `for_pass` makes each pass a function of its settings, as far as the library's own stages go."""
+    return is_hugging_face_stream(iterable) or web_dataset.is_web_dataset(iterable)
 
 
 def tell_epoch(target: object, epoch: int) -> None:

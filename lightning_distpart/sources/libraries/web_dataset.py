@@ -47,6 +47,28 @@ def for_pass(dataset: Any, settings: PassSettings) -> Any:
     return private
 
 
+def splits_by_rank(dataset: Any) -> bool:
+    """Whether the library would give each rank samples of its own."""
+    if not is_web_dataset(dataset):
+        return False
+    parts = dataset.pipeline if is_from(dataset, "webdataset", "DataPipeline") else dataset.datasets
+    return any(
+        _name(part) in ("split_by_node", "resampled_")
+        or is_from(part, "webdataset", "ResampledShards")
+        or splits_by_rank(part)
+        for part in parts
+    )
+
+
+def for_all_workers(dataset: Any, workers: int) -> Any:
+    """Return a pipeline that gives what so many workers would together. ``with_epoch`` counts in each of them."""
+    if workers <= 1 or not is_from(dataset, "webdataset", "DataPipeline") or dataset.nsamples <= 0:
+        return dataset
+    private = copy.copy(dataset)
+    private.nsamples *= workers
+    return private
+
+
 def may_be_reordered(dataset: Any) -> bool:
     """Whether `for_pass` seeds any of its stages otherwise than the library would."""
     if not is_from(dataset, "webdataset", "DataPipeline"):

@@ -31,13 +31,13 @@ def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
         if type(value) in (list, dict) and len(value) <= _MOST_ITEMS:  # a longer one is data, not streams within it
             for key in value if type(value) is dict else range(len(value)):
                 container[key] = private_copy(value[key], copies)
-    elif _is_plain_object(value):
+    elif is_plain_object(value):
         own = copies[id(value)] = object.__new__(type(value))
         vars(own).update({name: private_copy(part, copies) for name, part in vars(value).items()})
     return copies.get(id(value), value)
 
 
-def _is_plain_object(value: object) -> bool:
+def is_plain_object(value: object) -> bool:
     """Whether its ``__dict__`` is all there is to it, and it is no part of the run."""
     kind = type(value)
     if not hasattr(value, "__dict__") or inspect.isroutine(value) or hasattr(kind, "__del__"):

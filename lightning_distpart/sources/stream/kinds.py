@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from torch.utils.data import get_worker_info
+
 from lightning_distpart.order.keys import Ints
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.source import Identity, Sample, digest, digest_of_text
@@ -42,6 +44,10 @@ class PlainStream:
     sizes: Ints | None = None
     is_uncounted = False
     """Whether the sizes are to be counted, and that has not been done."""
+    refills: bool | None = None
+    """Whether it overwrites the samples that it has given, once that is known."""
+    stated_length: int | None = None
+    """From the ``__len__`` behind a user's DataLoader: the samples, or for a presplit stream this rank's batches."""
     _catch_up: CatchUp | None = None
     _unread: object = None
     """A copy of a stream that has a state, from before it was first read."""
@@ -64,6 +70,14 @@ class PlainStream:
     def is_split(self, *, training: bool) -> bool:
         """Whether each rank reads a share of its own."""
         return False
+
+    def must_be_fresh(self) -> bool:
+        """Whether to read no more than each batch needs. In the training process, it may act with the model.
+
+        Shards, and a share that is there to be repeated, are stored data. They are read ahead, which is quicker.
+        """
+        is_stored = self.num_shards or self.options.on_exhausted == "repeat" or type(self.dataset) in (range, tuple)
+        return get_worker_info() is None and not is_stored
 
     def open_at_once(self, num_shards: int, *, training: bool) -> int:
         """Return how many of so many shards a reader takes turns with. They share the shuffle buffer."""

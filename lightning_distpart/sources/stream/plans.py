@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from lightning_distpart.order.shards import Piece
+from lightning_distpart.order.steps import checked_steps, evaluation_steps
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples
@@ -13,12 +15,14 @@ from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
 from lightning_distpart.runtime.pool import Job
+from lightning_distpart.runtime.rank_seeds import are_seeded_apart
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import Cursor, Location
 from lightning_distpart.sources.stream.assignment import ShardAssigner
 from lightning_distpart.sources.stream.batching import origin_and_position
 from lightning_distpart.sources.stream.counting import count_shards
 from lightning_distpart.sources.stream.kinds import PlainStream
+from lightning_distpart.sources.stream.lengths import longer_than_stated, shorter_than_stated
 from lightning_distpart.sources.stream.order import PassOrder
 from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
 from lightning_distpart.sources.stream.remainder import ShardChange, Unread
@@ -34,6 +38,7 @@ class StreamPlan(FeedPlan):
     """What the two plans have in common."""
 
     hides_workers = True
+    _is_longer_than_stated = False
 
     def __init__(self, source: Source, context: Context, stream: PlainStream) -> None:
         super().__init__(source, context)
@@ -80,10 +85,24 @@ class StreamPlan(FeedPlan):
             return 0 if cursor.ended else max(steps_per_epoch - cursor.position, 0)
         return self.length() if in_pass is None else in_pass
 
+    def finish(self, feed: Feed, ledger: Ledger) -> None:
+        if self._stream.stated_length is None:
+            super().finish(feed, ledger)
+        elif not self._is_longer_than_stated and feed.take() is not None:
+            self._is_longer_than_stated = True  # looking again would only cost a batch in each epoch
+            ledger.warn(
+                longer_than_stated(self._stream.dataset), rank=self.layout().rank, dropped=0, loss_is_unknown=True
+            )
+
+    def report_early_end(self, steps: int, ledger: Ledger) -> None:
+        if self._stream.stated_length is not None:
+            ledger.warn(shorter_than_stated(self._stream.dataset), rank=self.layout().rank, dropped=0)
+
     def why_uneven(self) -> str | None:
         self.prepare()
         layout, sizes = self.layout(), self._stream.sizes
-        divides = sizes is not None and sizes.sum() % layout.world_size == 0
+        size = self._stream.stated_length if sizes is None else sizes.sum()
+        divides = size is not None and size % layout.world_size == 0
         return None if layout.batch_size > 1 or layout.world_size == 1 or divides else layout.why_uneven("the stream")
 
     def count_pass(self, number: int, most: int) -> int | None:
@@ -126,13 +145,31 @@ class WholePlan(StreamPlan):
         return False  # an id is a running position
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
-        return WholeFeed(self._stream, self.settings(), services, self.start(cursor))
+        start, common_steps = self.start(cursor), None
+        if not self.context.training and (size := self._stated_size()) is not None:
+            last_rank = replace(self.layout(), rank=self.layout().world_size - 1)
+            common_steps = len(evaluation_steps(last_rank, size, start=start.offset))
+        return WholeFeed(self._stream, self.settings(), services, start, common_steps)
+
+    def length(self) -> int | None:
+        return super().length() if self._stated_size() is None else self._stated_steps(0)
 
     def start(self, cursor: Cursor) -> StreamPosition:
         return StreamPosition.of(cursor.location, self.first_pass(cursor), self._stream.num_shards)
 
-    def _steps_left_in_pass(self, location: Location) -> None:
-        self.start(Cursor(0, 0, location))
+    def _steps_left_in_pass(self, location: Location) -> int | None:
+        return self._stated_steps(self.start(Cursor(0, 0, location)).offset)
+
+    def _stated_size(self) -> int | None:
+        size = self._stream.stated_length
+        return None if size is None or self.leaves_ranks_idle(size) else size
+
+    def _stated_steps(self, offset: int) -> int | None:
+        if (size := self._stated_size()) is None:
+            return None
+        context = self.context
+        options = {"training": context.training, "drop_last": context.drop_last, "pad": context.pads}
+        return len(checked_steps(self.layout(), size, start=offset, **options))
 
     def _after_change(self, location: Location, change: ShardChange) -> Location | None:
         start, settings = StreamPosition.of(location, 0, len(change.new_index)), self.settings()
@@ -172,10 +209,19 @@ class SplitPlan(StreamPlan):
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
         self.report_risks(services.ledger)
-        return SplitFeed(self._stream, self.settings(), services, cursor.location, self.first_pass(cursor))
+        settings = self.settings()
+        if self._stream.presplit:
+            settings = replace(settings, seeded_apart=are_seeded_apart(services.team))
+        return SplitFeed(self._stream, settings, services, cursor.location, self.first_pass(cursor))
+
+    def steps_left(self, cursor: Cursor) -> int | None:
+        left = super().steps_left(cursor)
+        return max(left - cursor.position, 0) if left and self._stream.stated_length is not None else left
 
     def length(self) -> int | None:
         self.prepare()
+        if self._stream.stated_length is not None:
+            return self._stream.stated_length
         if self._stream.sizes is None or self.runs_on:
             return super().length()
         samples, layout = int(self._stream.sizes.sum()), self.layout()

@@ -104,7 +104,7 @@ class WholeStream:
             end = yield from self._shards_of_pass(start)
             if end < start.position:
                 raise too_short("the stream", start.offset)
-            if end == start.position - start.offset:
+            if end == start.position - start.offset and (self._settings.endless or not self._settings.may_be_empty):
                 raise empty_stream(start.pass_number)
             if not self._settings.endless:
                 return

@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, count, islice, repeat
@@ -31,10 +31,13 @@ from lightning_distpart.sources.stream.copying import private_copy
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import Mark, Snapshot, has_own_state, own_state, sample_digest
 from lightning_distpart.sources.stream.order import ShardRef
+from lightning_distpart.sources.stream.refills import safe_to_hold
 
 EMPTY_REMEDY = "If it holds a generator or an open file that was used up, make that anew in each __iter__."
+EMPTY_EPOCH = f"The stream gave no batch in an epoch, so that epoch is skipped. {EMPTY_REMEDY}"
 _FEWEST_BETWEEN_SNAPSHOTS, _MOST_BETWEEN_SNAPSHOTS = 16, 1024
 _SNAPSHOT_LAG = 8
+_HEAD_SAMPLES = 4
 Item = TypeVar("Item")
 _log = logging.getLogger("lightning_distpart")
 
@@ -49,9 +52,10 @@ class ShardPass:
         self.ref, self.place, self.name = ref, place, stream.name(ref.shard)
         self.length = 0
         """The samples that it gives, once it has been read to its end."""
-        self.head: str | None = None
-        """The fingerprint of its first samples, if `read` was asked for that."""
         self._stream, self._key = stream, derive_key(settings.seed, "stream", ref.pass_number, ref.number)
+        self._seeds = seeds_from_key(
+            derive_key(self._key, "rank", settings.layout.rank) if settings.seeded_apart else self._key
+        )
         # A shuffle buffer and rebalancing hold samples that the stream's own state knows nothing of.
         is_direct = ref.buffer <= 1 and stream.options.rebalance is None
         self._uses_own_state = settings.training and is_direct and ref.shard is None
@@ -62,9 +66,18 @@ class ShardPass:
         self._seeded: GeneratorStates | None = None
 
     def read(
-        self, start: int = 0, marks: Sequence[Mark] = (), snapshot: Snapshot | None = None, *, with_head: bool = False
+        self,
+        start: int = 0,
+        marks: Sequence[Mark] = (),
+        snapshot: Snapshot | None = None,
+        *,
+        on_head: Callable[[str], None] | None = None,
+        lazy_head: bool = False,
     ) -> Iterator[Sample]:
-        """Return the samples from position ``start`` on. Those before it are checked against ``marks``."""
+        """Return the samples from position ``start`` on. Those before it are checked against ``marks``.
+
+        ``on_head`` is given the fingerprint of the pass's first samples: at once, or when they have been read anyway.
+        """
         marks = sorted({mark.position: mark for mark in marks if mark.position < start}.values())
         if snapshot is not None and self._uses_own_state and marks and snapshot.position <= marks[-1].position:
             if (samples := self._from_snapshot(snapshot, marks[-1], start)) is not None:
@@ -72,10 +85,9 @@ class ShardPass:
             self._records = None
             _log.warning("The stream's load_state_dict does not lead to the saved samples, so it is read again.")
         samples = self._arranged(self._raw(self._open(), 0))
-        if with_head:
-            head = list(islice(samples, 4))
-            self.head = sample_digest(head)
-            samples = chain(head, samples)
+        if on_head is not None:
+            head = _head(samples, on_head)
+            samples = chain(head if lazy_head else list(head), samples)
         position = 0
         for mark in marks:
             if self._digest_after(samples, mark.position - position, start) != mark.digest:
@@ -108,7 +120,7 @@ class ShardPass:
     def _open(self) -> Iterable[Sample]:
         if (catch_up := self._stream.take_catch_up()) is not None:
             catch_up(self.ref.pass_number)
-        seed_generators(seeds_from_key(self._key))
+        seed_generators(self._seeds)
         set_sample_key(None)
         self._snapshots.clear()
         self._seeded = generator_states() if self._uses_own_state else None
@@ -125,7 +137,7 @@ class ShardPass:
             raise self._failure(error) from error
         # This counts the samples without running any Python for each. Every reader of a plain stream sees them all.
         countdown = repeat(True, sys.maxsize - first)
-        counted = compress(samples, countdown)
+        counted = safe_to_hold(compress(samples, countdown), self._stream, self._settings.layout.batch_size)
         size = None if self._stream.sizes is None else int(self._stream.sizes[self.ref.shard])
         try:
             holder = next(filter(has_own_state, (iterable, samples)), None) if self._uses_own_state else None
@@ -195,7 +207,7 @@ class ShardPass:
         try:
             if _first_digest(private_copy(original)) != snapshot.first:
                 return None
-            seed_generators(seeds_from_key(self._key))  # reading that sample may have drawn from them
+            seed_generators(self._seeds)  # reading that sample may have drawn from them
             iterable, self._first = private_copy(original), snapshot.first
             iterator = None if has_own_state(iterable) else iter(iterable)
             holder: Any = iterable if iterator is None else iterator
@@ -248,6 +260,17 @@ class ShardPass:
 
     def _failure(self, error: Exception, place: str = "") -> StreamError:
         return StreamError(f"Reading {self.name} failed with {type(error).__name__}{place}: {error}")
+
+
+def _head(samples: Iterator[Sample], on_head: Callable[[str], None]) -> Iterator[Sample]:
+    digests: list[str] = []
+    for sample in islice(samples, _HEAD_SAMPLES):
+        digests.append(sample_digest(sample))
+        if len(digests) == _HEAD_SAMPLES:
+            on_head(sample_digest(digests))
+        yield sample
+    if len(digests) < _HEAD_SAMPLES:
+        on_head(sample_digest(digests))
 
 
 def _first_digest(iterable: Iterable[Sample]) -> str | None:

@@ -14,7 +14,7 @@ from lightning_distpart.runtime.state import Location
 from lightning_distpart.sources.stream.assignment import Assignment, RankAssignment, ShardAssigner
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.rank_reader import RankBatch, RankReader, Tail
-from lightning_distpart.sources.stream.reading import EMPTY_REMEDY
+from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, EMPTY_REMEDY
 from lightning_distpart.sources.stream.status import RankStatus, Snapshots, left_to_read, report_early_stop
 
 _MOST_EMPTY_SHARES = 100
@@ -80,7 +80,10 @@ class SplitFeed:
         while not self._over:
             statuses = self._exchange()
             idle = [status for status in statuses if not status.samples]
-            if self._from_start and idle:
+            if self._from_start and idle and self._settings.may_be_empty and self._stream.presplit:
+                if not any(status.samples or status.held for status in statuses):
+                    self._services.ledger.warn(EMPTY_EPOCH, rank=self._layout.rank, dropped=0)
+            elif self._from_start and idle:
                 self._share_by_sample(idle[0])
                 continue
             self._from_start = False
@@ -232,12 +235,12 @@ class SplitFeed:
                         f"{status.rank}. Each must get the same, in the same order: shuffle with the global generators "
                         "or shuffle_buffer, and move other randomness into transform."
                     )
-        if not (presplit and self._from_start and self._layout.rank == 0):
+        if not presplit or self._resumed or self._layout.rank or not any(status.heads for status in statuses):
             return
-        if len(self._heads) > 1 and len(set(self._heads.values())) == 1:
+        if len(self._heads) == len(statuses) > 1 and len(set(self._heads.values())) == 1:
             warnings.warn(
                 "With presplit=True, all ranks' streams begin with the same samples. Unless the stream really splits "
-                "itself by rank, leave presplit out. The global generators are seeded alike on all ranks.",
+                "itself by rank, leave presplit out. If it draws its samples, give each rank a seed of its own.",
                 PartitionWarning,
                 stacklevel=2,
             )

@@ -8,7 +8,8 @@ from itertools import count, islice
 from typing import Any
 
 from lightning_distpart.errors import RankMismatchError
-from lightning_distpart.order.steps import evaluation_steps, share
+from lightning_distpart.order.steps import Steps, evaluation_steps, share, training_steps
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import ReadSettings, Services, Step
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.plan import Batch
@@ -18,6 +19,7 @@ from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import sample_digest
 from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
+from lightning_distpart.sources.stream.reading import EMPTY_EPOCH
 
 SAME_STREAM_REMEDY = (
     "Every reader must get the same samples in the same order. Shuffle with the global generators, by set_epoch or "
@@ -53,7 +55,11 @@ class WholeReader:
         self._position = start.position
         self._maker, self._dropped = BatchMaker(job, settings), 0
         self._key = self._maker.key(0 if settings.endless else start.pass_number)
-        self._answers = isolated(self._own_steps(), samples_in_each=settings.layout.batch_size)
+        self._answers = isolated(
+            self._own_steps(),
+            samples_in_each=settings.layout.batch_size,
+            at_once=1 if job.data.must_be_fresh() else None,
+        )
 
     def __call__(self, _: None) -> tuple[Batch, StepInfo]:
         if (answer := next(self._answers, None)) is None:  # only a finite pass ends, and its offset is its position
@@ -101,28 +107,42 @@ class WholeReader:
 
     def _tail_sizes(self, left: int) -> list[int]:
         settings, layout, whole = self._settings, self._settings.layout, self._position == 0
-        if settings.training and settings.drop_last and whole:
+        if settings.training and settings.drop_last and whole and not settings.may_be_empty:
             raise layout.too_few_for_a_batch(left)
         if settings.training:
-            return [left] if left and not settings.drop_last else []
-        if whole and left < layout.world_size:
+            return [left] if _training_steps(settings, left) else []
+        if whole and 0 < left < layout.world_size and not settings.idle_ranks:
             raise layout.too_few_to_evaluate(left)
         steps = evaluation_steps(replace(layout, rank=0), left)
         return [steps.position_after(step + 1) - steps.position_after(step) for step in range(len(steps))]
 
 
 def _my_share(settings: ReadSettings, size: int) -> range:
-    layout = settings.layout
-    mine = share(layout, 0, size)
-    return mine if mine or not settings.training else range(layout.rank % size, layout.rank % size + 1)
+    if settings.training and size < settings.layout.global_batch_size:
+        return _training_steps(settings, size).positions(0)
+    return share(settings.layout, 0, size)
+
+
+def _training_steps(settings: ReadSettings, size: int) -> Steps:
+    return training_steps(settings.layout, size, drop_last=settings.drop_last, pad=settings.pads)
 
 
 class WholeFeed:
-    """Asks the workers for steps in turn, and checks that all readers of all ranks see the same stream."""
+    """Asks the workers for steps in turn, and checks that all readers of all ranks see the same stream.
 
-    def __init__(self, stream: PlainStream, settings: ReadSettings, services: Services, start: StreamPosition) -> None:
+    ``common_steps`` are those that every rank will ask for, where ranks stop at lengths of their own.
+    """
+
+    def __init__(
+        self,
+        stream: PlainStream,
+        settings: ReadSettings,
+        services: Services,
+        start: StreamPosition,
+        common_steps: int | None = None,
+    ) -> None:
         self._settings, self._services, self._start = settings, services, start
-        self._asked = count()
+        self._asked, self._taken, self._common_steps = count(), 0, common_steps
         self._pending: deque[PendingCall] = deque()
         self._last_digest: Digests | None = None
         self._last_place, self._over = start, False
@@ -140,7 +160,9 @@ class WholeFeed:
         if self._over:
             return None
         layout, ledger = self._settings.layout, self._services.ledger
-        (batch, info), notes = self._services.team.exchange(self._next_step, room=128)
+        is_common = self._common_steps is None or self._taken < self._common_steps
+        self._taken += 1
+        (batch, info), notes = (self._services.team if is_common else Team(1)).exchange(self._next_step, room=128)
         if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
             raise mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
         if info.dropped:
@@ -151,9 +173,12 @@ class WholeFeed:
             )
         if 0 < info.size < layout.world_size:
             self._over = True  # a rank without a batch asks no more, so the others must not wait for it
-            if self._settings.training:
-                repeated = layout.world_size - info.size
-                ledger.say(layout.repeated_line(repeated, info.place.offset), rank=layout.rank, repeated=repeated)
+        if self._settings.training and 0 < info.size < layout.global_batch_size:
+            tail = replace(_training_steps(self._settings, info.size), size=info.place.offset)
+            if line := tail.tail_line():
+                ledger.say(line, rank=layout.rank, repeated=tail.repeated)
+        if not info.size and not info.place.position:
+            ledger.warn(EMPTY_EPOCH, rank=layout.rank, dropped=0)
         return Step(batch, info.positions, info.place.location()) if info.positions else None
 
     def _next_step(self) -> tuple[tuple[Batch, StepInfo], Any]:

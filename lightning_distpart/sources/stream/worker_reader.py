@@ -87,6 +87,7 @@ class _OpenPiece:
     records: Iterator[Positioned]
     ahead: list[Positioned] = field(default_factory=list)
     mark: tuple[int, int, str] | None = None
+    is_finished: bool = False
 
 
 class WorkerReader:
@@ -100,7 +101,7 @@ class WorkerReader:
         self._maker = BatchMaker(job, settings)
         self._key = self._maker.key(share.pass_number, share.refill)
         self._unopened, self._opened = one_by_one(share.queue), 0
-        self._is_first = True
+        self._is_first, self._must_be_fresh = True, self._stream.must_be_fresh()
         self._open_pieces: deque[_OpenPiece] = deque()
         self._heads: list[Head] = []
         self._snapshot: Snapshot | None = None
@@ -132,7 +133,7 @@ class WorkerReader:
 
     def _reply(self, ids: list[int], runs: list[tuple[_OpenPiece, list[Positioned]]]) -> WorkerReply:
         """Each piece gets a mark from its first run, and after that only the batch's last piece, to save time."""
-        unfinished = [(opened, run[-1]) for opened, run in runs if opened.ahead]
+        unfinished = [(opened, run[-1]) for opened, run in runs if not opened.is_finished]
         new_snapshot = None
         for number, (opened, (position, sample)) in enumerate(unfinished, 1):
             if opened.mark is None or number == len(unfinished):
@@ -153,11 +154,13 @@ class WorkerReader:
             if not self._open_pieces:
                 break
             opened, wanted = self._open_pieces.popleft(), min(each, count)
-            # One more than is wanted, so that a piece is known to be finished as soon as it is.
-            run = opened.ahead + list(islice(opened.records, wanted + 1 - len(opened.ahead)))
+            # If possible one more than is wanted, so that a piece is known to be finished as soon as it is.
+            needed = wanted if self._must_be_fresh else wanted + 1
+            run = opened.ahead + list(islice(opened.records, needed - len(opened.ahead)))
+            opened.is_finished = len(run) < needed
             run, opened.ahead = run[:wanted], run[wanted:]
-            if opened.ahead:
-                opened.piece = opened.piece._replace(start=opened.ahead[0][0])
+            if not opened.is_finished:
+                opened.piece = opened.piece._replace(start=opened.ahead[0][0] if opened.ahead else run[-1][0] + 1)
                 self._open_pieces.append(opened)
             runs.append((opened, run))
             count -= len(run)
@@ -172,14 +175,22 @@ class WorkerReader:
         else:  # it is left from an earlier pass, and this pass may hold the same shard
             origin = _FIRST_LATE_ORIGIN + piece.first
         shard = ShardPass(self._stream, self._settings, ref, piece.first)
-        return _OpenPiece(piece, origin, shard, isolated(_records_of(piece, shard, self._share, self._heads)))
+        records = _records_of(piece, shard, self._share, self._heads, lazy_head=self._must_be_fresh)
+        at_once = self._settings.layout.batch_size if self._must_be_fresh else None
+        return _OpenPiece(piece, origin, shard, isolated(records, at_once=at_once))
 
 
-def _records_of(piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head]) -> Iterator[Positioned]:
+def _records_of(
+    piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head], *, lazy_head: bool
+) -> Iterator[Positioned]:
+    def note_head(digest: str) -> None:
+        heads.append((shard.ref.shard, shard.ref.pass_number, digest))
+
     is_shared = not piece.is_whole or shard.ref.shard is None
-    samples = shard.read(piece.start, share.marks.get(piece.first, ()), share.snapshot, with_head=is_shared)
-    if shard.head is not None:
-        heads.append((shard.ref.shard, shard.ref.pass_number, shard.head))
+    marks = share.marks.get(piece.first, ())
+    samples = shard.read(
+        piece.start, marks, share.snapshot, on_head=note_head if is_shared else None, lazy_head=lazy_head
+    )
     records = enumerate(islice(samples, None if piece.stop is None else piece.stop - piece.start), piece.start)
     if piece.period == 1:
         yield from records

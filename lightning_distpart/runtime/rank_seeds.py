@@ -1,0 +1,19 @@
+"""Whether the user has given the ranks different seeds."""
+
+import os
+
+import torch
+
+from lightning_distpart.runtime.agreement import Team
+
+_MOST_GIVEN_SEED = 2**40  # torch starts from a random seed of 53 bits or more
+
+
+def are_seeded_apart(team: Team) -> bool:
+    """Ranks that were never seeded do not count: a stream that shuffles and then takes its share needs them alike.
+
+    This goes by the seeds, not by the generators' states, so that a resumed run finds the same.
+    """
+    torch_seed = torch.initial_seed()
+    given = os.environ.get("PL_GLOBAL_SEED"), torch_seed if torch_seed < _MOST_GIVEN_SEED else None
+    return len(set(team.gather(given))) > 1

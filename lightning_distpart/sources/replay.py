@@ -1,0 +1,152 @@
+"""Listing the epochs of a user's sampler, so that all ranks and a resumed run get the same."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.ids import as_ids
+from lightning_distpart.runtime.seeding import generators_preserved, seed_generators, seeds_from_key, set_sample_key
+from lightning_distpart.runtime.state import damaged, read_count, read_field
+
+_CHEAP_TO_REPLAY = 10**6  # indices or batches, over all epochs
+
+
+class SamplerRecord(NamedTuple):
+    """What a checkpoint keeps of a sampler."""
+
+    runs: list[int]
+    """The epoch of each time that it has been run. The last is the one in which this was saved."""
+    digest: str
+    """Of that epoch's order."""
+    length: int
+    """That the loader keeps in every epoch."""
+    has_state: bool
+    """Whether two runs from the same seeds and epoch were seen to differ."""
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> "SamplerRecord":
+        runs = read_field(saved, "runs", list)
+        if not runs or not all(type(epoch) is int and epoch >= 0 for epoch in runs):
+            raise damaged(f"the sampler's 'runs' is {runs!r}")
+        return cls(runs, read_field(saved, "digest", str), read_count(saved, "length"), saved.get("has_state") is True)
+
+
+class _Listing(NamedTuple):
+    """One epoch of a sampler."""
+
+    seed: int
+    epoch: int
+    items: list[Any]
+    digest: str
+
+
+class Replay:
+    """Lists an epoch of a sampler. It keeps the last, since running a sampler again may move a state of its own."""
+
+    def __init__(self, sampler: Any, earlier: "Replay | None" = None) -> None:
+        """``earlier`` is that of the loader which this one replaces. A reload may have kept the sampler."""
+        self.sampler, self.name, self.length = sampler, type(sampler).__name__, 0
+        self._runs: list[int] = []
+        self._has_state = False
+        if earlier is not None and earlier.sampler is sampler:
+            self._runs, self._has_state = list(earlier._runs), earlier._has_state
+        self._last: _Listing | None = None
+        self._is_stale = self._is_fixed = self._is_restored = False
+        self._unchecked: SamplerRecord | None = None
+
+    def __call__(self, seed: int, epoch: int) -> list[Any]:
+        return self._listing(seed, epoch).items
+
+    def digest(self, seed: int, epoch: int) -> str:
+        return self._listing(seed, epoch).digest
+
+    def begin(self, seed: int, epoch: int, saved: SamplerRecord | None) -> None:
+        """List the first epoch, and take its length. After a restart, first run the sampler as often as it had been."""
+        if saved is not None:
+            is_cheap = len(saved.runs) * saved.length <= _CHEAP_TO_REPLAY
+            *earlier, epoch = saved.runs
+            for past in earlier if saved.has_state or is_cheap else ():
+                self._run(seed, past)
+            self._runs, self._has_state, self._unchecked = earlier, saved.has_state, saved
+        listing = self._listing(seed, epoch)
+        self._is_restored = saved is not None and listing.digest == saved.digest
+        self.length = saved.length if saved is not None and self._is_restored else len(listing.items)
+
+    def follow_first_rank(self, team: Team, seed: int, epoch: int) -> None:
+        self._last, self.length = team.from_first((self._listing(seed, epoch), self.length))
+
+    def record(self) -> SamplerRecord:
+        assert self._last is not None
+        return SamplerRecord(list(self._runs), self._last.digest, self.length, self._has_state)
+
+    def resumed_inexactly(self, seed: int, epoch: int) -> bool:
+        """Ask once the first epoch after a restart has been listed. The answer is given once."""
+        saved, self._unchecked = self._unchecked, None
+        if saved is None:
+            return False
+        if epoch == saved.runs[-1]:
+            return self.digest(seed, epoch) != saved.digest
+        return saved.has_state and not self._is_restored
+
+    def for_peek(self) -> "Replay":
+        """Return a copy that gives the last epoch again, so that looking at the data does not run the sampler."""
+        replay = copy.copy(self)
+        replay._is_fixed = self._last is not None
+        return replay
+
+    def forget(self) -> None:
+        """Have the sampler run again, unless that would move it past the order that a restart has just got back."""
+        self._is_stale = not (self._is_restored and self._unchecked is not None)
+
+    def _listing(self, seed: int, epoch: int) -> _Listing:
+        last = self._last
+        is_same_epoch = last is not None and last[:2] == (seed, epoch)
+        if last is None or not (self._is_fixed or (is_same_epoch and not self._is_stale)):
+            items = self._run(seed, epoch)
+            self._last, self._is_stale = _Listing(seed, epoch, items, fingerprint(items).hex()), False
+            self._runs = [*self._runs, epoch]
+            self._has_state |= last is not None and is_same_epoch and last.digest != self._last.digest
+        assert self._last is not None
+        return self._last
+
+    def _run(self, seed: int, epoch: int) -> list[Any]:
+        key = derive_key(seed, "user's sampler", epoch)
+        tell_sampler_epoch(self.sampler, epoch)
+        owned = [getattr(part, "generator", None) for part in (self.sampler, getattr(self.sampler, "sampler", None))]
+        generators = [generator for generator in owned if isinstance(generator, torch.Generator)]
+        states = [generator.get_state() for generator in generators]
+        with generators_preserved():
+            try:
+                seed_generators(seeds_from_key(key))
+                for generator in generators:
+                    generator.manual_seed(key >> 1)
+                return listed(self.sampler)
+            finally:
+                set_sample_key(None)
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state)
+
+
+def tell_sampler_epoch(sampler: Any, epoch: int) -> None:
+    for part in (sampler, getattr(sampler, "sampler", None)):
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)  # type: ignore[union-attr]
+
+
+def listed(sampler: Any) -> list[Any]:
+    """Copy each item, because a batch sampler may fill one list again and again."""
+    return [_plain(item) for item in sampler]
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, torch.Tensor | np.ndarray | np.generic):
+        return item.tolist()
+    if isinstance(item, list | range):
+        return as_ids(item) if all(isinstance(key, torch.Tensor | np.generic) for key in item) else list(item)
+    return item

@@ -1,0 +1,1 @@
+"""How the Strategy decides what each of a project's DataLoaders may safely become."""

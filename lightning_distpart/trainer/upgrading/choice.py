@@ -1,0 +1,57 @@
+"""What the decision on one loader rests on, and what comes of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lightning.pytorch import Trainer
+
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.source import Source
+from lightning_distpart.trainer.saved import Progress
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """The same on all ranks, apart from ``rank``."""
+
+    trainer: Trainer
+    team: Team
+    stage: str
+    """One of "train", "val", "test" and "predict"."""
+    rank: int
+    world_size: int
+    seed: int
+    saved: Progress | None
+    """The position in the checkpoint, for the first training loader after a restart."""
+
+    @property
+    def training(self) -> bool:
+        return self.stage == "train"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a loader is to run."""
+
+    source: Source
+    description: str
+    """Continues "the train loader ...", in the log."""
+    warning: str | None = None
+
+
+class LeftAlone(Exception):
+    """Raised on all ranks together. The message is a clause that says why the loader is left to Lightning."""
+
+
+def on_all_ranks(team: Team, work: Callable[[], Value]) -> Value:
+    """Return what ``work`` gives. If it fails on any rank, the loader may still work as the user wrote it."""
+    try:
+        value, failure = work(), None
+    except Exception as error:
+        failure = f"it could not be upgraded ({type(error).__name__}: {error})"
+    if reason := next(filter(None, team.gather(failure)), None):
+        raise LeftAlone(reason)
+    return value

@@ -1,0 +1,297 @@
+"""A project's datasets and samplers are no worse off under the Strategy than under "ddp"."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
+
+from lightning_distpart import DistributedWeightedSampler, MultiTask, PartitionedDataModule, PartitionedSampler, Stream
+from tests.audit.projects import AnyBatch, Listed
+from tests.ranks import errors_on_ranks, run_ranks
+from tests.streams import Counting, noisy
+from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
+from tests.trainer.test_resume import assert_resumes_from_everywhere
+from tests.trainer.test_strategy import Triples
+from tests.trainer.upgrading.runs import (
+    NO_INJECTION,
+    OURS,
+    Noting,
+    SavesAt,
+    ids_of_all,
+    run,
+    unbroken_and_resumed,
+    under_both,
+)
+
+
+class OwnNoise:
+    """Every field is augmented by a generator that the dataset owns."""
+
+    def __init__(self, ids):
+        self.ids, self.generator = ids, np.random.default_rng()
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __getitem__(self, index):
+        return self.ids[index] + self.generator.random() / 2
+
+
+class Opaque(OwnNoise):
+    def __getitem__(self, index):
+        return lambda: self.ids[index]
+
+
+@pytest.mark.parametrize("kind", [OwnNoise, Opaque])
+def test_datasets_that_cannot_be_compared_are_not_split_again(kind):
+    collate_fn = (lambda samples: torch.tensor([sample() for sample in samples])) if kind is Opaque else None
+    stock, ours = under_both(
+        lambda r: DataLoader(kind(range(r, 32, 2)), 4, True, collate_fn=collate_fn), **NO_INJECTION
+    )
+    assert ids_of_all(ours) == ids_of_all(stock) == list(range(32))
+    assert len(ours[0].warned) == 1 and "left to Lightning" in ours[0].warned[0]
+
+
+def test_ranks_that_draw_for_themselves_keep_all_their_draws():
+    def job(rank):
+        torch.manual_seed(rank)
+        samplers = WeightedRandomSampler([1] * 40, 20), RandomSampler(range(40), num_samples=20)
+        runs = [run(DataLoader(range(40), 4, sampler=sampler), **NO_INJECTION) for sampler in samplers]
+        masked = WeightedRandomSampler([index % 2 == rank for index in range(40)], 40)
+        return [*runs, run(DataLoader(range(40), 4, sampler=masked))]
+
+    first, second = run_ranks(2, job)
+    assert [len(one.ids) for one in first + second] == [20] * 6
+    assert all("left to Lightning" in one.warned[0] for one in first)
+    assert {index % 2 for index in second[2].ids} == {1}
+
+
+def test_one_of_our_samplers_reaches_only_the_samples_that_it_was_made_for():
+    def job(rank):
+        samplers = PartitionedSampler(range(10)), DistributedWeightedSampler([1] * 10, 200)
+        return [run(DataLoader(range(20), 5, sampler=sampler)) for sampler in samplers]
+
+    uniform, weighted = zip(*run_ranks(2, job), strict=True)
+    assert ids_of_all(uniform) == sorted(set(ids_of_all(weighted))) == list(range(10))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_no_epoch_is_shorter_and_no_batch_is_cut_down_to_one_sample(drop_last):
+    def job(rank):
+        loaders = [DataLoader(range(size), 4, drop_last=drop_last) for size in range(7, 25)]
+        return [[run(loader, strategy=name).trained for name in ("ddp", OURS)] for loader in loaders]
+
+    for size, ranks in enumerate(zip(*run_ranks(2, job), strict=True), 7):
+        stock, ours = zip(*ranks, strict=True)
+        assert list(map(len, ours)) == list(map(len, stock)), size
+        assert min(map(len, flat(ours))) >= min(2, *map(len, flat(stock))), size
+        assert len(set(flat(flat(ours)))) >= len(set(flat(flat(stock)))), size
+        assert len(flat(flat(ours))) <= len(flat(flat(stock))), size
+
+
+def test_a_run_that_was_saved_without_padding_goes_on_without_it():
+    def job(rank):
+        loader = DataLoader(range(15), 4, drop_last=True)
+        run(loader, callbacks=[SavesAt(2)])
+        checkpoint = torch.load("saved.ckpt", weights_only=True)
+        del checkpoint["lightning_distpart"]["lightning_distpart"]["padded"]  # which the release did not write
+        torch.save(checkpoint, f"released-{rank}.ckpt")
+        return [run(loader, ckpt_path=path, max_epochs=2).lengths for path in ("saved.ckpt", f"released-{rank}.ckpt")]
+
+    assert run_ranks(2, job) == [[{2}, {1}]] * 2
+
+
+def test_too_little_data_for_one_batch_is_no_error():
+    stock, ours = under_both(lambda rank: DataLoader(range(5), 4, drop_last=True))
+    assert ids_of_all(ours) == ids_of_all(stock) == [] and "smaller than one global batch" in ours[0].warned[0]
+
+
+class InPlace:
+    """Shuffles its own list, so each order follows from all the earlier ones."""
+
+    def __init__(self, size, shuffle=np.random.shuffle):
+        self.indices, self.shuffle = list(range(size)), shuffle
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __iter__(self):
+        self.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class GrowingBatches(InPlace):
+    """A batch sampler with a seeded generator of its own, whose batches vary in number."""
+
+    def __iter__(self):
+        cuts = sorted(random.Random(next(super().__iter__())).sample(range(1, 16), 4 + self.indices[1] % 3))
+        return (part.tolist() for part in np.split(self.indices, cuts))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Noisy(16), 3, sampler=InPlace(16)),
+        lambda: DataLoader(Noisy(16), batch_sampler=GrowingBatches(16, random.Random(0).shuffle)),
+    ],
+)
+@pytest.mark.filterwarnings("error::lightning_distpart.PartitionWarning")
+def test_a_sampler_with_state_resumes_from_everywhere(make):
+    assert_resumes_from_everywhere(2, make, strategy=OURS)
+
+
+@pytest.mark.parametrize("keeps_sampler", [False, True])
+def test_so_it_does_when_the_loader_is_made_anew_in_each_epoch(keeps_sampler):
+    class Reloading(Noting):
+        sampler = None
+
+        def train_dataloader(self):
+            self.sampler = self.sampler if keeps_sampler and self.sampler else InPlace(32)
+            return DataLoader(Noisy(32), 4, sampler=self.sampler)
+
+    def job(rank):
+        options = {"max_epochs": 4, "reload_dataloaders_every_n_epochs": 1}
+        for step in (8, 10):
+            unbroken = run(None, model=Reloading(), callbacks=[SavesAt(step)], **options)
+            resumed = run(None, model=Reloading(), ckpt_path="saved.ckpt", **options)
+            assert resumed.contents == unbroken.contents[step:] and not resumed.warned
+        return len(resumed.contents)
+
+    assert run_ranks(2, job) == [6, 6]
+
+
+@pytest.mark.parametrize("options", [{}, NO_INJECTION])
+def test_an_unseeded_sampler_gets_one_order_and_a_warning_at_a_resume(options):
+    def make(rank):
+        return DataLoader(range(32), 4, sampler=InPlace(32, np.random.default_rng(None).shuffle))
+
+    unbroken, resumed = zip(*unbroken_and_resumed(make, 6, max_epochs=3, **options), strict=True)
+    steps = joined(one.trained for one in unbroken)
+    assert [sorted(flat(steps[first : first + 4])) for first in (0, 4, 8)] == [list(range(32))] * 3
+    assert not unbroken[0].warned and len(resumed[0].warned) == 1 and "resume is not exact" in resumed[0].warned[0]
+
+
+def test_an_unseeded_sampler_gives_exact_evaluation():
+    def job(rank):
+        val = DataLoader(range(9), 2, sampler=InPlace(9, np.random.default_rng(None).shuffle))
+        return flat(run(DataLoader(range(4), 2), val, max_epochs=2).evaluated)
+
+    assert sorted(flat(run_ranks(2, job))) == sorted([*range(9)] * 2)
+
+
+def test_a_sampler_that_splits_by_rank_is_not_replaced_by_rank_zeros():
+    stock, ours = under_both(lambda rank: DataLoader(range(48), 3, sampler=Listed(range(rank, 48, 2))))
+    assert ids_of_all(ours) == ids_of_all(stock) and "already splits by rank" in ours[0].warned[0]
+
+
+def test_a_sampler_whose_length_is_wrong_or_changes():
+    class Growing(Noting):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.sampler.items = range(24)
+
+    runs = run_ranks(
+        2, lambda r: run(DataLoader(range(24), 5, sampler=Listed(range(20), 18)), model=Growing(), max_epochs=2)
+    )
+    assert ids_of_all(runs) == sorted([*range(20)] * 2) and "The rest are left out" in runs[0].warned[0]
+
+
+def test_a_resume_says_when_the_dataset_has_a_generator_of_its_own():
+    (unbroken, resumed), _ = unbroken_and_resumed(lambda rank: DataLoader(OwnNoise(range(32)), 4, True), 2)
+    assert resumed.trained == unbroken.trained[2:] and "not with the same samples" in resumed.warned[0]
+    assert not unbroken.warned
+
+
+@pytest.mark.parametrize(
+    "short",
+    [
+        lambda: DataLoader(Noisy(8), 4, True),
+        lambda: DataLoader(Stream(range(8), transform=noisy), 4),
+        lambda: DataLoader(Stream(range(12), transform=noisy, steps_per_epoch=2), 4),
+        lambda: DataLoader(MultiTask({"only": Noisy(8)}), 4),
+    ],
+)
+def test_a_loader_that_is_cycled_has_fresh_augmentation_in_each_pass(short):
+    def job(rank):
+        batches = fit(
+            {"short": short(), "long": DataLoader(range(40), 4)}, AnyBatch(), strategy=OURS, max_epochs=3
+        ).batches
+        rows = [batch["short"] for batch in batches]
+        return flat((row["batch"] if isinstance(row, dict) else row)[:, 1].tolist() for row in rows)
+
+    draws = flat(run_ranks(2, job))
+    assert len(set(draws)) == len(draws) == 120
+
+
+def test_a_cycled_loader_is_told_the_trainers_epoch():
+    class Told(Counting):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter([self.epoch] * 4)
+
+    def job(rank):
+        loaders = [DataLoader(range(3), 2, sampler=Listed([0] * 12)), DataLoader(Told(4), 2)]
+        return [told[0].item() for _, told in fit(loaders, AnyBatch(), strategy=OURS, max_epochs=2).batches]
+
+    assert run_ranks(2, job) == [[0, 0, 0, 1, 1, 1]] * 2
+
+
+def test_the_trainer_still_leads_to_the_users_own_attributes():
+    class Named(DataLoader):
+        name = "mine"
+
+    class Curriculum(Triples):
+        def keep(self, count):
+            self.count = count
+
+    class Reaching(Noting):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.batch_sampler.keep(self.trainer.train_dataloader.name)
+
+    def job(rank):
+        run(Named(range(21), batch_sampler=(sampler := Curriculum())), model=Reaching(), **NO_INJECTION)
+        return sampler.count
+
+    assert run_ranks(2, job) == ["mine"] * 2
+
+
+class Gathering(Noting):
+    def validation_step(self, batch, batch_idx):
+        self.evaluated.append(self.all_gather(batch).flatten().tolist())
+        self.log("step", batch.float().mean(), on_step=True, sync_dist=True)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 8])
+def test_evaluation_that_syncs_in_each_step_is_padded_as_under_ddp(batch_size):
+    def job(rank):
+        options = {"model": Gathering(), "max_epochs": 2, "num_sanity_val_steps": -1}
+        return run(DataLoader(range(4), 2), DataLoader(range(7), batch_size), **options)
+
+    first, second = run_ranks(2, job)
+    assert first.evaluated == second.evaluated and len(flat(first.evaluated)) == 3 * 8
+    assert set(flat(first.evaluated)) == set(range(7)) and len(first.warned) == 1 and "count twice" in first.warned[0]
+
+
+def test_a_training_step_may_gather_its_last_batch():
+    class Contrastive(Noting):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(self.all_gather(batch).flatten(), batch_idx)
+
+    first, second = run_ranks(2, lambda rank: run(DataLoader(range(13), 4), model=Contrastive()))
+    assert first.trained == second.trained and set(first.ids) == set(range(13)) and len(first.ids) == 14
+
+
+def test_the_datamodule_still_refuses_an_all_gather_of_unequal_shares():
+    class AtTheEnd(Recorder):
+        def on_test_epoch_end(self):
+            self.all_gather(torch.tensor(flat(self.evaluated)))
+
+    def job(rank):
+        make_trainer().test(AtTheEnd(), PartitionedDataModule(test=range(7), batch_size=3), verbose=False)
+
+    assert all("(4,) on rank 0 and (3,) on rank 1" in str(error) for error in errors_on_ranks(2, job, 30))

@@ -1,0 +1,307 @@
+"""A project's streams are no worse off under the Strategy than under "ddp"."""
+
+import itertools
+import multiprocessing
+import random
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from lightning_distpart import (
+    PartitionedDataModule,
+    PartitionedDDPStrategy,
+    PartitionedLoader,
+    RankMismatchError,
+    Stream,
+    gather_predictions,
+)
+from tests.ranks import errors_on_ranks, run_ranks
+from tests.streams import Counting, Shuffling
+from tests.toys import Recorder, fit, flat, make_trainer
+from tests.trainer.test_resume import assert_resumes_from_everywhere
+from tests.trainer.upgrading.runs import OURS, Noting, ids_of_all, run, unbroken_and_resumed, under_both
+
+
+class Made(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+class Sized(Made):
+    def __init__(self, make, length):
+        self.make, self.length = make, length
+
+    def __len__(self):
+        return self.length
+
+
+def by_worker(items):
+    info = get_worker_info()
+    return items[info.id :: info.num_workers] if info else items
+
+
+def own_share(rank, size=24, **options):
+    return DataLoader(Made(lambda: by_worker(range(rank, size, 2))), 3, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_that_splits_itself_trains_as_under_ddp_with_one_warning(workers):
+    def job(rank):
+        strategies = "ddp", OURS, PartitionedDDPStrategy(presplit=True)
+        return [run(own_share(rank, num_workers=workers), strategy=one, max_epochs=2) for one in strategies]
+
+    stock, ours, declared = zip(*run_ranks(2, job), strict=True)
+    assert [one.trained for one in ours] == [one.trained for one in stock]
+    assert ids_of_all(declared) == ids_of_all(stock) == sorted([*range(24)] * 2)
+    assert len(ours[0].warned) == 1 and "already split" in ours[0].warned[0] and not declared[0].warned
+
+
+def test_the_datamodule_still_refuses_such_a_stream():
+    def job(rank):
+        fit(PartitionedDataModule(own_share(rank).dataset, batch_size=3))
+
+    assert all(isinstance(error, RankMismatchError) for error in errors_on_ranks(2, job, 30))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_uneven_shares_end_together_and_say_so(workers):
+    runs = run_ranks(2, lambda rank: run(own_share(rank, 24 + 24 * rank, num_workers=workers)))
+    assert [len(one.trained) for one in runs] == [4, 4] and "leaves out" in runs[0].warned[-1]
+
+
+def test_each_workers_own_draws_are_all_kept():
+    def make(rank):
+        first = lambda: 100 * rank + 10 * getattr(get_worker_info(), "id", 0)  # noqa: E731
+        return DataLoader(Made(lambda: range(first(), first() + 6)), 3, num_workers=2)
+
+    stock, ours = under_both(make)
+    assert ids_of_all(ours) == ids_of_all(stock) and len(ids_of_all(ours)) == 24
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_that_splits_itself_resumes_exactly(workers):
+    for unbroken, resumed in unbroken_and_resumed(lambda r: own_share(r, 48, num_workers=workers), 13, max_epochs=2):
+        assert resumed.trained == unbroken.trained[13:] and not any("resume" in line for line in resumed.warned)
+
+
+def test_an_unrepeatable_stream_resumes_with_a_warning_and_skips_nothing():
+    def make(rank):
+        return DataLoader(Made(lambda: np.random.default_rng().permutation(range(rank, 600, 2))), 30)
+
+    ranks = unbroken_and_resumed(make, 4)
+    assert [sorted(resumed.ids) for _, resumed in ranks] == [list(range(rank, 600, 2)) for rank in (0, 1)]
+    assert "The resume is not exact" in ranks[0][1].warned[-1]
+
+
+def test_nothing_is_taken_from_a_queue_or_an_open_file_to_look_at_it():
+    queue = multiprocessing.get_context("fork").SimpleQueue()
+    for number in range(24):
+        queue.put(number)
+    Path("lines").write_text("".join(f"{number}\n" for number in range(24)))
+
+    def job(rank):
+        with open("lines") as lines:
+            from_file = run(DataLoader(Made(lambda: map(int, lines)), 3))
+        return run(DataLoader(Made(lambda: (queue.get() for _ in range(12))), 3)), from_file
+
+    from_queue, from_file = zip(*run_ranks(2, job), strict=True)
+    assert ids_of_all(from_queue) == ids_of_all(from_file) == list(range(24))
+
+
+def test_a_stream_that_shuffles_with_the_global_generators_is_split_whatever_the_ranks_seeds():
+    def job(rank):
+        L.seed_everything(rank, verbose=False)
+        return run(DataLoader(Shuffling(24), 3))
+
+    assert ids_of_all(run_ranks(2, job)) == list(range(24))
+
+
+class Warming(Noting):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.lengths.append(("in all", self.trainer.estimated_stepping_batches))
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+@pytest.mark.parametrize(
+    ("make", "steps"),
+    [
+        (lambda rank: DataLoader(Sized(lambda: range(46), 46), 3), 8),
+        (lambda rank: DataLoader(Sized(lambda: range(rank, 46, 2), 23), 3), 8),
+        (lambda rank: DataLoader(Sized(lambda: by_worker(range(rank, 48, 2)), 24), 3, num_workers=2), 8),
+    ],
+)
+def test_a_streams_len_gives_the_epoch_its_length(make, steps):
+    def job(rank):
+        halves = {"limit_train_batches": 0.5, "limit_val_batches": 0.5}
+        return run(make(rank), model=Warming(), max_epochs=2), run(make(rank), make(rank), **halves)
+
+    whole, halved = zip(*run_ranks(2, job), strict=True)
+    assert whole[0].lengths == {steps, ("in all", 2 * steps)} and len(whole[1].trained) == 2 * steps
+    assert len(set(ids_of_all(whole))) * 2 == len(ids_of_all(whole)) >= 92
+    assert len(halved[0].trained) == len(halved[0].evaluated) == steps // 2
+    assert not any("__len__" in line for line in whole[0].warned)
+
+
+@pytest.mark.parametrize("presplit", [False, True])
+def test_a_stream_with_a_length_resumes_from_everywhere(presplit):
+    def make():
+        rank = torch.distributed.get_rank()
+        return DataLoader(Sized(lambda: range(rank, 20, 2), 10) if presplit else Sized(lambda: range(20), 20), 3)
+
+    assert_resumes_from_everywhere(2, make, epochs=1, strategy=OURS)
+
+
+@pytest.mark.parametrize(("stated", "said"), [(7, "gives more samples"), (41, "has ended before")])
+def test_a_wrong_len_is_said_and_does_not_hang(stated, said):
+    def job(rank):
+        shares = [(range(24), 0), (range(rank, 48, 2), 0), (range(rank, 48, 2), 2)]
+        loaders = [DataLoader(Sized(lambda s=s: by_worker(s), stated), 3, num_workers=w) for s, w in shares]
+        runs = [run(loader, max_epochs=2) for loader in loaders]
+        return [*runs, run(DataLoader(range(4), 2), DataLoader(Sized(lambda: range(23), stated), 1))]
+
+    assert [sum(said in line for line in one.warned) for one in run_ranks(2, job)[0]] == [1] * 4
+
+
+def test_uneven_evaluation_of_a_stream_with_a_length_scores_each_sample_once():
+    runs = run_ranks(2, lambda rank: run(DataLoader(range(4), 2), DataLoader(Sized(lambda: range(7), 7)), max_epochs=2))
+    assert sorted(flat(flat(one.evaluated for one in runs))) == sorted([*range(7)] * 2) and not runs[0].warned
+
+
+def refilled(numbers, buffers=1):
+    tensors = [torch.zeros(()) for _ in range(buffers)]
+    for place, number in enumerate(numbers):
+        yield tensors[place % buffers].fill_(number)
+
+
+def test_a_stream_that_refills_its_buffers_gives_every_sample():
+    def job(rank):
+        loaders = [
+            DataLoader(Made(lambda: refilled(range(80))), 1),
+            DataLoader(Made(lambda: refilled(range(80), 20)), 20, num_workers=1),
+            DataLoader(Made(lambda: refilled(range(rank, 80, 2))), 1),
+        ]
+        return [run(loader, loader) for loader in loaders]
+
+    for runs in zip(*run_ranks(2, job), strict=True):
+        assert ids_of_all(runs) == sorted(flat(flat(one.evaluated for one in runs))) == list(range(80))
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": torch.clone}, {"shuffle_buffer": 5}, {"presplit": True}])
+def test_so_it_does_in_our_own_loader(options):
+    batches = PartitionedLoader(Stream(lambda: refilled(range(40)), **options), batch_size=4)
+    assert sorted(flat(batch.tolist() for batch in batches)) == list(range(40))
+
+
+def acting(model, rank, with_weights):
+    """Notes how many steps the model had taken, and draws an action."""
+    for _ in range(40):
+        weight = model.line.weight.item() if with_weights else 0.0
+        yield torch.tensor([len(model.trained), torch.rand(()).item(), rank, weight])
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_stream_that_acts_with_the_model_is_as_fresh_as_under_ddp_and_ranks_stay_apart(with_weights, seeded):
+    def job(rank):
+        runs = []
+        for strategy in ("ddp", OURS, PartitionedDDPStrategy(presplit=True)):
+            torch.manual_seed(rank) if seeded else torch.seed()
+            model, mark = Noting(), rank if seeded or strategy == OURS else 0
+            stream = Made(lambda model=model, mark=mark: acting(model, mark, with_weights))
+            runs.append(run(DataLoader(stream, 1), model=model, strategy=strategy))
+        return runs
+
+    for first, second in zip(*run_ranks(2, job), strict=True):
+        assert max(step - born for step, (born,) in enumerate(first.trained)) == 1 and len(first.trained) == 40
+        assert all(mine[0][1] != theirs[0][1] for mine, theirs in zip(first.contents, second.contents, strict=True))
+
+
+def test_a_stream_that_is_split_for_the_ranks_is_fresh_too():
+    def job(rank):
+        model = Noting()
+        return run(DataLoader(Made(lambda: acting(model, 0, False)), 1), model=model)
+
+    for one in run_ranks(2, job):
+        assert max(step - born for step, (born,) in enumerate(one.trained)) == 1 and len(one.trained) == 20
+
+
+def test_presplit_ranks_are_seeded_alike_unless_the_user_seeded_them_apart():
+    def job(rank):
+        runs = []
+        for seed in (7, 7 + rank):
+            L.seed_everything(seed, verbose=False)
+            stream = Stream(lambda: random.sample(range(1000), 12)[rank::2] * 2, presplit=True)
+            drawing = Stream(lambda: (1000 * rank + random.randrange(1000) for _ in range(6)), presplit=True)
+            runs += [flat(fit(PartitionedDataModule(one, batch_size=3)).trained) for one in (stream, drawing)]
+        return runs
+
+    (shuffled, alike, _, apart), (other_shuffled, other_alike, _, other_apart) = run_ranks(2, job)
+    assert not set(shuffled) & set(other_shuffled) and [1000 + n for n in alike] == other_alike
+    assert [1000 + n for n in apart] != other_apart
+
+
+class EmptyInEpochOne(Counting):
+    def __init__(self, model, items):
+        self.model, self.items = model, items
+
+    def __iter__(self):
+        return iter(() if self.model.trainer.current_epoch == 1 else self.items)
+
+
+@pytest.mark.parametrize("presplit", [False, True])
+def test_an_epoch_in_which_the_stream_is_empty_is_skipped(presplit):
+    def job(rank):
+        model = Noting()
+        stream = EmptyInEpochOne(model, range(rank, 12, 2) if presplit else range(12))
+        return run(DataLoader(stream, 3), model=model, max_epochs=3)
+
+    runs = run_ranks(2, job)
+    assert [epoch for epoch, _, _ in runs[1].places] == [0, 0, 2, 2] and "is skipped" in runs[0].warned[-1]
+
+
+def test_a_streams_last_batch_is_not_cut_down_to_one_sample():
+    runs = run_ranks(2, lambda rank: run(DataLoader(Counting(19), 4)))
+    assert [len(one.trained[-1]) for one in runs] == [2, 2] and set(ids_of_all(runs)) == set(range(19))
+
+
+def test_the_trainer_still_leads_to_the_users_stream():
+    class Reaching(Noting):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.dataset.size += 6
+
+    runs = run_ranks(2, lambda rank: run(DataLoader(Counting(6), 3), model=Reaching(), max_epochs=2))
+    assert ids_of_all(runs) == sorted([*range(6), *range(12)])
+
+
+def test_evaluation_streams_that_cannot_be_split_are_left_alone():
+    def job(rank):
+        return [run(DataLoader(range(4), 2), val) for val in (own_share(rank), DataLoader(Counting(1)))]
+
+    (split, small), (other_split, _) = run_ranks(2, job)
+    assert sorted(flat(split.evaluated + other_split.evaluated)) == list(range(24)) and small.evaluated == [[0]]
+    assert "already split" in split.warned[0] and "too little data" in small.warned[0]
+
+
+def test_predicting_fewer_samples_than_ranks():
+    def job(rank):
+        given = [DataLoader(range(7, 8), 2), DataLoader(Counting(1), 2), DataLoader(Sized(lambda: [7], 1))]
+        given += [DataLoader(range(9), batch_sampler=torch.utils.data.BatchSampler([7], 2, False))]
+        results = []
+        for strategy, data in [
+            *zip(itertools.repeat(OURS), given),
+            ("ddp", PartitionedDataModule(predict=[7], batch_size=2)),
+        ]:
+            trainer = make_trainer(strategy=strategy)
+            results.append(gather_predictions(trainer, trainer.predict(Recorder(), data)))
+        return results
+
+    assert run_ranks(2, job)[0] == [[7], [0], [7], [7], [7]]

@@ -1,4 +1,4 @@
-"""Contracts with Lightning. Each test is named after what trainer/internals.py relies on, and uses stock loaders."""
+"""Contracts with Lightning. Each test is named after what trainer/internals relies on, and uses stock loaders."""
 
 import lightning as L
 import pytest

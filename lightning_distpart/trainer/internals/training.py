@@ -1,0 +1,160 @@
+"""The training loop: its counters, its fetcher, and where it can be wrapped."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_distpart.trainer.patches import Patches
+
+
+def last_reload_epoch(trainer: Trainer) -> int:
+    return int(max(trainer.fit_loop._last_train_dl_reload_epoch, 0))
+
+
+def wrap_fit(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the training loop. It runs once everything has been restored, and before it asks whether it is done."""
+    patches.wrap(trainer.fit_loop, "run", wrapper)
+
+
+def wrap_epoch_reset(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the reset of the batch counters, which follows every hook at an epoch's start and precedes its batches."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "reset", wrapper)
+
+
+def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
+    """Make the training loader. A single loader of the given type is not handed the checkpoint's loader states."""
+    loop = trainer.fit_loop
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    loop.setup_data()
+    if not isinstance(beneath_device_loader(trainer.train_dataloader), restored_elsewhere):
+        loop._combined_loader_states_to_load = states
+        loop._load_combined_loader_states()
+
+
+class Counters(NamedTuple):
+    """Lightning's own count of its progress."""
+
+    epochs_started: int
+    epochs_ended: int
+    epoch_batches: int
+    """The batches that were trained on, in the epoch that was started last."""
+    total_batches: int
+
+
+def counters(trainer: Trainer) -> Counters:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress
+    return Counters(epochs.started, epochs.processed, batches.current.processed, batches.total.processed)
+
+
+def batches_used(trainer: Trainer) -> int:
+    """Return the batches that this epoch's steps have been given, those before a resume included."""
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    return fetcher.fetched - len(getattr(fetcher, "batches", ()))
+
+
+def used_last_batch(trainer: Trainer) -> bool:
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    return fetcher.done or fetcher.fetched >= trainer.num_training_batches
+
+
+def wrap_fetch_start(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap what follows the reset at an epoch's start, where Lightning may begin a pass over the loader."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "on_run_start", wrapper)
+
+
+def begin_pass_again(trainer: Trainer) -> None:
+    """Iterate the training loader anew, which prefetches a batch if it has no length."""
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
+    iter(fetcher)
+    fetcher.fetched += trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def training_length(trainer: Trainer) -> int | None:
+    """Return the batches in an epoch after any limit. Unlike ``num_training_batches``, it is set by the first fetch."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return None if fetcher is None else fetcher.length
+
+
+def set_epoch_counters(trainer: Trainer, epoch: int, *, started: bool) -> None:
+    """Put the loop before ``epoch``, or inside it, so that its start hooks do not run again."""
+    loop = trainer.fit_loop
+    for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
+        vars(tracker).update(ready=epoch + started, started=epoch + started, processed=epoch, completed=epoch)
+    loop.epoch_loop.batch_progress.is_last_batch = False
+    loop.restarting = started
+
+
+def set_total_batches(trainer: Trainer, total_batches: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    _fill(loop.batch_progress.total, total_batches)
+    # The loggers' step.
+    loop._batches_that_stepped = (
+        trainer.global_step if trainer.lightning_module.automatic_optimization else total_batches
+    )
+
+
+def skipped_epoch_start(trainer: Trainer) -> bool:
+    """Whether Lightning has left out this epoch's start hooks, because they ran before the checkpoint."""
+    return trainer.fit_loop.restarted_mid_epoch
+
+
+def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int, *, ended: bool = False) -> None:
+    """Start an epoch as an unbroken run does, then move on to ``batch_index``.
+
+    Lightning's own restart guesses from its counters where the checkpoint was taken, and some guesses lose an epoch.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    loop.restarting = False
+    loop.reset_restart_stage()
+    loop.val_loop.reset_restart_stage()
+    counts: list[Any] = [loop.automatic_optimization.optim_progress, loop.scheduler_progress]
+    saved, validated = [count.state_dict() for count in counts], loop.val_loop.batch_progress.total.state_dict()
+    reset()
+    if batch_index:  # the epoch's counts of steps go on too
+        for count, state in zip(counts, saved, strict=True):
+            count.load_state_dict(state)
+            count.reset_on_restart()
+        loop.val_loop.batch_progress.total.load_state_dict(validated)
+    _fill(loop.batch_progress.current, batch_index)
+    loop.batch_progress.is_last_batch = ended or batch_index >= trainer.num_training_batches
+
+
+def run_due_validation(trainer: Trainer) -> None:
+    """Do what follows a training batch, which is to validate if that is due."""
+    loop = trainer.fit_loop.epoch_loop
+    assert trainer.fit_loop._data_fetcher is not None
+    loop._batches_that_stepped -= 1  # it is counted again
+    loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def skip_due_validation(trainer: Trainer) -> None:
+    """Leave out the validation that follows this training batch, if one does."""
+    trainer.fit_loop.epoch_loop._skip_next_val = True
+
+
+def step_epoch_schedulers(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+
+def allow_plateau_step(trainer: Trainer) -> None:
+    """Let ``ReduceLROnPlateau`` step at the end of a resumed epoch, which Lightning skips, if its metric is there."""
+    loop = trainer.fit_loop
+    plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    if loop.restarting and plateaus and all(config.monitor in trainer.callback_metrics for config in plateaus):
+        loop._restarting = False
+
+
+def has_optimizers(trainer: Trainer) -> bool:
+    """Lightning puts a stand-in where ``configure_optimizers`` returns none."""
+    return any(type(optimizer).__name__ != "_MockOptimizer" for optimizer in trainer.optimizers)
+
+
+def _fill(tracker: Any, count: int) -> None:
+    for field in fields(tracker):
+        setattr(tracker, field.name, count)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
+from lightning_distpart.trainer.internals.loaders import beneath_device_loader
 from lightning_distpart.trainer.patches import Patches
 
 

@@ -95,6 +95,7 @@ def print_what_ranks_saw(ranks: list[Seen], train: Digits, test: Digits) -> None
     draws = Counter(draw for seen in ranks for draw in set(seen.draws))
     tested = Counter(index for seen in ranks for index in seen.tested)
     print(f"\nOverlap: {sum(count > 1 for count in draws.values())} of {len(draws)} draws reached more than one rank.")
+    print("Rare images are drawn many times, so ranks do share images by design.")
     print(
         f"Test images: {len(tested)} of {len(test)} scored, {sum(count > 1 for count in tested.values())} twice "
         f"({' + '.join(str(len(seen.tested)) for seen in ranks)})."
@@ -133,7 +134,7 @@ def main() -> None:
     ranks = Team(devices).gather(model.seen)
     torch.distributed.destroy_process_group()  # gloo's threads can abort an exit that follows a collective
     if trainer.is_global_zero:
-        print(f"{EPOCHS} epochs of {draws.num_samples} balanced draws from {len(train)} images, devices={devices}\n")
+        print(f"\n{EPOCHS} epochs of {draws.num_samples} balanced draws from {len(train)} images, devices={devices}\n")
         print_what_ranks_saw(ranks, train, test)
         print(f"\nThe audit's report of the last epoch and the test:\n\n{AuditReport(audit.report.passes[-2:])}\n")
         print(f"Test accuracy {metrics['accuracy']:.4f}, loss {metrics['loss']:.4f}, the same for any --devices.")

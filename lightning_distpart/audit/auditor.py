@@ -1,17 +1,18 @@
 """Auditing one loader on all ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lightning_distpart.audit import dataset_checks, pass_checks
 from lightning_distpart.audit.batches import SampleId
 from lightning_distpart.audit.comparison import compare_ids
+from lightning_distpart.audit.contents import ContentSketches
 from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, Sketch
-from lightning_distpart.audit.observations import COMPARABLE, Consumed, IdComparison, Probes, RankSetup, Shard
+from lightning_distpart.audit.observations import COMPARABLE, Consumed, IdComparison, Probes, RankSetup, Settings, Shard
 from lightning_distpart.audit.overlap import check_overlap
-from lightning_distpart.audit.probes import probe_loader
+from lightning_distpart.audit.probes import probe_loader, unread
 from lightning_distpart.audit.recording import CountedLoader, IndexRecorder
 from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict, warning
 from lightning_distpart.audit.sampling import (
@@ -28,8 +29,9 @@ from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import indices_beneath_subsets
 
-_NEED_PROBES = {"agreement", "determinism", "reseeding", "leakage"}
+_NEED_PROBES = {"agreement", "determinism", "reseeding"}
 _SKETCHED_IDS = 2**18  # over all ranks
+_SKETCHED_CONTENTS = 2**12
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class LoaderAuditor:
         rank: int,
         shard: int,
         training: bool,
+        settings: Settings,
         unwrap_sampler: Callable[[object], object],
     ) -> None:
         self.name = name
@@ -69,7 +72,9 @@ class LoaderAuditor:
         self._training = training
         self.sampling, self.chosen = describe(loader, unwrap_sampler)
         probes, root_probes = self._probe()
-        self.setup = RankSetup(rank, shard, self.sampling, probes, root_probes)
+        if probes.ignores_index and self.sampling.indexed:  # then its indices name no samples
+            self.sampling = replace(self.sampling, kind="queue", indexed=False, draws=None)
+        self.setup = RankSetup(rank, shard, self.sampling, probes, root_probes, settings)
         self.setups = team.gather(self.setup)
         self._first_ranks = _first_rank_of_each_shard(self.setups)
         self.identification = dataset_checks.choose_identification(self.setups, has_ids=options.sample_id is not None)
@@ -98,6 +103,7 @@ class LoaderAuditor:
             to_root=partial(indices_beneath_subsets, getattr(self.loader, "dataset", None)),
             members=self._members,
             has_peers=len(self._first_ranks) < len(self.setups) and "peers" not in self._options.skip,
+            sketches=self._empty_sketches(),
         )
         return CountedLoader(self.loader, self._recorder, self._tally, prefetched)
 
@@ -147,17 +153,17 @@ class LoaderAuditor:
 
     def _probe(self) -> tuple[Probes, Probes]:
         """Return the probes of the loader's dataset, and those of the dataset beneath its Subsets."""
+        # The leakage and overlap checks gain from probes, but can do without.
         needed = not self._options.skip >= _NEED_PROBES
         tasks = indexed_tasks(self.loader)
         if tasks and needed:
             return probe_loader(self.loader, keyed=True, tasks=tasks)
         if not is_map_style(self.loader) or not self.sampling.size:
             unprobed = Probes(failure="only a map-style dataset with a length can be probed")
-        elif not needed:
-            unprobed = Probes(size=self.sampling.size, failure="skipped")
-        else:
-            return probe_loader(self.loader, keyed=isinstance(self.loader, PartitionedLoader))
-        return unprobed, unprobed
+            return unprobed, unprobed
+        if not needed:
+            return unread(self.loader.dataset, "skipped")
+        return probe_loader(self.loader, keyed=isinstance(self.loader, PartitionedLoader))
 
     def _empty_id_set(self) -> Bitmap | Sketch | None:
         if self.identification == "contents":
@@ -168,6 +174,15 @@ class LoaderAuditor:
         if self.identification != "ids" and by_position and probes.size <= LARGEST_BITMAP:
             return Bitmap(probes.size)
         return Sketch(max(_SKETCHED_IDS // len(self.setups), 2**10))
+
+    def _empty_sketches(self) -> ContentSketches | None:
+        """Return None where the contents would add nothing to the ids, or there is no other reader to compare with."""
+        workers = max(self.sampling.workers, 1) if self.sampling.kind == "stream" else 1
+        readers = workers * len(self._first_ranks)
+        if self.identification in COMPARABLE or readers == 1 or "overlap" in self._options.skip:
+            return None
+        capacity = max(_SKETCHED_CONTENTS // readers, 2**6)
+        return ContentSketches(self.sampling.batch_size, workers=workers, capacity=capacity)
 
     def _raise_id_errors(self, consumed: list[Consumed]) -> None:
         for rank, theirs in enumerate(consumed):

@@ -10,6 +10,8 @@ from lightning_distpart.runtime.fingerprint import field_fingerprints, fingerpri
 from lightning_distpart.runtime.ids import as_ids
 
 SampleId = Callable[[Any], object] | str | int
+ANY_BATCH_SIZE = 2**31
+"""The batch size of a loader that does not state one."""
 
 
 def count_samples(batch: object, batch_size: int | None) -> int:
@@ -18,9 +20,9 @@ def count_samples(batch: object, batch_size: int | None) -> int:
         return 0
     if batch_size is None:
         return 1
-    if _is_list_of_samples(batch, batch_size):
+    if is_list_of_samples(batch, batch_size):
         return len(batch)
-    lengths = (_length(leaf) for _, leaf in leaves(batch))
+    lengths = (length_of_field(leaf) for _, leaf in leaves(batch))
     return next((length for length in lengths if length and length <= batch_size), batch_size)
 
 
@@ -29,11 +31,11 @@ def sample_fingerprints(batch: object, batch_size: int | None, *, limit: int) ->
     count = count_samples(batch, batch_size)
     if batch_size is None:
         return [fingerprint(batch)] * count
-    if _is_list_of_samples(batch, batch_size):
+    if is_list_of_samples(batch, batch_size):
         return [fingerprint(sample) for sample in batch[:limit]]
     fields = [leaf for _, leaf in leaves(batch)]
-    with_rows = [leaf for leaf in fields if _length(leaf) == count]
-    others = field_fingerprints([leaf for leaf in fields if _length(leaf) != count])
+    with_rows = [leaf for leaf in fields if length_of_field(leaf) == count]
+    others = field_fingerprints([leaf for leaf in fields if length_of_field(leaf) != count])
     return [fingerprint([others, *(leaf[row] for leaf in with_rows)]) for row in range(min(count, limit))]
 
 
@@ -44,16 +46,16 @@ def ids_from(batch: Any, sample_id: SampleId) -> list[Hashable]:
     return as_ids(ids)
 
 
-def _length(leaf: Any) -> int | None:
+def length_of_field(leaf: Any) -> int | None:
     strided = isinstance(leaf, np.ndarray) or (isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided)
     return len(leaf) if (strided and leaf.ndim) or is_flat(leaf) else None
 
 
-def _is_list_of_samples(batch: object, batch_size: int) -> TypeGuard[Sequence[object]]:
+def is_list_of_samples(batch: object, batch_size: int) -> TypeGuard[Sequence[object]]:
     """Tell samples that were left uncollated from the fields of collated ones."""
     if not isinstance(batch, list | tuple) or not 0 < len(batch) <= batch_size:
         return False
-    lengths = {_length(item) for item in batch}
+    lengths = {length_of_field(item) for item in batch}
     if None in lengths:
         # Samples are all of one type, and dicts among them have the same keys.
         if len({type(item) for item in batch}) > 1:

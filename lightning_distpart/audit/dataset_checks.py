@@ -1,33 +1,68 @@
 """The checks before the first step, from probes of the dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from lightning_distpart.audit import advice
 from lightning_distpart.audit.observations import Identification, Probes, RankSetup
-from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_checked
+from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_applicable, not_checked, warning
 from lightning_distpart.runtime.fingerprint import differing_fields
+
+_SKIP = 'PartitionAudit(skip=("determinism",))'
+_STRICT_REFUSES = "strict=True refuses that, because model-parallel ranks must read the very same sample."
+_IGNORES_INDEX = "the dataset ignores the index, as a queue does"
 
 
 def check_determinism(loader: str, ranks: Sequence[RankSetup], *, strict: bool) -> Verdict:
-    for setup in ranks:
-        if setup.probes.unstable:
-            path, index = next(iter(setup.probes.unstable.items()))
-            return failed(
-                f"dataset[{index}]{path} differs between two reads from the same seeds, on rank {setup.rank} of "
-                f"the {loader} loader.",
-                "The dataset uses a generator of its own, the clock, or state that a read changes.",
-                "Seed that generator from lightning_distpart.sample_seed() in __getitem__, "
-                'or accept it with PartitionAudit(skip=("determinism",)).',
-            )
-        if strict and setup.probes.augmented:
-            path, index = next(iter(setup.probes.augmented.items()))
-            return failed(
-                f"dataset[{index}]{path} of the {loader} loader depends on the global generators, on rank "
-                f"{setup.rank}.",
-                "strict=True refuses that, because model-parallel ranks must read the very same sample.",
-                "Draw from a private generator seeded by the index, or by sample_seed() in a PartitionedDataModule; "
-                'or leave strict off, or use skip=("determinism",).',
-            )
-    return _unprobed(ranks) or PASSED
+    verdicts = [_determinism(loader, setup, strict=strict) for setup in ranks]
+    for status in ("failed", "warning", "not checked"):
+        if found := [verdict for verdict in verdicts if verdict.status == status]:
+            return found[0]
+    return PASSED
+
+
+def _determinism(loader: str, setup: RankSetup, *, strict: bool) -> Verdict:
+    probes = setup.probes
+
+    def field(paths: Mapping[str, int]) -> str:
+        path, index = next(iter(paths.items()))
+        return f"dataset[{index}]{path} of the {loader} loader"
+
+    differs = f"differs between two reads from the same seeds, on rank {setup.rank}."
+    seed_it = "Seed the generator from lightning_distpart.sample_seed() in __getitem__"
+    if probes.irreproducible:
+        return failed(
+            f"{field(probes.irreproducible)} {differs}",
+            "It depends on the clock, or on a generator that is made without a seed, so no run can be repeated.",
+            f"{seed_it}, or accept it with {_SKIP}.",
+        )
+    owned = {path: index for path, index in probes.unstable.items() if path not in probes.unexplained}
+    if strict and probes.unstable:
+        cause = "state that a read changes" if probes.unexplained else "a generator of its own"
+        remedy = "Make each sample depend on its index and sample_seed() alone" if probes.unexplained else seed_it
+        return failed(
+            f"{field(probes.unexplained or owned)} {differs}",
+            f"The dataset has {cause}. {_STRICT_REFUSES}",
+            f"{remedy}; or leave strict off, or use {_SKIP}.",
+        )
+    if strict and probes.augmented:
+        seed = "the index or by sample_seed()" if setup.sampling.ours else "the index"
+        return failed(
+            f"{field(probes.augmented)} depends on the global generators, on rank {setup.rank}.",
+            _STRICT_REFUSES,
+            f"Draw from a private generator seeded by {seed}; or leave strict off, or use {_SKIP}.",
+        )
+    if probes.ignores_index:
+        return not_checked(_IGNORES_INDEX)
+    if owned:
+        return warning(
+            f"{field(owned)} is drawn from a generator that the dataset owns.",
+            "A checkpoint does not hold its state, so a resumed run draws differently; and each worker starts from a "
+            "copy of it, so unless worker_init_fn reseeds it, draws repeat between workers and epochs.",
+            f"{seed_it}, or accept it with {_SKIP}.",
+        )
+    if probes.unexplained:
+        return not_checked("a sample depends on earlier reads, as with a cache")
+    return not_checked(probes.failure) if probes.failure else PASSED
 
 
 def check_reseeding(loader: str, ranks: Sequence[RankSetup]) -> Verdict:
@@ -45,23 +80,25 @@ def check_reseeding(loader: str, ranks: Sequence[RankSetup]) -> Verdict:
 
 def check_agreement(loader: str, ranks: Sequence[RankSetup]) -> Verdict:
     if len(ranks) == 1:
-        return not_checked("one device")
+        return not_applicable("one device")
+    if any(setup.probes.ignores_index for setup in ranks):
+        return not_checked(_IGNORES_INDEX)
     if not _declares_split(ranks):
         if _all_alike([setup.probes.signature for setup in ranks]):
             return PASSED
-        return _unprobed(ranks) or not_checked("no sampler splits one shared dataset")
+        return _unprobed(ranks) or not_applicable("no sampler splits one shared dataset")
     probes = [setup.probes for setup in ranks]
     if difference := dataset_difference(probes):
         return failed(
             f"The {loader} loader's sampler splits one dataset among the ranks, but {difference}.",
             "Likely causes are a split without a seed, files listed in no fixed order, or the rank in a seed.",
-            "Pass generator=torch.Generator().manual_seed(0) to random_split, and sort file lists. If each rank is "
-            "meant to own different data, set Trainer(use_distributed_sampler=False) and use no distributed sampler.",
+            "Pass generator=torch.Generator().manual_seed(0) to random_split, and sort file lists. "
+            + advice.for_own_datasets(ranks[0]),
         )
     if unprobed := _unprobed(ranks):
         return unprobed
     stable = set().union(*ranks[0].probes.samples.values()) - _unstable(probes)
-    return PASSED if stable else not_checked("no field is the same in two reads")
+    return PASSED if stable else not_checked("no field is the same in two reads; add one that is, such as an id")
 
 
 def choose_identification(ranks: Sequence[RankSetup], *, has_ids: bool) -> Identification:

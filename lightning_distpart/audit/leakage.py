@@ -1,6 +1,7 @@
 """Whether held-out samples are among those trained on, on any ranks."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from lightning_distpart.audit.auditor import LoaderAuditor
 from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, count_bits, first_bits
-from lightning_distpart.audit.results import PASSED, Verdict, failed, not_checked
+from lightning_distpart.audit.results import PASSED, Verdict, failed, not_applicable, not_checked
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import beneath_subsets, indices_beneath_subsets, subset_indices
 
@@ -42,25 +43,31 @@ class LeakFinder:
 
     def add_training(self, auditor: LoaderAuditor) -> None:
         if (key := _root_key(auditor)) is not None:
-            self._trained[key] = _select(auditor, self._trained.get(key), training=True)
+            with suppress(TypeError):  # a dataset that was not probed may have keys that are not positions
+                self._trained[key] = _select(auditor, self._trained.get(key), training=True)
 
     def held_out(self, auditor: LoaderAuditor) -> Selection | None:
-        return None if _root_key(auditor) is None else _select(auditor, None, training=False)
+        if _root_key(auditor) is not None:
+            with suppress(TypeError):
+                return _select(auditor, None, training=False)
+        return None
 
     def check(self, auditor: LoaderAuditor, held_out: Selection | None) -> Verdict:
         key = _root_key(auditor)
         trained = self._trained.get(key)
         state = _RankState(
-            trained_on=trained is not None,
+            trained_on=trained is not None and held_out is not None,
             both_whole=trained is not None and held_out is not None and trained.whole and held_out.whole,
             signature=key if isinstance(key, tuple) else None,
         )
         # The early returns go by all ranks' states, so that each rank comes to the collectives below, or none does.
         states = auditor.team.gather(state)
         if trained is None or held_out is None or not all(state.trained_on for state in states):
-            return not_checked("it is not known to be cut from the same dataset as the training data")
+            return not_checked(
+                "it is not known to be cut from the same dataset as the training data; use Subsets of one"
+            )
         if any(state.both_whole for state in states):
-            return not_checked("it is the whole training dataset, so it is not meant to be held out")
+            return not_applicable("it is the whole training dataset, so it is not meant to be held out")
         signatures = {state.signature for state in states}
         one_dataset = len(signatures) == 1 and None not in signatures
         found = auditor.team.gather(_leaked(trained.members, held_out.members, auditor.team if one_dataset else None))
@@ -96,7 +103,7 @@ def _leaked(trained: Bitmap, held_out: Bitmap, team: Team | None) -> tuple[int, 
 def _root_key(auditor: LoaderAuditor) -> Hashable | None:
     """Name the dataset beneath the loader's Subsets: by its contents if the probes tell, so that a copy counts too."""
     probes = auditor.setup.root_probes
-    if not auditor.sampling.indexed or probes.failure or probes.size > LARGEST_BITMAP:
+    if not auditor.sampling.indexed or (probes.failure and not probes.unread) or probes.size > LARGEST_BITMAP:
         return None
     return probes.signature or _ByIdentity(beneath_subsets(auditor.loader.dataset))
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lightning_distpart.audit.contents import ContentSketches
 from lightning_distpart.runtime.fingerprint import Fields
 
 Identification = Literal["indices", "root indices", "ids", "own indices", "contents"]
@@ -13,10 +14,27 @@ COMPARABLE = ("indices", "root indices", "ids")
 
 
 @dataclass(frozen=True)
+class Settings:
+    """What the run has turned on already, so that advice can fit it."""
+
+    has_strategy: bool = False
+    strategy_to_suggest: str | None = None
+    """Our Strategy's name, if it can take the place of the run's."""
+    has_datamodule: bool = False
+    injects_samplers: bool = True
+    limits_batches: bool = False
+
+
+@dataclass(frozen=True)
 class Sampling:
     """What a loader says of itself. It explains a finding and tells wanted repeats from faults; it proves nothing."""
 
     name: str
+    kind: Literal["dataset", "stream", "queue", "opaque"] = "dataset"
+    """A queue is a map-style dataset that ignores the index. An opaque loader makes batches in a way of its own."""
+    ours: bool = False
+    """Whether it is a `PartitionedLoader`."""
+    presplit: bool = False
     indexed: bool = False
     """Whether the dataset is map-style, and the indices that reach it can be watched."""
     has_ids: bool = False
@@ -40,6 +58,8 @@ class Sampling:
     wrapped: bool = False
     """Whether Lightning deals out the user's sampler."""
     split_twice: bool = False
+    stock_split: bool = False
+    """Whether a distributed sampler of PyTorch's or of ours splits the data."""
     mixes_samples: bool = False
 
 
@@ -50,7 +70,11 @@ class Probes:
     size: int = 0
     samples: dict[int, Fields] = field(default_factory=dict)
     unstable: dict[str, int] = field(default_factory=dict)
-    """The fields that differ between two reads from the same seeds, each with an index where it does."""
+    """The fields that differ between two reads from the same global seeds, each with an index where it does."""
+    unexplained: dict[str, int] = field(default_factory=dict)
+    """Those of them that differ even when the dataset's own generators are seeded too."""
+    irreproducible: dict[str, int] = field(default_factory=dict)
+    """Those of these that differ between two copies, as the clock's do. The rest follow from earlier reads."""
     augmented: dict[str, int] = field(default_factory=dict)
     """The fields that follow the global generators."""
     reseeded: dict[str, int] = field(default_factory=dict)
@@ -58,7 +82,11 @@ class Probes:
     selection: bytes | None = None
     """The digest of a Subset's indices."""
     varies_by_index: bool = False
+    ignores_index: bool = False
+    """Whether each read gives the next sample, whatever the index."""
     failure: str | None = None
+    unread: bool = False
+    """Whether the failure is only that no read was made, so that the indices may still be positions."""
 
     @property
     def signature(self) -> Hashable | None:
@@ -82,6 +110,7 @@ class RankSetup:
     probes: Probes
     root_probes: Probes
     """Of the dataset beneath any Subsets."""
+    settings: Settings
 
 
 @dataclass
@@ -89,7 +118,7 @@ class TasksSeen:
     """From the ``"task"`` field of the batches."""
 
     turns: Counter[Hashable] = field(default_factory=Counter)
-    """Steps, or samples where tasks share a batch."""
+    """The steps whose batch was of one task."""
     samples: Counter[Hashable] = field(default_factory=Counter)
     head: list[Hashable] = field(default_factory=list)
     """The tasks of the first steps."""
@@ -120,6 +149,8 @@ class Consumed:
     """Why the ids could not be followed."""
     id_error: str | None
     tasks: TasksSeen
+    sketches: ContentSketches | None
+    """The samples by their contents, where no ids mean the same on all ranks."""
 
 
 class Shard(NamedTuple):

@@ -2,37 +2,55 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain
 
+from lightning_distpart.audit import advice
+from lightning_distpart.audit.contents import ContentSketch
 from lightning_distpart.audit.observations import IdComparison, Identification, Sampling, Shard
-from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_checked
+from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_applicable, not_checked, warning
 from lightning_distpart.audit.tally import cross
 
 _MIN_EVIDENCE = 8
 _TOO_UNLIKELY = 12.0  # a chance of exp(-12), about 1 in 160,000
-_USE_THE_DATAMODULE = "or use Trainer(strategy='ddp_partitioned') or a PartitionedDataModule."
-_STREAM_REMEDY = "Use Trainer(strategy='ddp_partitioned'), or make it keep its share by rank and get_worker_info()."
+_MOSTLY_DISTINCT = 0.75
+_NEEDS_IDS = (
+    "the batches show no gross overlap; to find a partial one, or one of augmented samples, pass "
+    "PartitionAudit(sample_id=...)"
+)
+
+Reader = tuple[int, int]
+"""A rank, and one of its workers."""
 
 
 def check_overlap(
+    loader: str, shards: Sequence[Shard], identification: Identification, comparison: IdComparison | None
+) -> Verdict:
+    verdict = _overlap(loader, shards, identification, comparison)
+    if verdict.status == "failed" and shards[0].setup.sampling.kind == "queue":
+        # No sampler can split a queue, and each rank may be meant to draw from all the data.
+        return warning(*verdict.detail.splitlines())
+    return verdict
+
+
+def _overlap(
     loader: str, shards: Sequence[Shard], identification: Identification, comparison: IdComparison | None
 ) -> Verdict:
     sampling = shards[0].setup.sampling
     if lost := next((shard.consumed.lost for shard in shards if shard.consumed.lost), None):
         return not_checked(lost)
     if identification == "own indices":
-        return not_checked("the ranks' datasets are not known to be the same, and there is no sample_id")
-    if verdict := _identical_runs(loader, shards, identification):
+        return _same_contents(loader, shards, identification) or not_checked(_NEEDS_IDS)
+    if verdict := _identical_runs(loader, shards, identification) or _same_contents(loader, shards, identification):
         return verdict
     workers = 0 if sampling.indexed else sampling.workers
     if comparison and workers > 1 and (verdict := _unsplit_workers(loader, shards, comparison, workers)):
         return verdict
     if len(shards) == 1 and (workers < 2 or comparison is not None):
         workers_differ = workers > 1 and comparison and not comparison.within
-        return PASSED if workers_differ else not_checked("one data-parallel rank")
+        return PASSED if workers_differ else not_applicable("one data-parallel rank")
     if comparison is None:
-        return not_checked("no ranks or workers began alike, but partial overlap in a stream needs sample_id")
+        return not_checked(_NEEDS_IDS)
     if sampling.repeats:
         return Verdict("passed", "the sampler repeats samples by design, and the ranks' draws differ")
     if comparison.excess * comparison.scale <= padding_allowance(shards, comparison):
@@ -46,7 +64,7 @@ def check_overlap(
         f"Ranks {ranks} were given the same samples in steps 0-{_last_step(shards)} of the {loader} loader: "
         f"{about}{comparison.excess * comparison.scale} repeats "
         f"(e.g. {', '.join(map(repr, comparison.examples))}).",
-        *_cause_and_remedy([shard.setup.sampling for shard in shards], identical=False),
+        *advice.for_overlap([shard.setup for shard in shards], identification, identical=False),
     )
 
 
@@ -76,11 +94,7 @@ def _unsplit_workers(loader: str, shards: Sequence[Shard], comparison: IdCompari
     early = cross([Counter(chain(*heads[worker::workers])) for worker in range(workers)])
     if once_from_each or (early.excess and _too_one_sided(early)):
         examples = f" (e.g. {', '.join(map(repr, early.examples))})" if early.examples else ""
-        return failed(
-            f"Several of a rank's {workers} workers gave the same samples of the {loader} loader{examples}.",
-            "The stream does not split itself among the workers.",
-            _STREAM_REMEDY,
-        )
+        return _workers_overlap(loader, shards, "the same samples", examples)
     return None
 
 
@@ -92,12 +106,12 @@ def _identical_runs(loader: str, shards: Sequence[Shard], identification: Identi
         for worker in range(readers):
             runs[setup.rank, worker] = tuple(chain.from_iterable(consumed.head[worker::readers]))
     length = min((len(run) for run in runs.values() if len(run) >= _MIN_EVIDENCE), default=0)
-    readers_of: dict[tuple[Hashable, ...], list[tuple[int, int]]] = {}
+    readers_of: dict[tuple[Hashable, ...], list[Reader]] = {}
     for reader, run in runs.items():
         readers_of.setdefault(run[:length], []).append(reader)
     for run, alike in readers_of.items():
         # Equal contents prove nothing in a stream whose own rows repeat.
-        own_repeats = identification == "contents" and len(set(run)) < 0.75 * len(run)
+        own_repeats = identification == "contents" and len(set(run)) < _MOSTLY_DISTINCT * len(run)
         if len(alike) < 2 or own_repeats or not is_distinctive(run):
             continue
         ranks = sorted({rank for rank, _ in alike})
@@ -108,9 +122,18 @@ def _identical_runs(loader: str, shards: Sequence[Shard], identification: Identi
         return failed(
             f"{who}{plural} {listed(ranks)} drew the same samples in steps "
             f"0-{len(shards[0].consumed.head) - 1} of the {loader} loader{examples}.",
-            *_cause_and_remedy([shard.setup.sampling for shard in shards], identical=True),
+            *_why_identical(shards, identification, ranks),
         )
     return None
+
+
+def _why_identical(shards: Sequence[Shard], identification: Identification, ranks: list[int]) -> tuple[str, str]:
+    setups = [shard.setup for shard in shards]
+    if len(ranks) == 1:
+        return "The stream does not split itself among the workers.", advice.for_workers(setups)
+    # A stream that is the same on only some ranks is one that the Strategy would take as already split.
+    identical = setups[0].sampling.indexed or len(ranks) == len(shards)
+    return advice.for_overlap(setups, identification, identical=identical)
 
 
 def _rules_out_replacement(sampling: Sampling, comparison: IdComparison) -> bool:
@@ -133,39 +156,61 @@ def _too_one_sided(comparison: IdComparison) -> bool:
     return inside < expected and repeats * sum(p * math.log(p / q) for p, q in pairs if p) >= _TOO_UNLIKELY
 
 
-def _cause_and_remedy(samplings: Sequence[Sampling], *, identical: bool) -> tuple[str, str]:
-    first = samplings[0]
-    if not first.indexed:
-        cause = "Each of them reads the whole stream" if identical else "The ranks' shares of the stream overlap"
-        return f"{cause}: Lightning does not split an iterable.", _STREAM_REMEDY
-    if first.place is not None and len({sampling.place for sampling in samplings}) < len(samplings):
-        return (
-            f"Several of them gave their {first.name} the same rank and size, such as {first.place}.",
-            f"Give it the global rank and the world size, {_USE_THE_DATAMODULE}",
-        )
-    if first.wrapped:
-        return (
-            f"Lightning deals out the draws of {first.name}, and those differ between the ranks.",
-            f"Give the sampler a generator with one seed on all ranks, {_USE_THE_DATAMODULE}",
-        )
-    if len(seeds := dict.fromkeys(sampling.seed for sampling in samplings)) > 1 and not identical:
-        return (
-            f"Each rank shuffles with its own seed ({listed(seeds)}), so the shares are cut from different orders.",
-            f"Give {first.name} one seed on all ranks, {_USE_THE_DATAMODULE}",
-        )
-    if first.repeats:
-        return (
-            f"Each rank runs its own {first.name} from the same seed.",
-            "Use Weighted(dataset, weights) in a PartitionedDataModule, or Trainer(strategy='ddp_partitioned').",
-        )
-    if first.place is None and first.repeats is False:
-        return (
-            f"Nothing splits the data: each rank runs its own {first.name}, and their samples are not disjoint.",
-            f"Use PartitionedSampler, leave use_distributed_sampler on, {_USE_THE_DATAMODULE}",
-        )
-    return (
-        f"{first.name} does not split by rank, or each rank shuffles with its own seed or epoch before it does.",
-        f"Cut all shares from one order, {_USE_THE_DATAMODULE}",
+def _same_contents(loader: str, shards: Sequence[Shard], identification: Identification) -> Verdict | None:
+    """Find readers that gave mostly the same samples, in any order."""
+    for unit in ("samples", "batches"):
+        readers = {
+            (setup.rank, worker): sketch
+            for setup, consumed in shards
+            if consumed.sketches is not None
+            for worker, sketch in enumerate(getattr(consumed.sketches, unit))
+            if sketch.counts
+        }
+        if alike := _readers_alike(readers):
+            ranks = sorted({rank for rank, _ in alike})
+            by_workers_alone = not _readers_alike({reader: readers[reader] for reader in alike if not reader[1]})
+            if len(ranks) < len(alike) and by_workers_alone:
+                return _workers_overlap(loader, shards, "mostly the same samples")
+            return failed(
+                f"Ranks {listed(ranks)} were given mostly the same samples in steps 0-{_last_step(shards)} of the "
+                f"{loader} loader, judging by their contents.",
+                *advice.for_overlap([shard.setup for shard in shards], identification, identical=False),
+            )
+    return None
+
+
+def _readers_alike(readers: Mapping[Reader, ContentSketch]) -> list[Reader]:
+    """Return the readers that share most of their samples, unless duplicates in the data could explain that.
+
+    True duplicates, like draws with replacement, also meet inside a reader. Data that each reads whole gives no
+    repeats there.
+    """
+    if len(readers) < 2:
+        return []
+    limit = min(sketch.limit for sketch in readers.values())
+    counts = [sketch.up_to(limit) for sketch in readers.values()]
+    comparison = cross(counts)
+    alike = [
+        reader
+        for reader, own, shared in zip(readers, counts, comparison.shared, strict=True)
+        if 2 * shared > len(own) >= _MOSTLY_DISTINCT * own.total()
+    ]
+    if len(alike) < 2 or not _too_one_sided(comparison):
+        return []
+    # A key is made of only some of a sample's values, so the full digests have the last word.
+    digests: dict[int, list[bytes]] = {}
+    for reader in alike:
+        for key, digest in readers[reader].digests.items():
+            digests.setdefault(key, []).append(digest)
+    agree = [len(set(found)) < len(found) for found in digests.values() if len(found) > 1]
+    return alike if 2 * sum(agree) > len(agree) else []
+
+
+def _workers_overlap(loader: str, shards: Sequence[Shard], what: str, examples: str = "") -> Verdict:
+    return failed(
+        f"Several of a rank's {shards[0].setup.sampling.workers} workers gave {what} of the {loader} loader{examples}.",
+        "The stream does not split itself among the workers.",
+        advice.for_workers([shard.setup for shard in shards]),
     )
 
 

@@ -4,17 +4,14 @@ import math
 from collections.abc import Hashable, Sequence
 from itertools import chain, pairwise
 
-from lightning_distpart.audit.observations import Consumed, IdComparison, Identification, RankSetup, Shard
+from lightning_distpart.audit import advice
+from lightning_distpart.audit.observations import Consumed, IdComparison, Identification, RankSetup, Settings, Shard
 from lightning_distpart.audit.overlap import is_distinctive, padding_allowance
-from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_checked, warning
+from lightning_distpart.audit.results import PASSED, Verdict, failed, listed, not_applicable, not_checked, warning
 from lightning_distpart.runtime.fingerprint import differing_fields
 
-STEPS_REMEDY = (
-    "Cut all ranks to the shortest with Trainer(limit_train_batches=...), or give the data to a PartitionedDataModule."
-)
 
-
-def check_lengths(loader: str, lengths: Sequence[float]) -> Verdict:
+def check_lengths(loader: str, lengths: Sequence[float], settings: Settings) -> Verdict:
     """Compare the ranks' numbers of batches, which are infinite where a loader has no length."""
     if len(set(lengths)) == 1:
         return PASSED
@@ -25,17 +22,17 @@ def check_lengths(loader: str, lengths: Sequence[float]) -> Verdict:
     return failed(
         f"The ranks would take different numbers of steps from the {loader} loader: {' and '.join(extremes)}.",
         "The longer would wait for ever. Their shards differ in size, or are cut into batches differently.",
-        STEPS_REMEDY if loader == "train" else "Give every rank a batch, or give the data to a PartitionedDataModule.",
+        advice.for_uneven_steps(settings, training=loader == "train"),
     )
 
 
-def ran_out(step: int, has_batch: Sequence[bool]) -> Verdict:
+def ran_out(step: int, has_batch: Sequence[bool], settings: Settings) -> Verdict:
     ended = [rank for rank, has in enumerate(has_batch) if not has]
     going = [rank for rank, has in enumerate(has_batch) if has]
     return failed(
         f"The train loader ran out after {step} steps on rank {listed(ended)}, and goes on on rank {listed(going)}.",
         "The longer would wait for ever. The ranks' shares of the data are uneven.",
-        STEPS_REMEDY,
+        advice.for_uneven_steps(settings, training=True),
     )
 
 
@@ -48,11 +45,10 @@ def check_peers(loader: str, setups: Sequence[RankSetup], consumed: Sequence[Con
                 f"Ranks {first_rank} and {setup.rank} work on one batch together, but the {loader} loader gave them "
                 f"{difference}.",
                 "The data is split by the global rank, or shuffled or augmented from seeds that differ between them.",
-                "Split and seed by the data-parallel rank in trainer.distributed_sampler_kwargs, "
-                "or give the data to a PartitionedDataModule.",
+                advice.for_peers(setup),
             )
     if len(first_ranks) == len(setups):
-        return not_checked("no ranks share a batch")
+        return not_applicable("no ranks share a batch")
     return PASSED if any(consumed[0].contents.values()) else not_checked("the batches hold nothing to compare")
 
 
@@ -79,7 +75,9 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
     sampling = shards[0].setup.sampling
     if dropped is None:
         whole = all(shard.consumed.complete for shard in shards)
-        return not_checked("the size of the data is not known" if whole else "the pass was limited or resumed")
+        if whole:
+            return not_checked("the size of the data is not known; it takes a map-style dataset, or a Stream")
+        return not_checked("the pass was limited or resumed; it takes a whole one")
     tail = len(shards) * max(shard.consumed.largest_batch for shard in shards) - 1
     if dropped <= (tail if sampling.drops_tail and training else 0):
         return PASSED
@@ -88,13 +86,13 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
     if sampling.indexed and sampling.repeats is None and not (sampling.split_twice or looks_split_twice):
         return not_checked(f"{sampling.name} may mean to leave samples out")
     if not sampling.indexed:
-        cause = "The ranks' shares of the stream are uneven. Set on_exhausted='repeat', or for shards sizes='count'."
+        cause = advice.for_uneven_stream(shards[0].setup)
     elif sampling.split_twice:
         cause = (
             f"The data is sharded twice: {sampling.name} splits it by rank, and Lightning splits each share again. "
             "Set Trainer(use_distributed_sampler=False)."
         )
-    elif dropped <= tail and sampling.drops_tail:
+    elif dropped <= tail and sampling.drops_tail and sampling.repeats is not None:
         cause = "Set drop_last=False for evaluation."
     else:
         cause = f"Check that the data is not sharded twice, and that {sampling.name} means to leave samples out."
@@ -103,11 +101,13 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
 
 def check_padding(loader: str, shards: Sequence[Shard], comparison: IdComparison | None) -> Verdict:
     if len(shards) == 1:
-        return not_checked("one data-parallel rank")
+        return not_applicable("one data-parallel rank")
+    if comparison is None and not shards[0].consumed.lost:
+        return not_checked("the samples have no ids; pass PartitionAudit(sample_id=...)")
     if comparison is None or comparison.scale > 1:
         return not_checked("samples cannot be compared across ranks one by one")
     if shards[0].setup.sampling.repeats:
-        return not_checked("the sampler repeats samples by design")
+        return not_applicable("the sampler repeats samples by design")
     if comparison.excess > padding_allowance(shards, comparison):
         return not_checked("the repeats are more than padding")
     if not comparison.excess:
@@ -115,13 +115,13 @@ def check_padding(loader: str, shards: Sequence[Shard], comparison: IdComparison
     return warning(
         f"The {loader} loader is padded: {comparison.excess} of its samples are counted twice "
         f"(e.g. {', '.join(map(repr, comparison.examples))}), so its metrics depend on the device count.",
-        "A PartitionedDataModule, or strategy='ddp_partitioned', evaluates each sample once.",
+        advice.for_padding(shards[0].setup),
     )
 
 
 def check_reshuffle(loader: str, shards: Sequence[Shard], before: Sequence[Shard] | None) -> Verdict:
     if before is None:
-        return not_checked("there is no earlier epoch")
+        return not_checked("there is no earlier epoch; it takes two")
     runs = []
     for now, then in zip(shards, before, strict=True):
         pairs = list(zip(chain(*now.consumed.head), chain(*then.consumed.head), strict=False))
@@ -131,28 +131,14 @@ def check_reshuffle(loader: str, shards: Sequence[Shard], before: Sequence[Shard
     if not shards[0].setup.sampling.indexed:
         return not_checked("the stream repeats its order, as it does if it is not shuffled")
     if shards[0].setup.sampling.fixed_order or all(map(_in_order, runs)):
-        return not_checked("the data is not shuffled")
+        return not_applicable("the data is not shuffled")
     if not is_distinctive(list(chain(*runs))):
         return not_checked("too few samples to tell")
     return warning(
         f"The {loader} loader begins each epoch with the same shuffle.",
-        f"{shards[0].setup.sampling.name} is not told the epoch, or reseeds itself. Give it a set_epoch method, "
-        "and make it the loader's sampler or batch_sampler.sampler, where Lightning looks for one.",
+        f"{shards[0].setup.sampling.name} is not told the epoch, or reseeds itself. Its order must depend on the "
+        "epoch, which Lightning passes only to the set_epoch of the loader's sampler or batch_sampler.sampler.",
     )
-
-
-def check_replicas(checksums: Sequence[dict[str, tuple[float, float]]]) -> Verdict:
-    """Compare each parameter's sum, within a tolerance that is set by the sum of its magnitudes."""
-    for rank, theirs in enumerate(checksums):
-        for name, (total, magnitude) in checksums[0].items():
-            other_total, other_magnitude = theirs.get(name, (math.inf, math.inf))
-            gaps = (abs(total - other_total), abs(magnitude - other_magnitude))
-            if any(gap > 1e-6 * magnitude for gap in gaps):
-                return warning(
-                    f"The model's replicas have drifted apart: {name} differs between ranks 0 and {rank}.",
-                    "Something changes it outside DDP's reduced gradients, or the ranks' optimisers differ.",
-                )
-    return PASSED
 
 
 def _in_order(run: list[Hashable]) -> bool:

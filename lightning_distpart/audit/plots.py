@@ -59,8 +59,12 @@ def _draw_ranks(axes: "Axes", entry: LoaderReport) -> None:
     repeated = [counts.repeated or 0 for counts in entry.ranks]
     shared = [counts.overlap or 0 for counts in entry.ranks]
     own = [max(counts.seen - (counts.repeated or 0) - (counts.overlap or 0), 0) for counts in entry.ranks]
-    colour = RED if "overlap" in entry.checks and entry.checks["overlap"].status == "failed" else CYAN
-    layers = {("its own", BLUE): own, ("overlap", colour): shared, ("repeated", ORANGE): repeated}
+    looks = {"passed": ("by design", CYAN), "not checked": ("shared", GREY)}
+    layers = {
+        ("its own", BLUE): own,
+        looks.get(entry.overlap_status, ("overlap", RED)): shared,
+        ("repeated", ORANGE): repeated,
+    }
     stack(axes, title, "rank", layers)
 
 

@@ -1,29 +1,24 @@
-"""Reading a few samples of a dataset several times, without changing the data or any random state."""
+"""Reading a few samples of a dataset several times, to learn what they depend on."""
 
-import inspect
-import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
+from lightning_distpart.audit.copies import begin_read, is_plain, on_copy
+from lightning_distpart.audit.generators import owned_generators, seed_all
 from lightning_distpart.audit.observations import Probes
 from lightning_distpart.audit.reseeding import Read, read_from_seed, reseeded_generators
 from lightning_distpart.order.keys import random_bits
-from lightning_distpart.runtime.agreement import settle_before_fork
+from lightning_distpart.runtime.child import LookFailed
 from lightning_distpart.runtime.datasets import Indexable, beneath_subsets, subset_indices
-from lightning_distpart.runtime.fetch import start_worker, unchanged
 from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
 from lightning_distpart.runtime.source import TaskName
 
 _PROBES = 16
-_MOST_OBJECTS = 2000
-_MOST_PARTS = 100  # a larger container holds data, not transforms
 
 
 def probe_loader(
@@ -31,29 +26,36 @@ def probe_loader(
 ) -> tuple[Probes, Probes]:
     """Probe the loader's dataset, and the one beneath its Subsets. ``keyed`` says that `sample_seed` has a key.
 
-    A loader with workers is probed in one: its dataset may open files at the first read, which must follow the fork.
+    Only copies are read, so the run is as it would be without the probes.
     """
-    job = _ProbeJob(loader.dataset if tasks is None else _ByTask(tasks), keyed)
+    dataset: Any = loader.dataset if tasks is None else _ByTask(tasks)
+
+    def look(*, rotated: bool = False) -> tuple[Probes, Probes]:
+        return on_copy(partial(_probe_with_root, keyed=keyed, rotated=rotated), dataset, loader)
+
     try:
-        if not loader.num_workers:
-            with _private_generators_preserved(job.dataset):
-                return job[0]
-        in_worker: Any = DataLoader(
-            job,
-            batch_size=None,
-            collate_fn=unchanged,
-            num_workers=1,
-            worker_init_fn=partial(start_worker, loader.worker_init_fn),
-            multiprocessing_context=loader.multiprocessing_context,
-            timeout=loader.timeout,
-            generator=torch.Generator(),
-        )
-        settle_before_fork()
-        (probes,) = in_worker
-        return probes  # type: ignore[no-any-return]
+        probes, root = look()
+        if not probes.unexplained:
+            return probes, root
+        # Two reads differ although every generator was seeded alike. Each copy starts from the same state, so whatever
+        # follows from earlier reads comes again in a second copy, and the clock and the system's entropy do not.
+        if list(look(rotated=True)[0].samples.values()) == list(probes.samples.values()):
+            return _as_queue(probes), _as_queue(root)
+        return _with_replay(probes, look()[0]), root
+    except LookFailed as failure:
+        return unread(dataset, f"the dataset was not probed, because {failure}")
     except Exception as error:
-        failure = Probes(size=len(job.dataset), failure=_could_not_read(error))  # type: ignore[arg-type]
-        return failure, failure
+        failed = Probes(size=len(dataset), failure=_could_not_read(error))
+        return failed, failed
+
+
+def unread(dataset: Any, reason: str) -> tuple[Probes, Probes]:
+    """Return what is known, without a read, of a dataset and of the one beneath its Subsets."""
+    probes = Probes(size=len(dataset), failure=reason, unread=True)
+    root = beneath_subsets(dataset)
+    if not hasattr(root, "__len__"):
+        return probes, Probes(failure=reason)
+    return probes, replace(probes, size=len(root))
 
 
 def spread_indices(size: int) -> list[int]:
@@ -65,34 +67,66 @@ def spread_indices(size: int) -> list[int]:
 
 
 def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = None) -> Probes:
-    def read(index: Any, seed: int, vary: str = "", *, key: int | None = None) -> Read[Fields]:
-        if not keyed:
-            key = None
-        elif key is None:
-            key = seed
-        return read_from_seed(lambda: field_fingerprints(dataset[index]), seed, key=key, vary=vary)
-
+    """Probe in this process. That seeds the dataset's own generators, so it must be a copy."""
     selection = subset_indices(dataset)
     probes = Probes(size=len(dataset), selection=None if selection is None else fingerprint(selection))
-    if indices is None:
-        indices = spread_indices(len(dataset))
+    indices = spread_indices(len(dataset)) if indices is None else list(indices)
+    reader = _Reader(dataset, keyed)
     # Each index has a seed of its own, or a dataset that caches its augmentation would keep equal draws.
     for seed, index in enumerate(indices):
-        first, again = read(index, seed), read(index, seed)
-        other = read(index, -1 - seed, key=seed)  # other global generators, but the same sample_seed()
+        first = reader.read(index, seed)
+        if not seed and reader.find_new_generators():  # the first read has made one
+            first = reader.read(index, seed)
+        again = reader.read(index, seed)
+        running_on = reader.read(index, seed, seed_owned=False) if reader.generators else again
+        other = reader.read(index, seed, global_seed=-1 - seed)
         probes.samples[index] = first.value
+        unexplained, owned = differing_fields(first.value, again.value), differing_fields(again.value, running_on.value)
         for found, names in (
-            (probes.unstable, differing_fields(first.value, again.value)),
-            (probes.augmented, differing_fields(first.value, other.value)),
-            (probes.reseeded, reseeded_generators(first, again, partial(read, index, seed))),
+            (probes.unstable, [*unexplained, *owned]),
+            (probes.unexplained, unexplained),
+            (probes.augmented, differing_fields(again.value, other.value)),
+            (probes.reseeded, reseeded_generators(first, again, partial(reader.read, index, seed))),
         ):
             for name in names:
                 found.setdefault(name, index)
     if not any(probes.samples.values()):
         return Probes(size=probes.size, selection=probes.selection, failure="the samples hold nothing to compare")
     (_, sample), *later = probes.samples.items()
-    varies = any(set(differing_fields(sample, read(index, 0).value)) - probes.unstable.keys() for index, _ in later)
-    return replace(probes, varies_by_index=varies)
+    differences = (set(differing_fields(sample, reader.read(index, 0).value)) for index, _ in later)
+    return replace(probes, varies_by_index=any(paths - probes.unstable.keys() for paths in differences))
+
+
+class _Reader:
+    """Reads samples from chosen seeds.
+
+    The dataset's own generators are seeded too, alike on every rank. So one that was seeded by the rank does not make
+    equal datasets look different, even where its draws are rare or are cached.
+    """
+
+    def __init__(self, dataset: Any, keyed: bool) -> None:
+        self._dataset, self._keyed = dataset, keyed
+        self.generators = [] if is_plain(dataset) else owned_generators(dataset)
+
+    def find_new_generators(self) -> bool:
+        known, self.generators = self.generators, [] if is_plain(self._dataset) else owned_generators(self._dataset)
+        return len(self.generators) > len(known)
+
+    def read(
+        self, index: Any, seed: int, vary: str = "", *, global_seed: int | None = None, seed_owned: bool = True
+    ) -> Read[Fields]:
+        """``seed`` is for `sample_seed` and the dataset's generators, and by default for the global ones."""
+        begin_read()
+        if seed_owned:
+            seed_all(self.generators, seed)
+        key = seed if self._keyed else None
+        return read_from_seed(
+            partial(self._fields, index), seed if global_seed is None else global_seed, key=key, vary=vary
+        )
+
+    def _fields(self, index: Any) -> Fields:
+        """Read as the loader would. Every probe comes here, with the global generators and `sample_seed` set."""
+        return field_fingerprints(self._dataset[index])
 
 
 class _ByTask:
@@ -112,74 +146,40 @@ class _ByTask:
         return [(name, i) for name, dataset in self._datasets.items() for i in spread_indices(len(dataset))[::5]]
 
 
-class _ProbeJob(Dataset[tuple[Probes, Probes]]):
-    """A dataset whose one item is the probes of another, so that a DataLoader can take them in a worker."""
+def _probe_with_root(dataset: Any, *, keyed: bool, rotated: bool) -> tuple[Probes, Probes]:
+    """With ``rotated``, each read asks for the next index in place of its own."""
+    indices: list[Any] = dataset.keys() if isinstance(dataset, _ByTask) else spread_indices(len(dataset))
+    if rotated:
+        indices = indices[1:] + indices[:1]
+    try:
+        probes = probe(dataset, keyed=keyed, indices=indices)
+    except (LookupError, TypeError, ValueError) as error:  # its keys are not positions; anything else may be the fork's
+        probes = Probes(size=len(dataset), failure=_could_not_read(error))
+        return probes, probes
+    root = beneath_subsets(dataset)
+    if root is dataset:
+        return probes, probes
+    try:
+        return probes, probe(root, keyed=keyed)
+    except Exception as error:  # a Subset may be there to leave out samples that cannot be read
+        return probes, Probes(failure=_could_not_read(error))
 
-    def __init__(self, dataset: Any, keyed: bool) -> None:
-        self.dataset, self._keyed = dataset, keyed
 
-    def __len__(self) -> int:
-        return 1
+def _as_queue(probes: Probes) -> Probes:
+    """No field belongs to its index, not even one that happened to be equal in two reads."""
+    fields = {path: index for index, sample in probes.samples.items() for path in sample}
+    return replace(probes, unstable=fields | probes.unstable, varies_by_index=False, ignores_index=True)
 
-    def __getitem__(self, _: int) -> tuple[Probes, Probes]:
-        keys = self.dataset.keys() if isinstance(self.dataset, _ByTask) else None
-        probes, root = probe(self.dataset, keyed=self._keyed, indices=keys), beneath_subsets(self.dataset)
-        if root is self.dataset:
-            return probes, probes
-        try:
-            return probes, probe(root, keyed=self._keyed)
-        except Exception as error:  # a Subset may be there to leave out samples that cannot be read
-            return probes, Probes(failure=_could_not_read(error))
+
+def _with_replay(probes: Probes, replay: Probes) -> Probes:
+    irreproducible: dict[str, int] = {}
+    for index, sample in probes.samples.items():
+        for path in differing_fields(sample, replay.samples.get(index, sample)):
+            if path in probes.unexplained:
+                irreproducible.setdefault(path, index)
+    return replace(probes, irreproducible=irreproducible)
 
 
 def _could_not_read(error: Exception) -> str:
     last_line = str(error).strip().rpartition("\n")[2]
     return f"the dataset could not be read by position ({type(error).__name__}: {last_line})"
-
-
-@contextmanager
-def _private_generators_preserved(dataset: object) -> Iterator[None]:
-    """Put back the generators that the dataset and its transforms own."""
-    with ExitStack() as stack:
-        queue, met = [dataset], {id(dataset)}
-        for owner in queue:
-            if restore := _snapshot(owner):
-                stack.callback(restore)
-                continue
-            parts = _held_by(owner)
-            if len(parts) > _MOST_PARTS or len(queue) >= _MOST_OBJECTS:
-                continue
-            for part in parts:
-                if id(part) not in met and not isinstance(part, str | int | float | type):
-                    met.add(id(part))
-                    queue.append(part)
-        yield
-
-
-def _held_by(owner: object) -> Collection[object]:
-    if isinstance(owner, dict | list | tuple):
-        return owner.values() if isinstance(owner, dict) else owner
-    if isinstance(owner, partial):
-        return owner.func, owner.args, owner.keywords
-    if inspect.ismethod(owner):
-        return owner.__self__, owner.__func__
-    if inspect.isfunction(owner):
-        with suppress(ValueError):  # a variable of the closure is not set
-            found = inspect.getclosurevars(owner)
-            return owner.__defaults__, found.nonlocals, found.globals
-    if inspect.ismodule(owner):
-        return ()
-    methods = [getattr(type(owner), name, None) for name in ("__getitem__", "__call__")]
-    return [getattr(owner, "__dict__", None), *filter(inspect.isfunction, methods)]
-
-
-def _snapshot(value: object) -> Callable[[], object] | None:
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return partial(value.set_state, value.get_state(legacy=False))
-    if isinstance(value, torch.Generator):
-        return partial(value.set_state, value.get_state())
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return partial(value.setstate, value.getstate())
-    return None

@@ -1,7 +1,7 @@
 """The audit's report: all the passes of a run, as tables, JSON or a picture."""
 
-import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,8 +26,8 @@ CHECKS = (
     "replicas",
     "tasks",
 )
-_COLUMNS = ("epoch", "loader", "rank", "steps", "seen", "unique", "repeated", "dropped", "overlap")
-_ESTIMATED_COLUMNS = ("unique", "repeated", "overlap")
+_COLUMNS = ("epoch", "loader", "rank", "steps", "seen", "unique", "repeated", "dropped", "shared by design", "overlap")
+_ESTIMATED_COLUMNS = ("unique", "repeated", "shared by design", "overlap")
 _BY_SEVERITY: tuple[Status, ...] = ("failed", "warning", "passed", "not checked")
 
 
@@ -58,7 +58,7 @@ class AuditReport(Tabular):
         if not self.passes:
             raise ValueError("Nothing has been audited yet. Run a Trainer with this callback first.")
         last_passes = {entry.loader: entry for entry in self.passes if entry.ranks}
-        return plot_report(self._most_severe(), list(last_passes.values()))
+        return plot_report(most_severe(self.passes), list(last_passes.values()))
 
     def _tables(self) -> list[Table]:
         return [self._counts(), self._tasks(), self._verdicts()]
@@ -81,7 +81,7 @@ class AuditReport(Tabular):
         rows: Table = [_COLUMNS]
         for entry in self.passes:
             for counts in entry.ranks:
-                values = {"epoch": entry.epoch, "loader": entry.loader, **asdict(counts)}
+                values = {"epoch": entry.epoch, "loader": entry.loader, **asdict(counts), **_shared(entry, counts)}
                 estimated = _ESTIMATED_COLUMNS if entry.estimated else ()
                 rows.append([_cell(values[column], estimated=column in estimated) for column in _COLUMNS])
         return rows
@@ -89,7 +89,7 @@ class AuditReport(Tabular):
     def _verdicts(self) -> Table:
         """Return a row for each loader and outcome."""
         rows: Table = [("loader", "verdict", "checks")]
-        for loader, verdicts in self._most_severe().items():
+        for loader, verdicts in most_severe(self.passes).items():
             groups: dict[tuple[Status, str], list[str]] = {}
             for check, verdict in verdicts.items():
                 reason = f": {verdict.detail}" if verdict.status == "not checked" else ""
@@ -98,14 +98,27 @@ class AuditReport(Tabular):
                 rows.append((loader, status, ", ".join(groups[status, reason]) + reason))
         return rows
 
-    def _most_severe(self) -> dict[str, dict[str, Verdict]]:
-        """Return each loader's and check's most severe verdict over all epochs."""
-        found: dict[str, dict[str, Verdict]] = {entry.loader: {} for entry in self.passes}
-        for loader, check in itertools.product(found, CHECKS):
-            verdicts = [e.checks[check] for e in reversed(self.passes) if e.loader == loader and check in e.checks]
+
+def most_severe(passes: Sequence[LoaderReport]) -> dict[str, dict[str, Verdict]]:
+    """Return each loader's and check's most severe verdict over all epochs."""
+    found: dict[str, dict[str, Verdict]] = {entry.loader: {} for entry in passes}
+    for loader, checks in found.items():
+        for check in CHECKS:
+            verdicts = [e.checks[check] for e in reversed(passes) if e.loader == loader and check in e.checks]
             if verdicts:
-                found[loader][check] = min(verdicts, key=lambda verdict: _BY_SEVERITY.index(verdict.status))
-        return found
+                checks[check] = min(verdicts, key=lambda verdict: _BY_SEVERITY.index(verdict.status))
+    return found
+
+
+def _shared(entry: LoaderReport, counts: RankCounts) -> dict[str, object]:
+    """Put the samples that other ranks saw too under their cause. A question mark says that it is not known."""
+    if not counts.overlap:
+        return {"shared by design": counts.overlap}
+    if entry.overlap_status == "passed":
+        return {"shared by design": counts.overlap, "overlap": 0}
+    if entry.overlap_status == "not checked":
+        return {"shared by design": None, "overlap": f"{counts.overlap}?"}
+    return {"shared by design": 0}
 
 
 def _cell(value: object, *, estimated: bool) -> str:

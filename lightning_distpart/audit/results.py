@@ -13,6 +13,8 @@ class Verdict:
 
     status: Status
     detail: str = ""
+    applies: bool = field(default=True, compare=False)
+    """False for a check that has no meaning in this run, as one between ranks has none on one device."""
 
 
 PASSED = Verdict("passed")
@@ -20,6 +22,10 @@ PASSED = Verdict("passed")
 
 def not_checked(reason: str) -> Verdict:
     return Verdict("not checked", reason)
+
+
+def not_applicable(reason: str) -> Verdict:
+    return Verdict("not checked", reason, applies=False)
 
 
 def failed(*sentences: str) -> Verdict:
@@ -50,7 +56,7 @@ class RankCounts:
     dropped: int | None
     """The samples that no rank saw, so it is the same for all."""
     overlap: int | None
-    """This rank's samples that another data-parallel rank saw too."""
+    """This rank's samples that another data-parallel rank saw too, by design or not."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +83,8 @@ class LoaderReport:
     estimated: bool = False
     """Whether unique, repeated and overlap come from a sample of the ids."""
     tasks: list[TaskCounts] = field(default_factory=list)
+
+    @property
+    def overlap_status(self) -> Status:
+        """Where it is "passed", what the ranks share is by design: draws with replacement, or padding."""
+        return self.checks["overlap"].status if "overlap" in self.checks else "not checked"

@@ -16,6 +16,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_distpart.audit.batches import ANY_BATCH_SIZE
 from lightning_distpart.audit.observations import Sampling
 from lightning_distpart.audit.tasks import Wanted
 from lightning_distpart.loading.inspection import has_own_iterator, is_map_style, length_of, place_of
@@ -36,12 +37,14 @@ Unwrap = Callable[[Any], Any]
 def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     """Return the sampling, and the indices that its sampler chooses from, where that is known."""
     if not isinstance(loader, DataLoader):
-        return Sampling(type(loader).__name__, length=length_of(loader), batch_size=2**31), None
+        return Sampling(type(loader).__name__, "opaque", length=length_of(loader), batch_size=ANY_BATCH_SIZE), None
     basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
     if isinstance(loader.sampler, Schedule) and not loader.sampler.plan.random_access:
         return _describe_feed(loader.sampler.plan, basics["length"])
+    own_iterator = has_own_iterator(loader)
     if not is_map_style(loader):
-        return Sampling(type(loader.dataset).__name__, batch_size=loader.batch_size, **basics), None
+        stream = Sampling(type(loader.dataset).__name__, "stream", batch_size=loader.batch_size, **basics)
+        return _as_opaque(stream, loader) if own_iterator else stream, None
     size, batches = length_of(loader.dataset), loader.batch_sampler
     ours = isinstance(loader, PartitionedLoader)
     plain_batches = ours or batches is None or runs_as(batches, BatchSampler)
@@ -52,16 +55,21 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
     else:
         sampling, chosen = _describe_unknown(batches, size), None
         sampling, drops_tail = replace(sampling, place=sampling.place or place_of(sampler)), True
-    own_iterator = has_own_iterator(loader)
-    return replace(
+    sampling = replace(
         sampling,
-        indexed=not own_iterator,
-        steady=sampling.steady and not own_iterator,
+        ours=ours,
+        indexed=True,
         size=size,
         drops_tail=drops_tail,
-        batch_size=None if batches is None else loader.batch_size or 2**31,
+        batch_size=None if batches is None else loader.batch_size or ANY_BATCH_SIZE,
         **basics,
-    ), chosen
+    )
+    return _as_opaque(sampling, loader) if own_iterator else sampling, chosen
+
+
+def _as_opaque(sampling: Sampling, loader: object) -> Sampling:
+    """An iterator of the loader's own may skip or reorder what the sampler gives."""
+    return replace(sampling, name=type(loader).__name__, kind="opaque", indexed=False, steady=False)
 
 
 def _describe_feed(plan: Plan, length: int | None) -> tuple[Sampling, Sized | None]:
@@ -69,10 +77,13 @@ def _describe_feed(plan: Plan, length: int | None) -> tuple[Sampling, Sized | No
     facts, layout = plan.source._facts(), plan.layout()
     sampling = Sampling(
         type(plan.source).__name__,
+        "dataset" if facts.indexed else "stream",
+        ours=True,
+        presplit=facts.presplit,
         has_ids=not facts.presplit,
         length=length,
         steady=True,
-        batch_size=2**31 if facts.own_batches else layout.batch_size,
+        batch_size=ANY_BATCH_SIZE if facts.own_batches else layout.batch_size,
         place=(layout.rank, layout.world_size),
         repeats=plan.repeats_ids(),
         drops_tail=True,
@@ -97,10 +108,13 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
         sampling = replace(sampling, wrapped=True, split_twice=(sampling.place or (0, 1))[1] > 1)
     elif isinstance(sampler, _StridedSampler):
         sampling, chosen = _describe_source(sampler._source)
-        sampling, inner = replace(sampling, name=name, seed=sampler.seed), range(sampler._source.num_samples)
+        sampling, inner = (
+            replace(sampling, name=name, seed=sampler.seed, stock_split=True),
+            range(sampler._source.num_samples),
+        )
     elif runs_as(sampler, DistributedSampler):
         inner = chosen = range(len(sampler.dataset))
-        sampling = Sampling(name, steady=True, repeats=False, draws=len(inner), seed=sampler.seed)
+        sampling = Sampling(name, steady=True, repeats=False, draws=len(inner), seed=sampler.seed, stock_split=True)
     else:
         return _describe_undivided(sampler, size)
     padding = max(sampler.total_size - len(inner), 0)

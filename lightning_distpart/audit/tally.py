@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from lightning_distpart.audit.batches import SampleId, count_samples, ids_from, sample_fingerprints
+from lightning_distpart.audit.contents import ContentSketches
 from lightning_distpart.audit.idsets import Bitmap, Sketch
 from lightning_distpart.audit.observations import Consumed, IdComparison, Identification, Sampling, TasksSeen
 from lightning_distpart.runtime.fingerprint import Fields, field_fingerprints
@@ -30,6 +31,7 @@ class Tally:
         to_root: Callable[[list[Any]], list[int]],
         members: Bitmap | None,
         has_peers: bool,
+        sketches: ContentSketches | None,
     ) -> None:
         self.ids = ids
         self.steps = 0
@@ -40,6 +42,7 @@ class Tally:
         self._to_root = to_root
         self._members = members
         self._has_peers = has_peers
+        self._sketches = sketches
         self._seen = self._first_pass = self._largest_batch = self._order = self._head_samples = 0
         self._head: list[list[Hashable]] = []
         self._contents: dict[int, Fields] = {}
@@ -65,6 +68,8 @@ class Tally:
             self._first_pass += count
             self._extend_head(batch, ids)
             self._pending_ids += ids or ()
+            if self._sketches is not None:
+                self._sketches.add(batch, self.steps)
         if self._members is not None:
             self._pending_indices += indices or ()
         if len(self._pending_ids) + len(self._pending_indices) >= _MOST_PENDING:
@@ -92,6 +97,7 @@ class Tally:
             lost=self._lost,
             id_error=self._id_error,
             tasks=self._tasks,
+            sketches=self._sketches,
         )
 
     def _identify(self, batch: object, indices: list[Hashable] | None) -> list[Hashable] | None:
@@ -114,28 +120,19 @@ class Tally:
         if self._sampling.mixes_samples or len(set(names)) != 1:
             self._note_mixed_batch(names)
         else:
-            self._note_batch_of_one_task(names[0], count)
+            self._note_batch_of_one_task(names[0], len(names) if len(names) > 1 else count)
 
     def _note_mixed_batch(self, names: list[Hashable]) -> None:
-        """Count a turn for each sample.
-
-        From the first mixed batch on, the turns serve as the counts of samples too. So in such an epoch a batch that
-        happens to hold one task, before or after, counts as one sample. That cannot happen where the loader says
-        that it mixes samples, since all its batches come here.
-        """
-        tasks = self._tasks
-        tasks.mixed = True
-        if len(tasks.turns) < _MOST_TASKS:
-            tasks.turns.update(names)
-        tasks.samples = tasks.turns
+        self._tasks.mixed = True
+        if len(self._tasks.samples) < _MOST_TASKS:
+            self._tasks.samples.update(names)
 
     def _note_batch_of_one_task(self, name: Hashable, count: int) -> None:
         tasks = self._tasks
         if name not in tasks.turns and len(tasks.turns) >= _MOST_TASKS:
             return
         tasks.turns[name] += 1
-        if not tasks.mixed:  # otherwise the two counters are one object
-            tasks.samples[name] += count
+        tasks.samples[name] += count
         tasks.order = zlib.crc32(ascii(name).encode(), tasks.order)
         if self.steps < _HEAD_SAMPLES:
             tasks.head.append(name)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from lightning_distpart.audit.observations import Shard
-from lightning_distpart.audit.results import PASSED, TaskCounts, Verdict, not_checked, warning
+from lightning_distpart.audit.results import PASSED, TaskCounts, Verdict, not_applicable, warning
 
 Wanted = Mapping[Hashable, tuple[float | None, int | None]]
 """Each task's share and size, where they are known."""
@@ -13,6 +13,8 @@ Wanted = Mapping[Hashable, tuple[float | None, int | None]]
 def count_tasks(shards: Sequence[Shard], wanted: Wanted) -> list[TaskCounts]:
     turns = sum((shard.consumed.tasks.turns for shard in shards), Counter[Hashable]())
     samples = sum((shard.consumed.tasks.samples for shard in shards), Counter[Hashable]())
+    if any(shard.consumed.tasks.mixed for shard in shards):
+        turns = samples
     if not turns:
         return []
     rows = []
@@ -26,9 +28,9 @@ def count_tasks(shards: Sequence[Shard], wanted: Wanted) -> list[TaskCounts]:
 def check_same_task(loader: str, shards: Sequence[Shard]) -> Verdict:
     first = shards[0].consumed.tasks
     if len(shards) == 1:
-        return not_checked("one data-parallel rank")
+        return not_applicable("one data-parallel rank")
     if any(shard.consumed.tasks.mixed for shard in shards):
-        return not_checked("tasks share a batch")
+        return not_applicable("tasks share a batch")
     for setup, consumed in shards:
         pairs = enumerate(zip(first.head, consumed.tasks.head, strict=False))
         example = next((f" (at step {step}, {a!r} and {b!r})" for step, (a, b) in pairs if a != b), "")

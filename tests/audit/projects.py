@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from lightning_distpart import PartitionAudit, PartitionWarning
+from lightning_distpart import AuditError, PartitionAudit, PartitionWarning
+from tests.ranks import run_ranks
 from tests.toys import make_trainer
 
 NO_INJECTION = {"use_distributed_sampler": False}
@@ -113,6 +114,24 @@ def audited(train=None, val=None, *, test=None, audit=None, model=None, ckpt_pat
     callback.warned = [str(warning.message) for warning in caught if warning.category is PartitionWarning]
     callback.model = model
     return callback
+
+
+def on_two_ranks(cases):
+    """Run all the cases in one pair of ranks. Return what each gave or raised on rank 0, by name."""
+
+    def job(rank):
+        outcomes = {}
+        for name, case in cases.items():
+            L.seed_everything(0, verbose=False)
+            try:
+                outcomes[name] = case(rank)
+            except AuditError as error:
+                outcomes[name] = error
+        return outcomes
+
+    first, second = run_ranks(2, job)
+    assert [type(outcome) for outcome in first.values()] == [type(outcome) for outcome in second.values()]
+    return first
 
 
 def verdicts(report, loader="train"):

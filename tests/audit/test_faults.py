@@ -107,7 +107,12 @@ FAULTS = {
         "differs between ranks",
         0,
     ),
-    "private generator": (lambda r: audited(load(private_noise())), Local, r"(?s)\['x'\].*sample_seed\(\).*skip", 0),
+    "private generator, under strict": (
+        lambda r: audited(load(private_noise()), audit={"strict": True}),
+        Local,
+        r"(?s)\['x'\].*generator of its own.*sample_seed\(\).*skip",
+        0,
+    ),
     "clock on one rank": (
         lambda r: audited(load(Rows(value=lambda _: time.time_ns() * r), num_workers=2)),
         Local,
@@ -218,7 +223,7 @@ FAULTS = {
     "stream that is no DataLoader": (
         lambda r: audited(Listed(torch.arange(80).split(4))),
         ShardOverlapError,
-        "whole stream",
+        "Ranks 0 and 1 drew the same.*\nListed makes its batches",
         4,
     ),
     "shuffled stream, with ids": (

@@ -289,7 +289,7 @@ def test_the_report_as_text_html_json_and_logged_values():
         return audited(PartitionedDataModule(Rows(43), batch_size=4), logger=logger).report
 
     report = run_ranks(2, job)[0]
-    assert ["0", "train", "1", "5", "20", "20", "0", "3", "0"] in [line.split() for line in str(report).splitlines()]
+    assert ["0", "train", "1", "5", "20", "20", "0", "3", "0", "0"] in map(str.split, str(report).splitlines())
     assert "<th>dropped</th>" in report._repr_html_() and "<td>20</td>" in report._repr_html_()
     (entry,) = json.loads(report.to_json())["passes"]
     assert entry["ranks"][1]["dropped"] == 3 and entry["checks"]["overlap"]["status"] == "passed"

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -14,8 +14,9 @@ from lightning_distpart.arguments import flag, one_of
 from lightning_distpart.audit.auditor import AuditOptions
 from lightning_distpart.audit.batches import SampleId
 from lightning_distpart.audit.leakage import LeakFinder
-from lightning_distpart.audit.report import CHECKS, AuditReport
+from lightning_distpart.audit.report import CHECKS, AuditReport, most_severe
 from lightning_distpart.audit.results import LoaderReport, not_checked
+from lightning_distpart.audit.summary import summary
 from lightning_distpart.runtime.ranks import in_process_group
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.run import AuditRun
@@ -38,11 +39,13 @@ class PartitionAudit(EitherCallback):
     """Proves that a run's data is the same on all devices and that its shards do not overlap, on any loaders.
 
     It watches what training, validation and testing really consume, and changes neither the data nor the random state.
-    Every rank raises the same error. The counts and each check's verdict are in ``report``.
+    Every rank raises the same error. Rank 0 prints a summary when a run ends, and the counts and each check's verdict
+    are in ``report``.
 
     Args:
         on_violation: ``"warn"`` turns errors into warnings. Uneven steps still raise, because the run would hang.
-        strict: Whether to refuse augmentation from the global generators too, as model parallelism needs.
+        strict: Whether to refuse augmentation from the global generators or the dataset's own, as model parallelism
+            needs.
         skip: Names of checks to leave out.
         sample_id: A function from a batch to one id for each of its samples, or the key of the batch's field that holds
             them. It lets streams, and datasets that differ between ranks, be checked for partial overlap.
@@ -68,6 +71,7 @@ class PartitionAudit(EitherCallback):
         self._run: AuditRun | None = None
         self._trainer: Trainer | None = None
         self._warned: set[tuple[str, str]] = set()
+        self._passes_of_run: list[LoaderReport] = []
         self._token = uuid.uuid4()
         _audits[self._token] = self
 
@@ -82,11 +86,14 @@ class PartitionAudit(EitherCallback):
             )
         if stage == "fit":
             self._leaks = LeakFinder()
-        self._trainer, self._warned = trainer, set()
+        self._trainer, self._warned, self._passes_of_run = trainer, set(), []
         self._run = AuditRun(trainer, self._options, self._leaks, self._conclude)
         internals.send_to_launching_process(trainer, self._report_message)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._run is not None and trainer.is_global_zero:
+            # Printed, since a log line of this level is hidden by default.
+            print(summary(getattr(stage, "value", stage), most_severe(self._passes_of_run)), flush=True)
         self._stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -106,6 +113,14 @@ class PartitionAudit(EitherCallback):
 
     on_test_epoch_end = on_validation_epoch_end
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Keep the options and the report. What belongs to a run holds the Trainer and the user's datasets."""
+        lent_by_the_model = ("log", "log_dict")  # Lightning sets these anew in each run
+        return {name: value for name, value in vars(self).items() if name not in lent_by_the_model} | _between_runs()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | _between_runs())
+
     def _stop(self) -> None:
         if self._run is not None:
             self._run.stop()
@@ -120,6 +135,7 @@ class PartitionAudit(EitherCallback):
         fatal = [check for check in failures if self._on_violation == "raise" or check == "steps"]
         if final or fatal:
             self.report.passes.append(entry)
+            self._passes_of_run.append(entry)
         if fatal:
             raise _ERRORS[fatal[0]](entry.checks[fatal[0]].detail)
         if not self._trainer.is_global_zero:
@@ -127,6 +143,8 @@ class PartitionAudit(EitherCallback):
         for check, verdict in entry.checks.items():
             if verdict.status in ("failed", "warning") and (entry.loader, check) not in self._warned:
                 self._warned.add((entry.loader, check))
+                if not final:  # its pass may never end
+                    self._passes_of_run.append(replace(entry, checks={check: verdict}))
                 warnings.warn(verdict.detail, errors.PartitionWarning, stacklevel=2)
         if final and entry.ranks:
             for logger in self._trainer.loggers:
@@ -144,6 +162,10 @@ class _ReportMessage:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _deliver, self._contents
+
+
+def _between_runs() -> dict[str, Any]:
+    return {"_run": None, "_trainer": None, "_leaks": LeakFinder(), "_warned": set(), "_passes_of_run": []}
 
 
 def _deliver(token: uuid.UUID, report: AuditReport) -> None:

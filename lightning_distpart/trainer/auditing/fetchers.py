@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.auditor import AuditOptions, LoaderAuditor
 from lightning_distpart.audit.recording import CountedLoader
-from lightning_distpart.audit.results import PASSED, LoaderReport, Verdict, not_checked
+from lightning_distpart.audit.results import PASSED, LoaderReport, Verdict, not_applicable
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 
@@ -54,6 +54,7 @@ class TrainingFetcher:
     ) -> None:
         self.auditors, self._trainer, self._conclude = auditors, trainer, conclude
         self._checks_steps = "steps" not in options.skip and trainer.world_size > 1
+        self._settings = auditors[0].setup.settings
         self._known_equal = all(map(_has_equal_steps, auditors))
         self._team = Team(trainer.world_size)
         self._lengths_compared = False
@@ -62,7 +63,7 @@ class TrainingFetcher:
 
     @property
     def steps_verdict(self) -> Verdict:
-        return PASSED if self._checks_steps else not_checked("one device")
+        return PASSED if self._checks_steps else not_applicable("one device")
 
     def stand_ins(self) -> list[CountedLoader]:
         self._fetched, self._next_review, self._poll = 0, _FIRST_REVIEW, None
@@ -102,7 +103,7 @@ class TrainingFetcher:
         if trainer.enable_validation:
             batches_needed += 1
         if batches_needed > min(lengths):
-            self._fail(pass_checks.check_lengths("train", lengths))
+            self._fail(pass_checks.check_lengths("train", lengths, self._settings))
 
     def _fetch_in_step(self, fetch: Callable[[], object]) -> object:
         """Fetch, and make sure that all ranks have a batch or none has."""
@@ -126,7 +127,7 @@ class TrainingFetcher:
     def _finish_poll(self) -> None:
         poll, self._poll = self._poll, None
         if poll is not None and 0 < poll.ranks_with_batch() < self._trainer.world_size:
-            self._fail(pass_checks.ran_out(poll.step, self._team.gather(poll.has_batch)))
+            self._fail(pass_checks.ran_out(poll.step, self._team.gather(poll.has_batch), self._settings))
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_poll": None}

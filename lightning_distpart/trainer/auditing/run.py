@@ -1,20 +1,22 @@
 """The audit of one run of a Trainer."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.auditor import AuditOptions, LoaderAuditor
 from lightning_distpart.audit.leakage import LeakFinder, Selection
-from lightning_distpart.audit.observations import Shard
-from lightning_distpart.audit.results import LoaderReport, Verdict, not_checked
+from lightning_distpart.audit.observations import Settings, Shard
+from lightning_distpart.audit.replicas import check_replicas, checksum
+from lightning_distpart.audit.results import LoaderReport, Verdict, not_applicable, not_checked
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.foreign import is_from
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.fetchers import Conclude, EvaluationFetcher, TrainingFetcher
 from lightning_distpart.trainer.patches import Patches
@@ -53,7 +55,7 @@ class AuditRun:
                 )
                 self._last_epoch[auditor.name] = auditor.shards
                 if internals.overfits(trainer):
-                    reshuffle = not_checked("overfit_batches repeats the batches")
+                    reshuffle = not_applicable("overfit_batches repeats the batches")
                 checks = {"steps": self._training.steps_verdict, "reshuffle": reshuffle, "replicas": replicas}
                 self._conclude(replace(entry, checks=entry.checks | checks), True)
 
@@ -84,7 +86,7 @@ class AuditRun:
             self._evaluation_has_idle_ranks = True
             self._report(prefix, {"overlap": not_checked("some ranks have no batches")}, final=True)
         elif has_idle_ranks or only_some_have_lengths:
-            self._report(prefix, {"steps": pass_checks.check_lengths(prefix, lengths)})
+            self._report(prefix, {"steps": pass_checks.check_lengths(prefix, lengths, _settings(trainer))})
         return loader
 
     def _attach(self, loaders: CombinedLoader) -> None:
@@ -110,6 +112,7 @@ class AuditRun:
             rank=self._trainer.global_rank,
             shard=shard,
             training=training,
+            settings=_settings(self._trainer),
             unwrap_sampler=internals.sampler_inside_wrapper,
         )
 
@@ -132,21 +135,39 @@ class AuditRun:
 
     def _leakage(self, auditor: LoaderAuditor, held_out: Selection | None) -> Verdict:
         if internals.overfits(self._trainer) or "leakage" in self._options.skip:
-            return not_checked("overfit_batches is on")
+            return not_applicable("overfit_batches is on")
         return self._leaks.check(auditor, held_out)
 
     def _check_replicas(self) -> Verdict:
         trainer = self._trainer
         if not internals.replicates_with_ddp(trainer) or trainer.world_size == 1 or "replicas" in self._options.skip:
-            return not_checked("the model has no whole replicas")
-        checksums = {}
-        for name, parameter in trainer.lightning_module.named_parameters():
-            values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
-            checksums[name] = (values.sum(dtype=torch.float64).item(), values.abs().sum(dtype=torch.float64).item())
-        return pass_checks.check_replicas(self._team.gather(checksums))
+            return not_applicable("the model has no whole replicas")
+        checksums = {name: checksum(parameter) for name, parameter in trainer.lightning_module.named_parameters()}
+        return check_replicas(self._team.gather(checksums))
 
     def _report(self, loader: str, checks: dict[str, Verdict], *, final: bool = False) -> None:
         self._conclude(LoaderReport(loader, self._trainer.current_epoch, self._trainer.global_step, checks), final)
+
+
+def _settings(trainer: Trainer) -> Settings:
+    limit = trainer.limit_train_batches
+    return Settings(
+        has_strategy=is_from(trainer.strategy, "lightning_distpart"),
+        strategy_to_suggest=_strategy_to_suggest(trainer),
+        has_datamodule=is_from(getattr(trainer, "datamodule", None), "lightning_distpart"),
+        injects_samplers=internals.injects_samplers(trainer),
+        limits_batches=isinstance(limit, int) or limit != 1.0,
+    )
+
+
+def _strategy_to_suggest(trainer: Trainer) -> str | None:
+    """Ours can stand in for plain DDP or one device. In a notebook, Lightning refuses it unless it forks."""
+    if type(trainer.strategy).__name__ not in ("DDPStrategy", "SingleDeviceStrategy"):
+        return None
+    if trainer.strategy.root_device.type == "mps":  # Lightning has no DDP there
+        return None
+    forks = getattr(trainer.strategy.launcher, "is_interactive_compatible", False)
+    return "ddp_partitioned_notebook" if forks or hasattr(sys, "ps1") else "ddp_partitioned"
 
 
 def _names(prefix: str, loaders: CombinedLoader) -> list[str]:

@@ -1,0 +1,131 @@
+"""Reading a copy of a dataset, so that whatever a read changes stays out of the run."""
+
+import io
+import pickle
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset
+
+from lightning_distpart.audit.generators import owned_generators
+from lightning_distpart.runtime import child
+from lightning_distpart.runtime.agreement import settle_before_fork
+from lightning_distpart.runtime.child import LookFailed, in_child, shared_channel
+from lightning_distpart.runtime.datasets import beneath_subsets
+from lightning_distpart.runtime.fetch import start_worker, unchanged
+from lightning_distpart.runtime.reachable import reachable
+
+Value = TypeVar("Value")
+_LARGEST_COPY = 2**26  # bytes
+_CHANGEABLE = (list, dict, set, deque, Iterator)
+_SECONDS_FOR_A_READ = 20
+_is_watched = False
+
+
+def on_copy(look: Callable[[Any], Value], dataset: Any, loader: DataLoader[Any]) -> Value:
+    """Return ``look`` of a copy of the loader's dataset. Raise `LookFailed` if there is no safe way to have one."""
+    if is_plain(dataset):
+        return look(dataset)
+    if channel := shared_channel(dataset):
+        raise LookFailed(f"it holds a {channel}, from which a copy could take what the run needs")
+    if loader.num_workers:
+        # Such a dataset may open its files at the first read, or be set up by worker_init_fn.
+        in_worker = partial(_in_worker, look, dataset, loader)
+        has_files = any(issubclass(type(part), io.IOBase) for part in reachable(dataset))
+        # A forked worker moves its parent's place in an open file, which in_child puts back.
+        return in_child(in_worker, dataset) if has_files and child.CAN_FORK else in_worker()
+    try:
+        return in_child(partial(_watched, look, dataset), dataset)
+    except LookFailed as failure:
+        if str(failure).endswith("died"):
+            raise LookFailed(f"a read in a forked process crashed, or took over {_SECONDS_FOR_A_READ} s") from None
+        if child.CAN_FORK and "CUDA" not in str(failure):  # a forked process cannot use CUDA
+            raise
+    return look(_copied(dataset))
+
+
+def begin_read() -> None:
+    """Give a forked process time for one more read. It would wait for ever on a library's threads, which it lacks."""
+    if _is_watched:
+        signal.alarm(_SECONDS_FOR_A_READ)
+
+
+def _watched(look: Callable[[Any], Value], dataset: Any) -> Value:
+    global _is_watched
+    _is_watched = True
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process even inside native code
+    return look(dataset)
+
+
+def is_plain(dataset: object) -> bool:
+    """Whether a read runs none of the user's code, and so changes nothing."""
+    root = beneath_subsets(dataset)
+    if type(root) is ConcatDataset:
+        return all(map(is_plain, root.datasets))
+    return type(root) in (TensorDataset, torch.Tensor, np.ndarray, np.memmap, list, tuple, range)
+
+
+class _OneLook(Dataset[Value], Generic[Value]):
+    """A dataset whose one item is a look at another, so that a DataLoader can take it in a worker."""
+
+    def __init__(self, look: Callable[[Any], Value], dataset: Any) -> None:
+        self.dataset, self._look = dataset, look
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, _: int) -> Value:
+        return self._look(self.dataset)
+
+
+def _in_worker(look: Callable[[Any], Value], dataset: Any, loader: DataLoader[Any]) -> Value:
+    one_worker = DataLoader(
+        _OneLook(look, dataset),
+        batch_size=None,
+        collate_fn=unchanged,
+        num_workers=1,
+        worker_init_fn=partial(start_worker, loader.worker_init_fn),
+        multiprocessing_context=loader.multiprocessing_context,
+        timeout=loader.timeout,
+        generator=torch.Generator(),
+    )
+    settle_before_fork()
+    (value,) = one_worker
+    return value  # type: ignore[no-any-return]
+
+
+class _BoundedBuffer(io.BytesIO):
+    """Stops a pickle that grows too large."""
+
+    def write(self, data: Any) -> int:
+        if self.tell() > _LARGEST_COPY:
+            raise MemoryError
+        return super().write(data)
+
+
+def _copied(dataset: object) -> object:
+    """Copy a small dataset in this process, as a spawned worker would get it."""
+    originals = list(reachable(dataset))
+    if sum(map(_bytes_in, originals)) <= _LARGEST_COPY:
+        with suppress(Exception):  # it is too large after all, or cannot be pickled
+            pickle.dump(dataset, buffer := _BoundedBuffer())
+            copy = pickle.loads(buffer.getvalue())
+            # A pickle leaves out globals and class attributes, so the copy shares those with the run.
+            changeable: list[object] = [part for part in originals if isinstance(part, _CHANGEABLE)]
+            changeable += owned_generators(dataset)
+            in_copy = [*reachable(copy), *owned_generators(copy)]
+            if set(map(id, changeable)).isdisjoint(map(id, in_copy)):
+                return copy
+    raise LookFailed("it cannot be read in a forked process, and is too large to copy or cannot be copied whole")
+
+
+def _bytes_in(part: object) -> int:
+    if isinstance(part, torch.Tensor):
+        return part.numel() * part.element_size()
+    return part.nbytes if isinstance(part, np.ndarray) else 0

@@ -1,0 +1,176 @@
+"""What the audit tells the user: the summary, the advice and the report."""
+
+import contextlib
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DistributedSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from lightning_distpart import PartitionAudit, PartitionedDataModule, Stream
+from lightning_distpart.audit.replicas import checksum
+from tests.audit.projects import NO_INJECTION, AnyBatch, Flow, Listed, Rows, audited, load, on_two_ranks, shuffled
+from tests.ranks import run_ranks
+from tests.toys import make_trainer
+
+STRATEGY = {"strategy": "ddp_partitioned"}
+
+
+def test_rank_0_prints_a_summary():
+    def job(rank):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            audited(load(Flow(range(rank, 96, 2))), load(Rows(21)), test=load(Rows(8)))
+        return printed.getvalue()
+
+    first, second = run_ranks(2, job)
+    fit, test = first.split("PartitionAudit (")[1:]
+    assert fit.startswith("fit): 1 finding.") and test.startswith("test): no findings.") and not second
+    assert "train: passed steps, replicas" in fit and "val: WARNING padding: The val loader is padded" in fit
+    (overlap,) = [line for line in fit.splitlines() if line.startswith("  train: not checked overlap")]
+    assert "PartitionAudit(sample_id=...)" in overlap
+    assert "peers" not in first and "train:" not in test
+
+
+def own_split(rank, size=64):
+    return Listed(shuffled(size, rank)[rank::2], rank=rank, num_replicas=2)
+
+
+# The job, what the advice must say, and what it must not.
+ADVICE = {
+    "one stream on all ranks": (
+        lambda r: audited(load(Flow(range(99)))),
+        "Use Trainer(strategy='ddp_partitioned')",
+        (),
+    ),
+    "a private shuffle": (
+        lambda r: audited(load(Flow(range(200), shuffled=True))),
+        "or with one seed on all ranks, and then use Trainer(strategy=",
+        (),
+    ),
+    "said to be presplit": (
+        lambda r: audited(PartitionedDataModule(Stream(range(99), presplit=True), batch_size=4)),
+        "Leave presplit=True out",
+        ("ddp_partitioned", "PartitionedDataModule"),
+    ),
+    "no DataLoader": (lambda r: audited(Listed(torch.arange(80).split(4))), "global_rank", ("ddp_partitioned",)),
+    "a seed for each rank": (
+        lambda r: audited(load(Rows(), sampler=DistributedSampler(Rows(), seed=r))),
+        "ddp_partitioned",
+        (),
+    ),
+    "a sampler that the Strategy would leave alone": (
+        lambda r: audited(load(Rows(), sampler=SubsetRandomSampler(range(30 * r, 30 * r + 32))), **NO_INJECTION),
+        "leave use_distributed_sampler on",
+        ("ddp_partitioned",),
+    ),
+    "a sampler that it has left alone": (
+        lambda r: audited(load(Rows(), sampler=own_split(r)), **STRATEGY, **NO_INJECTION),
+        "Cut all shares from one order",
+        ("ddp_partitioned",),
+    ),
+    "datasets differ, with Lightning's sampler": (
+        lambda r: audited(load(Rows(first=r))),
+        "use_distributed_sampler=False",
+        (),
+    ),
+    "datasets differ, without it": (
+        lambda r: audited(load(Rows(first=r), sampler=DistributedSampler(Rows())), **NO_INJECTION),
+        "no distributed sampler",
+        ("use_distributed_sampler",),
+    ),
+    "uneven, and limited already": (
+        lambda r: audited(load(Rows(40 + 8 * r, first=100 * r)), limit_train_batches=11, **NO_INJECTION),
+        "Lower limit_train_batches",
+        ("Trainer(limit_train_batches",),
+    ),
+}
+
+
+class NanOnRank1(AnyBatch):
+    def on_train_batch_end(self, _, __, batch_index):
+        if self.global_rank and batch_index == 7:
+            self.weight.data.fill_(float("nan"))
+
+
+def mixed_tasks(rank):
+    batches = ["aaaa", "aabb", "bbbb", "aaaa"]
+    return Listed({"task": list(names), "x": torch.arange(4) + 4 * n + 16 * rank} for n, names in enumerate(batches))
+
+
+def with_replacement(rank):
+    sampler = WeightedRandomSampler([1.0] * 50, 48, generator=torch.Generator().manual_seed(rank))
+    return audited(load(Rows(50), sampler=sampler), **NO_INJECTION).report
+
+
+REPORTS = {
+    "NaN": lambda r: audited(load(Rows()), model=NanOnRank1()).warned,
+    "tasks": lambda r: audited(mixed_tasks(r)).report,
+    "by design": with_replacement,
+    "faulty": lambda r: audited(load(Rows()), audit={"on_violation": "warn"}, **NO_INJECTION).report,
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    advised = {name: lambda rank, job=job: job(rank).warned for name, (job, _, _) in ADVICE.items()}
+    return on_two_ranks(advised | REPORTS)
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_the_advice_fits_the_run(outcomes, name):
+    _, wanted, unwanted = ADVICE[name]
+    message = str(outcomes[name])
+    assert wanted in message and not [text for text in unwanted if text in message], message
+
+
+def test_nan_weights_on_one_rank_are_reported(outcomes):
+    (warned,) = outcomes["NaN"]
+    assert "weight is NaN or infinite on rank 1" in warned
+
+
+def test_a_checksum_of_a_large_parameter_is_that_of_its_finite_values():
+    values = torch.randn(3, 2**20, generator=torch.Generator().manual_seed(0)).T
+    values[5, 1], values[-1, 2] = float("nan"), float("inf")
+    finite = values[values.isfinite()].double()
+    assert checksum(values) == pytest.approx((finite.sum().item(), finite.abs().sum().item(), 2))
+
+
+def test_tasks_are_counted_where_some_batches_mix_them(outcomes):
+    counts = {task.task: (task.samples, task.actual) for task in outcomes["tasks"].passes[0].tasks}
+    assert counts == {"a": (2 * 10, 10 / 16), "b": (2 * 6, 6 / 16)}
+
+
+def test_the_table_separates_repeats_by_design_from_faults(outcomes):
+    def last_cells(report):
+        header, row = str(report).splitlines()[:2]
+        assert header.endswith("shared by design  overlap")
+        return list(map(int, row.split()[-2:]))
+
+    shared = outcomes["by design"].passes[0].ranks[0].overlap
+    assert last_cells(outcomes["by design"]) == [shared, 0] and shared > 0
+    assert last_cells(outcomes["faulty"]) == [0, 64]
+
+
+def test_an_audit_can_be_pickled_during_and_after_a_run():
+    class Pickling(AnyBatch):
+        def on_train_batch_end(self, *_):
+            self.copies = pickle.loads(pickle.dumps(audit)), copy.deepcopy(audit)
+
+    audit, model = PartitionAudit(skip="peers"), Pickling()
+    make_trainer(callbacks=[audit]).fit(model, load(Rows(8)))
+    make_trainer(callbacks=[audit]).fit(model, load(type("Local", (Rows,), {"__getitem__": lambda *_: 0})(8)))
+    assert [len(one.report.passes) for one in model.copies] == [1, 1]
+    assert pickle.loads(pickle.dumps(audit)).report == audit.report
+
+
+def test_an_audit_that_the_first_release_pickled_loads_and_runs():
+    """It had ``strict=True``, and had audited 8 samples and then 12 that were all equal, in batches of 4."""
+    audit = pickle.loads((Path(__file__).parent / "released_audit.pickle").read_bytes())
+    assert [entry.ranks[0].seen for entry in audit.report.passes] == [8, 12] and "determinism" in str(audit.report)
+    make_trainer(callbacks=[audit]).fit(AnyBatch(), load(Rows(16)))
+    assert audit.report.passes[-1].ranks[0].seen == 16
+    with pytest.raises(AssertionError, match="strict=True"):
+        make_trainer(callbacks=[audit]).fit(AnyBatch(), load(Rows(16, lambda _: torch.rand(()))))

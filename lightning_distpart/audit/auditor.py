@@ -179,7 +179,8 @@ class LoaderAuditor:
         """Return None where the contents would add nothing to the ids, or there is no other reader to compare with."""
         workers = max(self.sampling.workers, 1) if self.sampling.kind == "stream" else 1
         readers = workers * len(self._first_ranks)
-        if self.identification in COMPARABLE or readers == 1 or "overlap" in self._options.skip:
+        doubtful = self.identification != "ids" and any(setup.probes.may_ignore_index for setup in self.setups)
+        if (self.identification in COMPARABLE and not doubtful) or readers == 1 or "overlap" in self._options.skip:
             return None
         capacity = max(_SKETCHED_CONTENTS // readers, 2**6)
         return ContentSketches(self.sampling.batch_size, workers=workers, capacity=capacity)

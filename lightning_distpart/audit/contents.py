@@ -76,7 +76,7 @@ class ContentSketches:
         self.samples[worker].add(keys, digest)
         if self._batch_size == ANY_BATCH_SIZE:
             whole = random_bits(keys, np.arange(len(keys))).sum(keepdims=True)
-            self.batches[worker].add(whole, lambda _: fingerprint(batch))
+            self.batches[worker].add(whole, lambda _: digest(0) + digest(len(keys) - 1))
 
 
 class _OnDevice(Exception):
@@ -142,6 +142,8 @@ def _as_table(field: object, has_rows: bool) -> NDArray[Any] | None:
         return None
     if has_rows and field.ndim == 2 and field.dtype.kind == "i":
         return _zero_padded(field)
+    if field.ndim == 4 and field.strides[1] < field.strides[3]:  # channels last, which a reshape would copy
+        field = field.transpose(0, 2, 3, 1)
     return field.reshape(len(field) if has_rows else 1, -1)
 
 
@@ -158,7 +160,7 @@ def _zero_padded(tokens: NDArray[Any]) -> NDArray[Any]:
 def _hash_rows(table: NDArray[Any]) -> Bits:
     """Zeros add nothing to a row's hash."""
     places, weights = _places_below(table.shape[1])
-    values = table[:, places]
+    values = table.take(places, axis=1)
     bits = values.astype(np.float64).view(np.uint64) if values.dtype.kind == "f" else values.astype(np.uint64)
     bits ^= bits >> np.uint64(32)
     bits *= weights

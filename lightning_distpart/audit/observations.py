@@ -89,6 +89,13 @@ class Probes:
     """Whether the failure is only that no read was made, so that the indices may still be positions."""
 
     @property
+    def may_ignore_index(self) -> bool:
+        """Whether different indices might give the same samples on different ranks."""
+        if self.unread:
+            return self.failure != "skipped"
+        return bool(self.unstable or self.augmented) and not self.varies_by_index
+
+    @property
     def signature(self) -> Hashable | None:
         """A value that is equal for equal datasets, or None where the probes cannot tell datasets apart."""
         digests = tuple(
@@ -150,7 +157,7 @@ class Consumed:
     id_error: str | None
     tasks: TasksSeen
     sketches: ContentSketches | None
-    """The samples by their contents, where no ids mean the same on all ranks."""
+    """The samples by their contents, where ids are missing or may not name them."""
 
 
 class Shard(NamedTuple):

@@ -30,6 +30,11 @@ def check_overlap(
     if verdict.status == "failed" and shards[0].setup.sampling.kind == "queue":
         # No sampler can split a queue, and each rank may be meant to draw from all the data.
         return warning(*verdict.detail.splitlines())
+    if verdict.status == "passed" and _same_contents(loader, shards, identification):
+        return warning(
+            f"The {loader} loader gave the ranks different indices, but mostly the same samples.",
+            "The dataset seems to ignore the index. Give each rank its own share of the data, or its own seed.",
+        )
     return verdict
 
 
@@ -41,7 +46,9 @@ def _overlap(
         return not_checked(lost)
     if identification == "own indices":
         return _same_contents(loader, shards, identification) or not_checked(_NEEDS_IDS)
-    if verdict := _identical_runs(loader, shards, identification) or _same_contents(loader, shards, identification):
+    if verdict := _identical_runs(loader, shards, identification):
+        return verdict
+    if identification == "contents" and (verdict := _same_contents(loader, shards, identification)):
         return verdict
     workers = 0 if sampling.indexed else sampling.workers
     if comparison and workers > 1 and (verdict := _unsplit_workers(loader, shards, comparison, workers)):

@@ -82,6 +82,15 @@ class Patches(Rows):
         return {"x": number, "subject": number // 200}
 
 
+class OnlyValues(Rows):
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = rows
+
+    def __getitem__(self, index):
+        return self.rows[index]["x"]
+
+
 def owning(make):
     return lambda rank: audited(load(Rows(value=Noise(make(137 + rank)))))
 
@@ -104,6 +113,8 @@ OTHERS = {
     "clock": lambda r: audited(load(Rows(value=lambda _: time.time_ns()))),
     "fresh generator": lambda r: audited(load(Rows(value=lambda _: np.random.default_rng().random()))),
     "one queue on all ranks": lambda r: audited(load(Patches())),
+    "one queue, unprobed": lambda r: audited(load(OnlyValues(from_another_process()))),
+    "one generator on all ranks": lambda r: audited(load(OnlyValues(Rows(value=lambda _: torch.rand(()))))),
     "leak, unprobed": lambda r: audited(
         load(Subset(rows := Rows(), range(50))), load(Subset(rows, range(48, 64))), audit={"skip": NO_PROBES}
     ),
@@ -139,6 +150,12 @@ def test_what_no_run_can_repeat_is_an_error(outcomes, name):
 def test_equal_queues_on_all_ranks_are_a_warning(outcomes):
     checks, (warned,) = outcomes["one queue on all ranks"]
     assert checks["overlap"] == "warning" and "ignores the index" in warned
+
+
+@pytest.mark.parametrize("name", ["one queue, unprobed", "one generator on all ranks"])
+def test_different_indices_do_not_hide_equal_samples(outcomes, name):
+    checks, (warned,) = outcomes[name]
+    assert checks["overlap"] == "warning" and "different indices, but mostly the same samples" in warned
 
 
 def test_a_leak_is_found_without_probes(outcomes):

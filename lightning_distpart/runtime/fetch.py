@@ -4,7 +4,8 @@ import struct
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from operator import length_hint
+from functools import partial
+from operator import getitem, length_hint
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from lightning_distpart.runtime.datasets import (
     beneath_subsets,
     indices_beneath_subsets,
 )
+from lightning_distpart.runtime.library_seeding import DatasetTransforms, HeldTransforms
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
     reading,
@@ -73,6 +75,7 @@ class Fetcher(Dataset[Any]):
         self.seeds_reads = seed_samples is not False and runs_user_code and not self.reads_whole_batches
         self._seeds_collate = seed_samples is not False and self.has_own_collate
         self.needs_seeds = runs_user_code or self.has_own_collate
+        self._transforms, self._collate_transforms = DatasetTransforms(leaf), HeldTransforms(collate_fn)
 
     def __getitem__(self, request: Request) -> Any:
         indices = self._beneath(request.indices, request.epoch)
@@ -86,8 +89,8 @@ class Fetcher(Dataset[Any]):
             with generators_preserved() if shares_generators else nullcontext():
                 if self.reads_whole_batches:
                     batch = self._leaf.read_batch(indices, request.step_key, request.batch_size)
-                    return self._collated(batch, request.collate_key) if self.has_own_collate else batch
-                return self._collated(self._read(indices, request.seeds), request.collate_key)
+                    return self._collated(batch, request) if self.has_own_collate else batch
+                return self._collated(self._read(indices, request.epoch, request.seeds), request)
         except StopIteration as error:
             raise RuntimeError("The dataset or collate_fn raised StopIteration, which would cut the epoch.") from error
         finally:
@@ -96,7 +99,7 @@ class Fetcher(Dataset[Any]):
     def samples(self, indices: list[int], epoch: int, seeds: NDArray[np.uint32] | None) -> list[Any]:
         """Read without collating. The caller looks after the model's generators."""
         indices = self._beneath(indices, epoch)
-        return [self._leaf[index] for index in indices] if seeds is None else self._read(indices, seeds)
+        return [self._leaf[index] for index in indices] if seeds is None else self._read(indices, epoch, seeds)
 
     def _rows_of(self, tensors: tuple[torch.Tensor, ...], indices: list[int]) -> Any:
         # Quicker than np.array, and unlike np.fromiter it refuses a float.
@@ -112,7 +115,9 @@ class Fetcher(Dataset[Any]):
             announce_epoch(self.dataset, epoch)
         return indices if self._leaf is self.dataset else indices_beneath_subsets(self.dataset, indices)
 
-    def _read(self, indices: list[Any], seeds: NDArray[np.uint32]) -> list[Any]:
+    def _read(self, indices: list[Any], epoch: int, seeds: NDArray[np.uint32]) -> list[Any]:
+        if self.seeds_reads and self._transforms.may_exist:
+            return self._read_with_transforms(indices, epoch, seeds)
         leaf, samples = self._leaf, list[Any]()
         if self._batched:
             (seed_generators if self.seeds_reads else set_key_alone)(seeds[0].tolist())
@@ -127,9 +132,21 @@ class Fetcher(Dataset[Any]):
         reading.key = lambda: int(seeds[len(indices) - 1 - length_hint(unread), -1])
         return [leaf[index] for index in unread]
 
-    def _collated(self, samples: Any, key: int) -> Any:
+    def _read_with_transforms(self, indices: list[Any], epoch: int, seeds: NDArray[np.uint32]) -> list[Any]:
+        """Seed the transforms of Albumentations and MONAI too."""
+        held = self._transforms.of_batch(indices, epoch)
+        if self._batched:
+            return held[0].call(self._leaf.__getitems__, indices, seeds[0].tolist())  # type: ignore[no-any-return]
+        read, rows = partial(getitem, self._leaf), zip(held, indices, seeds.tolist(), strict=True)
+        return [transforms.call(read, index, sample_seeds) for transforms, index, sample_seeds in rows]
+
+    def _collated(self, samples: Any, request: Request) -> Any:
+        if self._seeds_collate:
+            self._collate_transforms.refresh(request.epoch)
+            seeds = seeds_from_key(request.collate_key)
+            return self._collate_transforms.call(self._collate, samples, seeds, repeatable=False)
         if self.has_own_collate:
-            (seed_generators if self._seeds_collate else set_key_alone)(seeds_from_key(key))
+            set_key_alone(seeds_from_key(request.collate_key))
         return self._collate(samples)
 
 

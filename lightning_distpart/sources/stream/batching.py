@@ -9,12 +9,12 @@ from torch.utils.data import default_collate, get_worker_info
 from lightning_distpart.errors import StreamError
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.library_seeding import HeldTransforms
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
     sample_key_preserved,
-    seed_generators,
     seeds_from_key,
     set_key_alone,
     stream_seeds,
@@ -40,7 +40,8 @@ class BatchMaker:
     def __init__(self, job: Job, settings: ReadSettings) -> None:
         self._job, self._settings = job, settings
         self._seeds = job.seed_samples is not False
-        self._prepare = seed_generators if self._seeds else set_key_alone
+        self._in_transform: HeldTransforms | None = None
+        self._in_collate = HeldTransforms(job.collate)
 
     def key(self, *numbers: int) -> int:
         return derive_key(self._settings.seed, "train stream" if self._settings.training else "eval stream", *numbers)
@@ -53,12 +54,22 @@ class BatchMaker:
         transform, results = stream.options.transform, list[Sample]()
         if transform is None or not samples:
             return samples
+        held = self._in_transform = self._in_transform or HeldTransforms(transform)
+        if self._seeds:
+            held.refresh(key)
+
+        def transform_a_copy(sample: Sample) -> Sample:
+            # Rows that the stream keeps in memory must be the same in the next pass, and after a restart.
+            return transform(sample.copy() if type(sample) is dict else sample)
+
         with self.apart_from_the_model():
             try:
                 for sample, seeds in zip(samples, stream_seeds(key, np.array(ids, np.int64)).tolist(), strict=True):
-                    self._prepare(seeds)
-                    # Rows that the stream keeps in memory must be the same in the next pass, and after a restart.
-                    results.append(transform(sample.copy() if type(sample) is dict else sample))
+                    if self._seeds:
+                        results.append(held.call(transform_a_copy, sample, seeds))
+                    else:
+                        set_key_alone(seeds)
+                        results.append(transform_a_copy(sample))
             except Exception as error:
                 raise StreamError(
                     f"The transform of {describe(ids[len(results)])} failed with {type(error).__name__}: {error}"
@@ -68,8 +79,12 @@ class BatchMaker:
     def collated(self, samples: list[Sample], ids: Sequence[int], key: int) -> Batch:
         if self._job.collate is default_collate:
             return default_collate(samples)
+        seeds = seeds_from_key(derive_key(key, "collate", ids[0], self._settings.layout.rank))
         with self.apart_from_the_model():
-            self._prepare(seeds_from_key(derive_key(key, "collate", ids[0], self._settings.layout.rank)))
+            if self._seeds:
+                self._in_collate.refresh()
+                return self._in_collate.call(self._job.collate, samples, seeds, repeatable=False)
+            set_key_alone(seeds)
             return self._job.collate(samples)
 
     @contextmanager

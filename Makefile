@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+ECOSYSTEM_VENV ?= .venv-ecosystem
 export OMP_NUM_THREADS := 1
 
 .PHONY: demo test test-slow test-ecosystem test-versions test-install lint bench
@@ -14,11 +15,14 @@ test: lint
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses 2 -m slow --ignore tests/ecosystem $(ARGS)
 
-test-ecosystem: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2 tests/ecosystem $(ARGS)
+# Other libraries' loaders, in an environment of its own, so that the other tests run without those libraries.
+# A file stays in one process, because the tests of a set-up share its runs.
+test-ecosystem:
+	$(MAKE) VENV=$(ECOSYSTEM_VENV) $(ECOSYSTEM_VENV)/.ecosystem
+	$(ECOSYSTEM_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/ecosystem $(ARGS)
 
 # The newest Lightning in the usual environment, then the oldest in one of its own.
-test-versions: test test-slow test-ecosystem
+test-versions: test test-slow
 	$(MAKE) VENV=.venv-oldest PINS="lightning==2.5.0 pytorch-lightning==2.5.0" .venv-oldest/.test
 	.venv-oldest/bin/python -m pytest --numprocesses 2 $(ARGS)
 
@@ -44,6 +48,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each extra, so that pip runs only when the requirements change.
-$(VENV)/.bench $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.bench $(VENV)/.demo $(VENV)/.ecosystem $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]" $(PINS)
 	touch $@

@@ -1,8 +1,10 @@
 """Streams whose samples are their own ids."""
 
+import io
 import itertools
 import json
 import random
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +54,17 @@ def write_shards(sizes):
     for path, size in zip(paths, sizes, strict=True):
         path.write_text("".join(json.dumps({"id": next(ids)}) + "\n" for _ in range(size)))
     return paths
+
+
+def write_tars(shards, size):
+    """WebDataset's tar files, which hold the ids 0, 1, 2, ... between them."""
+    for shard in range(shards):
+        with tarfile.open(f"{shard}.tar", "w") as tar:
+            for number in range(size * shard, size * (shard + 1)):
+                member, text = tarfile.TarInfo(f"{number}.json"), json.dumps(number).encode()
+                member.size = len(text)
+                tar.addfile(member, io.BytesIO(text))
+    return [f"{shard}.tar" for shard in range(shards)]
 
 
 def read_shard(path):

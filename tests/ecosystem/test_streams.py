@@ -1,10 +1,7 @@
 """The pipelines that people write with WebDataset, Hugging Face datasets and tables."""
 
-import io
-import json
 import pickle
 import random
-import tarfile
 import warnings
 from itertools import islice
 from pathlib import Path
@@ -17,8 +14,8 @@ import torch.distributed as dist
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, PartitionWarning, Stream
 from lightning_distpart.order.steps import Layout
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import write_shards
-from tests.toys import fit, flat
+from tests.streams import write_shards, write_tars
+from tests.toys import fit, flat, joined
 from tests.trainer.test_resume import stop_after
 
 wds = pytest.importorskip("webdataset")
@@ -73,13 +70,7 @@ def assert_each_once_in_new_orders(results):
 
 @pytest.fixture
 def tars():
-    for shard in range(8):
-        with tarfile.open(f"{shard}.tar", "w") as tar:
-            for number in range(6 * shard, 6 * shard + 6):
-                member, text = tarfile.TarInfo(f"{number}.json"), json.dumps(number).encode()
-                member.size = len(text)
-                tar.addfile(member, io.BytesIO(text))
-    return sorted(map(str, Path().glob("*.tar")))
+    return write_tars(8, 6)
 
 
 def web(urls, **options):
@@ -87,6 +78,29 @@ def web(urls, **options):
         dataset = wds.WebDataset(urls, **{"shardshuffle": False, "nodesplitter": wds.split_by_node} | options)
         if "seed" in options or dataset.seed >= 2100:  # a smaller one is taken for a seed that the user gave
             return dataset
+
+
+def by_rank(shards):
+    return list(shards)[dist.get_rank() :: 2]
+
+
+def decoded(urls, **options):
+    return wds.WebDataset(urls, shardshuffle=False, **options).decode()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        decoded,
+        lambda urls: Stream.from_shards(urls, decoded),
+        lambda urls: Stream(decoded(urls, nodesplitter=by_rank), presplit=True),
+    ],
+    ids=["whole", "shards", "presplit"],
+)
+def test_a_web_dataset_comes_once_in_each_epoch_of_a_trainer(make):
+    data = PartitionedDataModule(make(write_tars(4, 24)), batch_size=4, num_workers=2, collate_fn=collate)
+    drawn = flat(joined(run_ranks(2, lambda rank: fit(data, max_epochs=2).trained)))
+    assert sorted(drawn[:96]) == sorted(drawn[96:]) == list(range(96))
 
 
 def pipeline(first, *stages, shuffle=None):

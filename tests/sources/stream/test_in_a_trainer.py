@@ -1,12 +1,6 @@
-import io
-import json
-import tarfile
-from pathlib import Path
-
 import lightning as L
 import pytest
 import torch
-import torch.distributed as dist
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torchmetrics import CatMetric
 
@@ -188,40 +182,18 @@ def hugging_face(tmp_path):
     return datasets.load_dataset("json", data_files=files, split="train", streaming=True, cache_dir=tmp_path / "cache")
 
 
-def web_dataset(**options):
-    return pytest.importorskip("webdataset").WebDataset(shardshuffle=False, **options).decode()
-
-
-def write_tars():
-    pytest.importorskip("webdataset")
-    for shard in range(4):
-        with tarfile.open(f"{shard}.tar", "w") as tar:
-            for number in range(24 * shard, 24 * shard + 24):
-                member, text = tarfile.TarInfo(f"{number}.json"), json.dumps(number).encode()
-                member.size = len(text)
-                tar.addfile(member, io.BytesIO(text))
-    return sorted(map(str, Path().glob("*.tar")))
-
-
 REAL = {
     "Hugging Face": lambda tmp: hugging_face(tmp),
     "Hugging Face, shuffled": lambda tmp: hugging_face(tmp).shuffle(seed=0, buffer_size=8),
     "Hugging Face shards": lambda tmp: Stream.from_shards(hugging_face(tmp)),
     "Hugging Face shards, shuffled": lambda tmp: Stream.from_shards(hugging_face(tmp).shuffle(seed=0, buffer_size=8)),
-    "WebDataset": lambda tmp: web_dataset(urls=write_tars()),
-    "WebDataset shards": lambda tmp: Stream.from_shards(write_tars(), lambda tar: web_dataset(urls=tar)),
-    "WebDataset, presplit": lambda tmp: Stream(web_dataset(urls=write_tars(), nodesplitter=by_rank), presplit=True),
 }
 
 
-def by_rank(shards):
-    return list(shards)[dist.get_rank() :: 2]
-
-
 @pytest.mark.parametrize("name", REAL)
-def test_other_libraries_streams_come_once_each(name, tmp_path):
+def test_hugging_face_streams_come_once_each(name, tmp_path):
     def collate(samples):
-        return torch.tensor([sample.get("id", sample.get("json")) for sample in samples])
+        return torch.tensor([sample["id"] for sample in samples])
 
     data = PartitionedDataModule(REAL[name](tmp_path), batch_size=4, num_workers=2, collate_fn=collate)
     drawn = flat(trained(2, lambda: data, max_epochs=2))

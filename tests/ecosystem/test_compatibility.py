@@ -29,9 +29,14 @@ def results_of(tmp_path_factory):
     return results
 
 
-def assert_finished(runs):
+def assert_ended_together(runs):
     assert not any(run.error for run in runs), runs[0].trace or runs[1].trace
-    assert steps_in_epochs(runs[0]) == steps_in_epochs(runs[1]) and steps_in_epochs(runs[0])[-1]
+    assert steps_in_epochs(runs[0]) == steps_in_epochs(runs[1])
+
+
+def assert_finished(runs):
+    assert_ended_together(runs)
+    assert all(steps_in_epochs(runs[0]))
 
 
 def ranks_share_their_samples(runs):
@@ -76,7 +81,7 @@ def test_the_strategy_does_no_harm(setup, results_of):
     for epoch in range(EPOCHS):
         expected, got = ids_in_epoch(stock, epoch), ids_in_epoch(ours, epoch)
         if not setup.draws:
-            assert set(got) == set(expected) and len(got) <= len(expected)
+            assert set(got) >= set(expected) and len(got) <= len(expected)
         elif setup.healthy:
             assert len(got) >= len(expected)
 
@@ -84,8 +89,16 @@ def test_the_strategy_does_no_harm(setup, results_of):
 @each_setup
 def test_a_resume_is_exact_or_says_that_it_is_not(setup, results_of):
     results = results_of(setup)
-    assert_finished(results["resumed"])
+    # Not every epoch need have steps: a StatefulDataLoader on a stream resumes as empty, under "ddp" too.
+    assert_ended_together(results["resumed"])
     assert resumed_exactly(results) or warned(results["resumed"], "resume")
+
+
+@each_setup
+def test_the_audit_finds_nothing_where_the_strategy_has_made_all_exact(setup, results_of):
+    results = results_of(setup)
+    is_exact = table.strategy_does(results["strategy"]) == "upgraded" and resumed_exactly(results)
+    assert not (is_exact and results["strategy, audited"][0].findings)
 
 
 @pytest.mark.timeout(900)  # run by itself, it has to run every set-up

@@ -82,6 +82,8 @@ class Probes:
     selection: bytes | None = None
     """The digest of a Subset's indices."""
     varies_by_index: bool = False
+    varies_when_seeded: bool = False
+    """Whether ``samples`` follow from the index and the seeds alone, those of the dataset's own generators included."""
     ignores_index: bool = False
     """Whether each read gives the next sample, whatever the index."""
     failure: str | None = None

@@ -16,6 +16,8 @@ from lightning_distpart.order.keys import random_bits
 from lightning_distpart.runtime.child import LookFailed
 from lightning_distpart.runtime.datasets import Indexable, beneath_subsets, subset_indices
 from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
+from lightning_distpart.runtime.library_seeding import library_is_imported, transforms_seeded
+from lightning_distpart.runtime.seeding import sample_seed
 from lightning_distpart.runtime.source import TaskName
 
 _PROBES = 16
@@ -93,8 +95,13 @@ def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = 
     if not any(probes.samples.values()):
         return Probes(size=probes.size, selection=probes.selection, failure="the samples hold nothing to compare")
     (_, sample), *later = probes.samples.items()
-    differences = (set(differing_fields(sample, reader.read(index, 0).value)) for index, _ in later)
-    return replace(probes, varies_by_index=any(paths - probes.unstable.keys() for paths in differences))
+    varies = varies_when_seeded = False
+    for index, _ in later:
+        paths = set(differing_fields(sample, reader.read(index, 0).value))
+        varies_when_seeded |= bool(paths) and not probes.unexplained
+        if varies := bool(paths - probes.unstable.keys()):
+            break
+    return replace(probes, varies_by_index=varies, varies_when_seeded=varies_when_seeded)
 
 
 class _Reader:
@@ -126,7 +133,11 @@ class _Reader:
 
     def _fields(self, index: Any) -> Fields:
         """Read as the loader would. Every probe comes here, with the global generators and `sample_seed` set."""
-        return field_fingerprints(self._dataset[index])
+        if not (self._keyed and library_is_imported()):
+            return field_fingerprints(self._dataset[index])
+        dataset, index = self._dataset.locate(index) if isinstance(self._dataset, _ByTask) else (self._dataset, index)
+        with transforms_seeded(dataset, index, sample_seed()):
+            return field_fingerprints(dataset[index])
 
 
 class _ByTask:
@@ -139,8 +150,11 @@ class _ByTask:
         return sum(map(len, self._datasets.values()))
 
     def __getitem__(self, key: tuple[TaskName, int]) -> object:
-        task, index = key
-        return self._datasets[task][index]
+        dataset, index = self.locate(key)
+        return dataset[index]
+
+    def locate(self, key: tuple[TaskName, int]) -> tuple[Indexable, int]:
+        return self._datasets[key[0]], key[1]
 
     def keys(self) -> list[tuple[TaskName, int]]:
         return [(name, i) for name, dataset in self._datasets.items() for i in spread_indices(len(dataset))[::5]]

@@ -28,6 +28,7 @@ from lightning_distpart.runtime.ids import as_ids
 from lightning_distpart.runtime.plan import Plan
 from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.runtime.source import Source, TaskName, facts_of
+from lightning_distpart.sources.own_loader import OwnLoader
 from lightning_distpart.sources.stock import runs_as
 
 Unwrap = Callable[[Any], Any]
@@ -40,7 +41,11 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
         return Sampling(type(loader).__name__, "opaque", length=length_of(loader), batch_size=ANY_BATCH_SIZE), None
     basics: dict[str, Any] = {"length": length_of(loader), "workers": loader.num_workers}
     if isinstance(loader.sampler, Schedule) and not loader.sampler.plan.random_access:
-        return _describe_feed(loader.sampler.plan, basics["length"])
+        sampling, chosen = _describe_feed(loader.sampler.plan, basics["length"])
+        if isinstance(source := loader.sampler.source, OwnLoader):  # its workers' turns are the stream's own
+            name, own = type(source.dataset).__name__, source.loader
+            sampling = replace(sampling, name=name, workers=own.num_workers, batch_size=own.batch_size)
+        return sampling, chosen
     own_iterator = has_own_iterator(loader)
     if not is_map_style(loader):
         stream = Sampling(type(loader.dataset).__name__, "stream", batch_size=loader.batch_size, **basics)
@@ -99,7 +104,7 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
     name, place = type(sampler).__name__, place_of(sampler)
     if isinstance(sampler, Schedule):
         sampling, chosen = _describe_source(sampler.source)
-        options = {"training": sampler.training, "drop_last": sampler.drop_last}
+        options = {"training": sampler.training, "drop_last": sampler.drop_last, "pad": sampler.plan.context.pads}
         steps = checked_steps(sampler.plan.layout(), sampling.draws or 0, start=0, **options)
         place = (steps.layout.rank, steps.layout.world_size)
         return replace(sampling, place=place, padding=steps.repeated, drops_tail=steps.dropped > 0), chosen

@@ -80,8 +80,11 @@ def test_evaluation_has_its_own_batch_size_and_collate_fn():
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
 def test_fewer_samples_than_ranks_or_none_at_all(stage):
     few = PartitionedDataModule(None, range(2), range(2), range(2), batch_size=4)
-    for error in errors_on_ranks(3, lambda rank: getattr(make_trainer(), stage)(Recorder(), few)):
-        assert isinstance(error, ValueError) and "2 samples on 3 devices" in str(error)
+    if stage == "predict":
+        assert run_ranks(3, lambda rank: make_trainer().predict(Recorder(), few)) == [[[0]], [[1]], []]
+    else:
+        for error in errors_on_ranks(3, lambda rank: getattr(make_trainer(), stage)(Recorder(), few)):
+            assert isinstance(error, ValueError) and "2 samples on 3 devices" in str(error)
     with pytest.raises(ValueError, match=r"There is no \w+ data"):
         getattr(make_trainer(), stage)(Recorder(), PartitionedDataModule(batch_size=4))
 

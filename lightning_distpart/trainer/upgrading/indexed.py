@@ -76,7 +76,8 @@ def _require_same_dataset(loader: DataLoader[Any], team: Team) -> None:
     if difference := dataset_difference(probes):
         raise LeftAlone(f"the ranks have different datasets ({difference})")
     signatures = {one.signature for one in probes}
-    if None in signatures or len(signatures) > 1:
+    is_seeded_alike = all(one.varies_when_seeded and one.samples == probes[0].samples for one in probes)
+    if not is_seeded_alike and (None in signatures or len(signatures) > 1):
         failure = next((one.failure for one in probes if one.failure), "no field tells its samples apart in two reads")
         raise LeftAlone(f"use_distributed_sampler is off, and the ranks may have different datasets ({failure})")
 

@@ -54,6 +54,11 @@ def test_datasets_that_cannot_be_compared_are_not_split_again(kind):
     assert len(ours[0].warned) == 1 and "left to Lightning" in ours[0].warned[0]
 
 
+def test_one_such_dataset_on_all_ranks_is_known_by_seeding_its_generator():
+    runs = run_ranks(2, lambda rank: run(DataLoader(OwnNoise(range(32)), 4, True), **NO_INJECTION))
+    assert ids_of_all(runs) == list(range(32)) and not runs[0].warned
+
+
 def test_ranks_that_draw_for_themselves_keep_all_their_draws():
     def job(rank):
         torch.manual_seed(rank)

@@ -12,10 +12,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_distpart import (
+    PartitionAudit,
     PartitionedDataModule,
     PartitionedDDPStrategy,
     PartitionedLoader,
     RankMismatchError,
+    ShardOverlapError,
     Stream,
     gather_predictions,
 )
@@ -98,6 +100,16 @@ def test_an_unrepeatable_stream_resumes_with_a_warning_and_skips_nothing():
     ranks = unbroken_and_resumed(make, 4)
     assert [sorted(resumed.ids) for _, resumed in ranks] == [list(range(rank, 600, 2)) for rank in (0, 1)]
     assert "The resume is not exact" in ranks[0][1].warned[-1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_audit_finds_a_private_shuffle_that_was_taken_for_a_split(workers):
+    def job(rank):
+        stream = Made(lambda: np.random.default_rng().permutation(by_worker(range(200))))
+        run(DataLoader(stream, 10, num_workers=workers), callbacks=[PartitionAudit()])
+
+    for error in errors_on_ranks(2, job, 60):
+        assert isinstance(error, ShardOverlapError) and "ddp_partitioned" not in str(error), error
 
 
 def test_nothing_is_taken_from_a_queue_or_an_open_file_to_look_at_it():

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.foreign import is_from
 
 
 def as_ids(values: object) -> list[Any]:
@@ -16,8 +17,8 @@ def as_ids(values: object) -> list[Any]:
 
 
 def _plain(value: object) -> Hashable:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        value = value.tolist()
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) or is_from(value, "pandas", "Index", "Series"):
+        value = value.tolist()  # type: ignore[attr-defined]
     if isinstance(value, list | tuple | range):
         return tuple(value) if set(map(type, value)) <= {int, str} else tuple(map(_plain, value))
     return value if isinstance(value, int | float | str | bytes) else fingerprint(value)

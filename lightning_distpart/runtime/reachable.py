@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from types import CodeType
 
 _MOST_OBJECTS = 2000
 _MOST_PARTS = 100  # a larger container holds data, not transforms
@@ -26,6 +27,13 @@ def reachable(root: object, is_leaf: Callable[[object], bool] = lambda _: False)
                 queue.append(part)
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    """A comprehension or an inner function has code of its own, which `inspect.getclosurevars` does not enter."""
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
+
+
 def _held_by(owner: object) -> Collection[object]:
     if issubclass(type(owner), dict | list | tuple):
         parts = dict.values(owner) if isinstance(owner, dict) else owner
@@ -37,7 +45,8 @@ def _held_by(owner: object) -> Collection[object]:
     if inspect.isfunction(owner):
         with suppress(ValueError):  # a variable of the closure is not set
             found = inspect.getclosurevars(owner)
-            named = [value for _, value in sorted(found.globals.items())]
+            names = sorted(set(_names_in(owner.__code__)) & owner.__globals__.keys())
+            named = [owner.__globals__[name] for name in names]
             return owner.__defaults__, found.nonlocals, *named
     # Through a module, a logger or a Trainer, everything in the process could be reached.
     if inspect.ismodule(owner) or isinstance(owner, logging.Logger):

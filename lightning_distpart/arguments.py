@@ -36,6 +36,10 @@ def epoch_length(name: str, value: object, maximum: int) -> int:
     return number
 
 
+def virtual_device_count(value: object) -> int | None:
+    return None if value is None else whole_number("virtual_devices", value, minimum=1, maximum=2**16)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")

@@ -81,7 +81,7 @@ def padding_allowance(shards: Sequence[Shard], comparison: IdComparison) -> int:
     if sampling.padding is not None:
         return sampling.padding
     fills_batches = sampling.repeats is None and comparison.union == sampling.size and shards[0].consumed.steps > 2
-    return len(shards) * (shards[0].consumed.largest_batch if fills_batches else 1) - 1
+    return len(shards) * sampling.turns * (shards[0].consumed.largest_batch if fills_batches else 1) - 1
 
 
 def is_distinctive(run: Sequence[Hashable]) -> bool:

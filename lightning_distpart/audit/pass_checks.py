@@ -78,7 +78,7 @@ def check_coverage(loader: str, shards: Sequence[Shard], dropped: int | None, *,
         if whole:
             return not_checked("the size of the data is not known; it takes a map-style dataset, or a Stream")
         return not_checked("the pass was limited or resumed; it takes a whole one")
-    tail = len(shards) * max(shard.consumed.largest_batch for shard in shards) - 1
+    tail = len(shards) * sampling.turns * max(shard.consumed.largest_batch for shard in shards) - 1
     if dropped <= (tail if sampling.drops_tail and training else 0):
         return PASSED
     # Data that is sharded twice loses all but one part in len(shards).

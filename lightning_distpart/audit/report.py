@@ -75,6 +75,7 @@ class AuditReport(Tabular):
 
     def _notes(self) -> list[str]:
         notes = [f"{verdict.status.capitalize()}: {verdict.detail}" for verdict in self.findings]
+        notes += [f"Note: {note}" for note in notes_of(self.passes)]
         return notes if self.passes else ["Nothing has been audited yet."]
 
     def _counts(self) -> Table:
@@ -97,6 +98,10 @@ class AuditReport(Tabular):
             for status, reason in sorted(groups, key=lambda group: _BY_SEVERITY.index(group[0])):
                 rows.append((loader, status, ", ".join(groups[status, reason]) + reason))
         return rows
+
+
+def notes_of(passes: list[LoaderReport]) -> list[str]:
+    return list(dict.fromkeys(note for entry in passes for note in entry.notes))
 
 
 def most_severe(passes: Sequence[LoaderReport]) -> dict[str, dict[str, Verdict]]:

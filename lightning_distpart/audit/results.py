@@ -83,6 +83,8 @@ class LoaderReport:
     estimated: bool = False
     """Whether unique, repeated and overlap come from a sample of the ids."""
     tasks: list[TaskCounts] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+    """What is worth knowing, and is no fault."""
 
     @property
     def overlap_status(self) -> Status:

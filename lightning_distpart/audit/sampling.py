@@ -89,7 +89,8 @@ def _describe_feed(plan: Plan, length: int | None) -> tuple[Sampling, Sized | No
         length=length,
         steady=True,
         batch_size=ANY_BATCH_SIZE if facts.own_batches else layout.batch_size,
-        place=(layout.rank, layout.world_size),
+        place=(layout.rank, plan.devices().step),
+        turns=len(plan.devices()),
         repeats=plan.repeats_ids(),
         drops_tail=True,
         mixes_samples=facts.mixes_samples,
@@ -106,8 +107,10 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
         sampling, chosen = _describe_source(sampler.source)
         options = {"training": sampler.training, "drop_last": sampler.drop_last, "pad": sampler.plan.context.pads}
         steps = checked_steps(sampler.plan.layout(), sampling.draws or 0, start=0, **options)
-        place = (steps.layout.rank, steps.layout.world_size)
-        return replace(sampling, place=place, padding=steps.repeated, drops_tail=steps.dropped > 0), chosen
+        place = (steps.layout.rank, sampler.plan.devices().step)
+        return replace(
+            sampling, place=place, turns=sampler.turns, padding=steps.repeated, drops_tail=steps.dropped > 0
+        ), chosen
     if (inner := unwrap(sampler)) is not None:
         sampling, chosen = _describe_sampler(inner, size, unwrap)
         sampling = replace(sampling, wrapped=True, split_twice=(sampling.place or (0, 1))[1] > 1)

@@ -1,13 +1,13 @@
 """The few lines that the audit prints when a run ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lightning_distpart.audit.results import Verdict
 
 _FINDINGS = ("failed", "warning")
 
 
-def summary(stage: str, verdicts: Mapping[str, Mapping[str, Verdict]]) -> str:
+def summary(stage: str, verdicts: Mapping[str, Mapping[str, Verdict]], notes: Sequence[str] = ()) -> str:
     """Describe each loader's verdicts, by check. Checks that have no meaning in this run are left out."""
     if not verdicts:
         return f"PartitionAudit ({stage}): nothing was checked, because no loader gave a batch."
@@ -16,7 +16,7 @@ def summary(stage: str, verdicts: Mapping[str, Mapping[str, Verdict]]) -> str:
     lines = [f"PartitionAudit ({stage}): {headline}."]
     for loader, checks in verdicts.items():
         lines += [f"  {loader}: {line}" for line in _lines(checks)]
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"  note: {note}" for note in notes)])
 
 
 def _lines(checks: Mapping[str, Verdict]) -> list[str]:

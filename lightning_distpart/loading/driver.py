@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from lightning_distpart.loading import running
 from lightning_distpart.runtime.schedule import Schedule
 
 Purpose = Literal["run", "peek", "too early"]
@@ -24,6 +25,14 @@ class Driver:
     def purpose(self) -> Purpose:
         """Return why the pass that begins now is taken."""
         return "run"
+
+    def require_accumulation(self) -> None:
+        """Refuse to give several virtual devices' batches to a Trainer that would take an optimiser step for each."""
+        if running.trainer_is_reading():
+            raise ValueError(
+                "A Trainer that is given only the loader does not accumulate over its virtual_devices. Give it a "
+                "PartitionedDataModule(virtual_devices=...), or use PartitionedDDPStrategy(virtual_devices=...)."
+            )
 
     def after_positioning(self) -> "Driver":
         """Return who drives the loader once its epoch or its state has been set by hand."""

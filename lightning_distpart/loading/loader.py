@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
-from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.arguments import flag, one_of, virtual_device_count, whole_number
 from lightning_distpart.loading.driver import Driver
 from lightning_distpart.loading.outline import outline
 from lightning_distpart.order.keys import derive_key
@@ -28,6 +28,8 @@ class PartitionedLoader(DataLoader[Any]):
         batch_size: Samples in a step on each rank. Give this or ``global_batch_size``.
         global_batch_size: Samples in a step over all ranks.
         rank, world_size: Default to the process group's at the time of use, or to one process without one.
+        virtual_devices: In training, give the batches that so many ranks would get: this rank's share of them in turn.
+            ``batch_size`` is then for each virtual device, and the length counts all this rank's batches.
         seed: The same on all ranks.
         drop_last: Whether to leave out the samples that do not fill a last global batch.
         seed_samples: Whether the global generators are seeded for each sample. ``"auto"`` does so, but seeds a dataset
@@ -58,6 +60,7 @@ class PartitionedLoader(DataLoader[Any]):
         global_batch_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        virtual_devices: int | None = None,
         seed: int = 0,
         drop_last: bool = True,
         num_workers: int = 0,
@@ -87,11 +90,18 @@ class PartitionedLoader(DataLoader[Any]):
         self.mode = one_of("mode", mode, ("train", "eval"))
         self.seed_samples = one_of("seed_samples", seed_samples, SEEDING_CHOICES)
         self.on_data_change = one_of("on_data_change", on_data_change, DATA_CHANGE_POLICIES)
+        virtual_devices = virtual_device_count(virtual_devices)
         if rebuilt and isinstance(batch_sampler.sampler, Schedule):  # for predict
             schedule = batch_sampler.sampler
         else:
             context = Context(
-                Placement(rank, world_size, batch_size, global_batch_size),
+                Placement(
+                    rank,
+                    world_size,
+                    batch_size,
+                    global_batch_size,
+                    virtual_devices=virtual_devices if mode == "train" else None,
+                ),
                 seed=whole_number("seed", seed),
                 training=mode == "train",
                 drop_last=flag("drop_last", drop_last),
@@ -118,6 +128,7 @@ class PartitionedLoader(DataLoader[Any]):
         )
         # Lightning rebuilds a loader from its __dict__, so that holds the arguments as given; properties resolve them.
         vars(self).update(sampler=schedule, seed=seed, drop_last=drop_last and mode == "train")
+        vars(self).update(virtual_devices=virtual_devices)
         vars(self).update(rank=rank, world_size=world_size, batch_size=batch_size, global_batch_size=global_batch_size)
 
     @property
@@ -126,7 +137,7 @@ class PartitionedLoader(DataLoader[Any]):
 
     @property
     def world_size(self) -> int:
-        return self.sampler.plan.layout().world_size
+        return self.sampler.plan.devices().step
 
     @property
     def global_batch_size(self) -> int | None:
@@ -165,7 +176,7 @@ class PartitionedLoader(DataLoader[Any]):
     def __len__(self) -> int:
         # list(loader) asks for this too. A look at the data may not wait for other ranks to count shards with it.
         if self.source._facts().is_uncounted and self._driver.purpose() == "peek":
-            return self.sampler.peek_plan(self.num_workers).length() or 0
+            return (self.sampler.peek_plan(self.num_workers).length() or 0) * self.sampler.turns
         return super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -197,6 +208,8 @@ class PartitionedLoader(DataLoader[Any]):
             schedule.replan(workers=whole_number("num_workers", self.num_workers, minimum=0))
         if self.num_workers and self._workers.iterator is None and self._driver.reloads:
             self._note_objects()
+        if schedule.turns > 1:
+            self._driver.require_accumulation()
         if self._driver.counts_epochs:
             schedule.stay_in_epoch()
         assert self.batch_sampler is not None
@@ -230,6 +243,10 @@ class PartitionedLoader(DataLoader[Any]):
         old._workers.close()
 
     def _options(self) -> LoadOptions:
+        options: dict[str, Any] = {name: getattr(self, name) for name in WORKER_OPTIONS}
+        if self.num_workers and not self.sampler.plan.random_access:
+            # A feed takes a step's batches at once, so the workers must be making the whole of the next step.
+            options["prefetch_factor"] = (self.prefetch_factor or 2) + (self.sampler.turns - 1) // self.num_workers
         return LoadOptions(
             self.collate_fn,
             self.seed_samples,
@@ -237,7 +254,7 @@ class PartitionedLoader(DataLoader[Any]):
             steps_ahead=self.num_workers * ((self.prefetch_factor or 0) + 1),
             persistent_workers=self.persistent_workers,
             worker_init_fn=self.worker_init_fn,
-            **{name: getattr(self, name) for name in WORKER_OPTIONS},
+            **options,
         )
 
 

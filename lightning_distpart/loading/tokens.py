@@ -6,6 +6,7 @@ from numbers import Real
 
 import torch
 
+from lightning_distpart.loading import running
 from lightning_distpart.runtime.agreement import Team
 
 _sync_checks: list[Callable[[], None]] = []
@@ -23,6 +24,9 @@ def token_weight(num_tokens: int | float | torch.Tensor) -> float:
     DDP averages ranks equally, so a rank with few tokens would count for too much. With this factor the gradient is
     that of one process on the joined batch. Every rank of the process group must call it in the same step.
 
+    When a Trainer accumulates gradients, as it does for virtual devices, the mean is over the whole window: the
+    gradients are rescaled before the optimiser step, when all its tokens are known.
+
     >>> token_weight(90)
     1.0
     """
@@ -37,4 +41,7 @@ def token_weight(num_tokens: int | float | torch.Tensor) -> float:
         check()
     mine, counts = Team.everyone().exchange(count)
     total = math.fsum(counts)
+    window = running.token_window()
+    if window is not None and (weight := window.weight(mine, total / len(counts))) is not None:
+        return weight
     return mine * len(counts) / total if total else 1.0

@@ -100,7 +100,7 @@ def is_unbatched(loader: object) -> bool:
     return getattr(getattr(loader, "collate_fn", None), "func", None) is _unbatched
 
 
-def stock_source(loader: DataLoader[Any], *, training: bool) -> Source | None:
+def stock_source(loader: DataLoader[Any], devices: int, *, training: bool) -> Source | None:
     """Return the source that a map-style loader's sampler amounts to, or None if it must be followed draw by draw."""
     dataset: Any = loader.dataset
     sampler = sampler_of(loader)
@@ -114,7 +114,7 @@ def stock_source(loader: DataLoader[Any], *, training: bool) -> Source | None:
     if isinstance(source, Weighted):
         return SamplerWeights(sampler, source)
     if isinstance(sampler, DistributedSampler) and sampler.drop_last:
-        return Uniform(source.dataset, shuffle=sampler.shuffle, num_samples=sampler.total_size)
+        return Uniform(source.dataset, shuffle=sampler.shuffle, num_samples=len(source.dataset) // devices * devices)
     return source
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
 from lightning_distpart.order.keys import Ints
 
+Item = TypeVar("Item")
 _FIRST_BLOCK = 2**10
 _LARGEST_BLOCK = 2**15
 
@@ -171,6 +174,11 @@ def checked_steps(
     if size < layout.global_batch_size and not training_steps(layout, size, drop_last=drop_last, pad=pad):
         raise layout.too_few_for_a_batch(size)
     return training_steps(layout, size, start=start, drop_last=drop_last, pad=pad)
+
+
+def in_turn(of_devices: list[Iterator[Item]]) -> Iterator[Item]:
+    """Take one item from each virtual device in turn. They all have equally many."""
+    return of_devices[0] if len(of_devices) == 1 else chain.from_iterable(zip(*of_devices, strict=True))
 
 
 def share(layout: Layout, start: int, count: int) -> range:

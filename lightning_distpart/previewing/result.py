@@ -1,6 +1,8 @@
 """`preview`, and what it returns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from lightning_distpart.arguments import whole_number
@@ -30,6 +32,7 @@ def preview(
     world_size: int,
     batch_size: int | None = None,
     global_batch_size: int | None = None,
+    virtual_devices: int | None = None,
     epochs: int = 1,
     seed: int = 0,
     drop_last: bool = True,
@@ -41,6 +44,7 @@ def preview(
     """Return what each of ``world_size`` ranks would train on. It starts no process, and loads no indexed sample.
 
     Args:
+        virtual_devices: The run's. A rank's part of a step is then the batches of its virtual devices, joined.
         seed: The run's, which in a DataModule defaults to the one given to ``seed_everything``.
         num_workers: The run's. Only the assignment of shards depends on it.
         labels, lengths: For class shares and padding waste: a value for each sample, or for a stream a function of a
@@ -62,13 +66,22 @@ def preview(
     num_workers = whole_number("num_workers", num_workers, minimum=0, maximum=2**12)
     max_samples = whole_number("max_samples", max_samples, minimum=1)
     sizes: dict[str, Any] = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+    sizes["virtual_devices"] = virtual_devices
     # A real loader refuses what the run would refuse.
     plan = PartitionedLoader(
         source, rank=0, world_size=world_size, seed=seed, drop_last=drop_last, num_workers=num_workers, **sizes
     ).sampler.plan
-    run = RandomAccessRun(plan) if plan.random_access else SimulatedRun(source, Cluster(plan.context, world_size))
+    devices = plan.layout().world_size
+    run = RandomAccessRun(plan) if plan.random_access else SimulatedRun(source, Cluster(plan.context, devices))
     traits, group = Traits.of(run.source, labels, lengths), "task" if source._facts().tasks else "class"
-    return Preview(run, list(run.epochs(epochs, traits, max_samples)), group, shares_in_the_data(run.source, traits))
+    counts = [_by_real_rank(epoch, world_size) for epoch in run.epochs(epochs, traits, max_samples)]
+    return Preview(run, counts, group, shares_in_the_data(run.source, traits))
+
+
+def _by_real_rank(epoch: EpochPreview, world_size: int) -> EpochPreview:
+    if len(epoch.samples_by_rank) == world_size:
+        return epoch
+    return replace(epoch, samples_by_rank=[sum(epoch.samples_by_rank[rank::world_size]) for rank in range(world_size)])
 
 
 class Preview(Tabular):
@@ -91,7 +104,10 @@ class Preview(Tabular):
             raise ValueError(f"rank={rank} does not exist with world_size={world_size}. Ranks count from 0.")
         epoch = None if epoch is None else whole_number("epoch", epoch, minimum=0)
         samples, sizes = self._run.step(whole_number("step", step, minimum=0), epoch)[:2]
-        return samples if rank is None else samples[sum(sizes[:rank]) : sum(sizes[: rank + 1])]
+        if rank is None:
+            return samples
+        batches = list(pairwise(accumulate(sizes, initial=0)))[rank::world_size]
+        return [sample for start, stop in batches for sample in samples[start:stop]]
 
     def plot(self) -> tuple[Any, list[Any]]:
         """Return a matplotlib figure and its axes."""

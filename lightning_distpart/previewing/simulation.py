@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 from lightning_distpart.previewing.threads import ThreadGroup, ThreadTeam, one_by_one
@@ -34,13 +34,16 @@ class Cluster:
 
     context: Context
     world_size: int
+    """With virtual devices, their number."""
 
     def rank(self, rank: int, team: Team) -> Context:
         return replace(self.context, placement=replace(self.context.placement, rank=rank), team=team)
 
     def as_one_rank(self) -> Context:
-        """Return the context of one rank that takes each global batch whole."""
-        placement = replace(self.context.placement, world_size=1, ranks_in_one=self.world_size)
+        """Return the context of one rank that takes each global batch whole, or stands for all virtual devices."""
+        placement = replace(self.context.placement, world_size=1)
+        if placement.virtual_devices is None:
+            placement = replace(placement, ranks_in_one=self.world_size)
         return replace(self.context, placement=placement, workers=0, team=Team(1))
 
 
@@ -52,10 +55,11 @@ class Simulation:
             source._plan(cluster.as_one_rank()).prepare()
         facts, ranks = source._facts(), range(cluster.world_size)
         self._world_size = cluster.world_size
-        self._threads = ThreadGroup(cluster.world_size) if facts.own_share else None
+        self._is_virtual = cluster.context.placement.virtual_devices is not None
+        self._threads = ThreadGroup(cluster.world_size) if facts.own_share and not self._is_virtual else None
         if self._threads is not None:
             contexts = [cluster.rank(rank, ThreadTeam(self._threads, rank)) for rank in ranks]
-        elif facts.slices_global_batches:  # one rank reads a stream once, not once for each
+        elif facts.slices_global_batches or self._is_virtual:  # one rank reads a stream once, not once for each
             contexts = [cluster.as_one_rank()]
         else:
             contexts = [replace(cluster.rank(rank, Team(1)), workers=0) for rank in ranks]
@@ -71,12 +75,21 @@ class Simulation:
             schedule.run(self._options, workers, _noting(schedule, own_ids))
             for schedule, workers, own_ids in zip(self._schedules, self._workers, ids, strict=True)
         ]
+        if self._is_virtual:
+            yield from self._virtual_steps(passes[0], ids[0])
+            return
         with one_by_one() if self._threads is None else self._threads.in_threads() as each:
             while (batches := each([partial(next, one, None) for one in passes]))[0] is not None:
                 step = _joined(batches)
                 if self._threads is not None and self.plan.shard_of(ids[0][0]) is not None:
                     step = step._replace(shards=tuple(len(set(map(self.plan.shard_of, own))) for own in ids))
                 yield step if len(batches) == self._world_size else self._cut(step)
+
+    def _virtual_steps(self, batches: Iterator[Batch], latest_ids: list[Any]) -> Iterator[GlobalBatch]:
+        with_shards = ((batch, set(map(self.plan.shard_of, latest_ids)) - {None}) for batch in batches)
+        while step := list(islice(with_shards, self._world_size)):
+            shards = tuple(len(own) for _, own in step if own)
+            yield _joined([batch for batch, _ in step])._replace(shards=shards)
 
     def skip_to(self, epoch: int) -> int:
         """Go as near to the epoch as can be done without reading, and return the epoch that comes next."""

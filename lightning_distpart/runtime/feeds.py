@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -36,6 +36,14 @@ class ReadSettings:
     """These three as in `Context`."""
     seeded_apart: bool = False
     """Whether each rank's presplit stream gets global generators of its own."""
+    devices: range | None = None
+    """With virtual devices, those that this rank stands for. ``layout`` is that of the first."""
+
+    def of_devices(self) -> list["ReadSettings"]:
+        """Return the settings of each virtual device, or just these."""
+        if self.devices is None:
+            return [self]
+        return [replace(self, layout=replace(self.layout, rank=device)) for device in self.devices]
 
 
 class Services(NamedTuple):
@@ -53,6 +61,16 @@ class Step(NamedTuple):
     ids: Sequence[Any]
     location: Location
     """Where all ranks are after this step."""
+    later: Sequence[tuple[Batch, Sequence[Any]]] = ()
+    """The batches and ids of the virtual devices after this rank's first."""
+
+    @classmethod
+    def of(cls, parts: Sequence[tuple[Batch, Sequence[Any]]], location: Location) -> "Step":
+        return cls(*parts[0], location, parts[1:])
+
+    @property
+    def parts(self) -> list[tuple[Batch, Sequence[Any]]]:
+        return [(self.batch, self.ids), *self.later]
 
 
 class Feed(Protocol):
@@ -138,6 +156,7 @@ class FeedPlan(Plan):
             pads=context.pads,
             may_be_empty=context.may_be_empty,
             idle_ranks=context.idle_ranks,
+            devices=self.devices() if self.is_virtual else None,
         )
 
     def steps_taken(self, cursor: Cursor) -> int:
@@ -157,7 +176,7 @@ class FeedPlan(Plan):
         # Readers that an epoch leaves mid-stream are kept, or the next epoch would have to read its way back.
         keeps_pool = runtime.options.persistent_workers or runs_on
         pool, feed = self._start(start, runtime)
-        count = 0
+        count, cursor = 0, start
         while count != left and (step := feed.take()) is not None:
             count += 1
             if runtime.options.steps_ahead:
@@ -166,7 +185,11 @@ class FeedPlan(Plan):
                 self.finish(feed, runtime.ledger)
             if keeps_pool:
                 workers.keep(IdlePool(pool, feed if runs_on else None, step.location))
-            yield step.batch, step.ids, Cursor(start.epoch, start.position + count, step.location, count == left)
+            *earlier, last = step.parts
+            for batch, ids in earlier:
+                yield batch, ids, cursor
+            cursor = Cursor(start.epoch, start.position + count, step.location, count == left)
+            yield *last, cursor
             if count != left:
                 workers.keep(None)  # an error must not leave a broken pool behind
         if left is not None and count != left:

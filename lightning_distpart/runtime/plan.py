@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from lightning_distpart.order.keys import Order
@@ -136,6 +136,7 @@ class Plan(ABC):
     def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any] | None, Cursor]]:
         """Yield the rest of an epoch: each batch, its samples' ids, and the cursor after it.
 
+        With virtual devices a step has several batches, and only its last moves the cursor.
         The ids are None where the plan has taken them from ``runtime.batch_sampler``.
         """
 
@@ -143,7 +144,23 @@ class Plan(ABC):
         return self._placement.layout()
 
     def team(self) -> Team:
-        return self.context.team or Team(self.layout().world_size)
+        return self.context.team or Team(self._placement.real()[1])
+
+    @property
+    def is_virtual(self) -> bool:
+        """Whether the batches must be the same on any number of real devices and workers."""
+        return self._placement.virtual_devices is not None
+
+    def devices(self) -> range:
+        """Return the virtual ranks whose batches make up one step here. `layout` is that of the first."""
+        return self._placement.devices()
+
+    def device_plans(self) -> list[Any]:
+        """Return a plan of this kind for each of those, as a real rank would have it."""
+        if len(devices := self.devices()) == 1:
+            return [self]
+        placements = (self.context.placement.of_device(device) for device in devices)
+        return [self.source._plan(replace(self.context, placement=placement)) for placement in placements]
 
     def check(self) -> None:
         """Refuse what can be refused when the loader is made, without the other ranks."""
@@ -177,6 +194,7 @@ class Plan(ABC):
             **self.source._agreement(),
             "seed": self.context.seed,
             "batch size": self.layout().batch_size,
+            "virtual_devices": self._placement.virtual_devices,
             "drop_last": self.context.drop_last and self.context.training,
         }
 
@@ -192,6 +210,10 @@ class Plan(ABC):
     def shard_of(self, sample_id: Any) -> Hashable | None:
         """Return the shard that a sample's id names, if it names one."""
         return None
+
+    def own_shards(self, cursor: Cursor) -> int:
+        """For a task of ``mix="sample"``: return its number of shards if each reader has its own, and else 0."""
+        return 0
 
     def location_for_restart(self, location: Location) -> Location | None:
         """Return what is kept of a location when its epoch starts again."""

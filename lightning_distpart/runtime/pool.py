@@ -33,6 +33,8 @@ class Call:
     job: Hashable
     start_reader: Callable[[Job], Reader] | None
     request: Any
+    reader: Hashable = None
+    """Tells apart the readers of one job, where a worker has several."""
 
 
 @dataclass
@@ -44,7 +46,7 @@ class PendingCall:
 
 
 class Server(Dataset[Any]):
-    """Keeps one reader for each job."""
+    """Keeps the jobs' readers."""
 
     def __init__(self, dataset: object, jobs: Mapping[Hashable, Job]) -> None:
         self.dataset, self.jobs = dataset, jobs
@@ -54,9 +56,9 @@ class Server(Dataset[Any]):
         if call is None:
             return None
         if call.start_reader is not None:
-            self._readers[call.job] = call.start_reader(self.jobs[call.job])
+            self._readers[call.job, call.reader] = call.start_reader(self.jobs[call.job])
         try:
-            return self._readers[call.job](call.request)
+            return self._readers[call.job, call.reader](call.request)
         except StopIteration as error:
             raise RuntimeError(
                 "The transform or collate_fn raised StopIteration, which would cut the epoch."
@@ -70,7 +72,7 @@ class Pool:
     """Each worker answers its calls in order. Without workers, this process is worker 0."""
 
     def __init__(self, server: Server, workers: int, launch: Launch) -> None:
-        self.jobs = server.jobs
+        self.jobs, self.size = server.jobs, max(workers, 1)
         self.next_worker = cycle(range(max(workers, 1))).__next__
         self.iterator: Iterator[Any] | None = None
         """The workers' answers, once they have been started."""

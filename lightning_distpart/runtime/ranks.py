@@ -33,6 +33,15 @@ def resolve_rank(rank: int | None, world_size: int | None, *, size_name: str = "
     return rank, world_size
 
 
+def require_divisible(virtual_devices: int, world_size: int) -> None:
+    if virtual_devices % world_size:
+        counts = [count for count in range(1, virtual_devices + 1) if virtual_devices % count == 0]
+        raise ValueError(
+            f"virtual_devices={virtual_devices} cannot be shared equally among {world_size} devices. Use one of these "
+            f"device counts: {', '.join(map(str, counts))}. Or set virtual_devices to a multiple of {world_size}."
+        )
+
+
 @dataclass(frozen=True)
 class Placement:
     """The rank and batch size as the user gave them, which may leave some to be found after the launch."""
@@ -43,13 +52,31 @@ class Placement:
     global_batch_size: int | None
     ranks_in_one: int = 1
     """The ranks whose batches this one takes together, as in a preview."""
+    virtual_devices: int | None = None
+    """If given, the layout is theirs. This rank does the work of several in turn, and the first has its own number."""
 
     def resized(self, batch_size: int | None, global_batch_size: int | None) -> "Placement":
         return replace(self, batch_size=batch_size, global_batch_size=global_batch_size)
 
+    def real(self) -> tuple[int, int]:
+        """Return the rank and the number of ranks."""
+        return resolve_rank(self.rank, self.world_size)
+
+    def devices(self) -> range:
+        """Return the virtual ranks that this one stands for. Without virtual devices, that is its own alone."""
+        rank, world_size = self.real()
+        if self.virtual_devices is not None:
+            require_divisible(self.virtual_devices, world_size)
+        return range(rank, self.virtual_devices or world_size, world_size)
+
+    def of_device(self, device: int) -> "Placement":
+        """Return the placement of a real rank that stands for this virtual one alone."""
+        return replace(self, rank=device, world_size=self.devices().stop)
+
     def layout(self) -> Layout:
         check_batch_sizes(self.batch_size, self.global_batch_size)
-        rank, world_size = resolve_rank(self.rank, self.world_size)
+        devices = self.devices()
+        rank, world_size = devices.start, devices.stop
         if self.batch_size is not None:
             return Layout(rank, world_size, int(self.batch_size) * self.ranks_in_one)
         if self.global_batch_size is None:
@@ -61,7 +88,7 @@ class Placement:
         if left_over:
             nearest = " or ".join(str(count * world_size) for count in (each, each + 1) if count)
             raise ValueError(
-                f"global_batch_size={self.global_batch_size} cannot be divided among {world_size} devices. "
-                f"Use {nearest}."
+                f"global_batch_size={self.global_batch_size} cannot be divided among {world_size} "
+                f"{'virtual ' if self.virtual_devices else ''}devices. Use {nearest}."
             )
         return Layout(rank, world_size, each)

@@ -44,6 +44,11 @@ class Schedule(DistributedSampler[int]):
         self._last_ids: Sequence[Any] | None = None
         self.plan.check()
 
+    @property
+    def turns(self) -> int:
+        """The batches in a step: one for each virtual device that this rank stands for."""
+        return len(self.plan.devices())
+
     def replan(self, **changes: Any) -> None:
         """Go on with another `Context`."""
         self.plan = self.source._plan(replace(self.plan.context, **changes))
@@ -94,7 +99,7 @@ class Schedule(DistributedSampler[int]):
         return chain.from_iterable(self.batches())
 
     def __len__(self) -> int:
-        return self.plan.num_indices()
+        return sum(plan.num_indices() for plan in self.plan.device_plans())
 
     def why_uneven(self) -> str | None:
         return self.plan.why_uneven()
@@ -117,8 +122,8 @@ class Schedule(DistributedSampler[int]):
         return cursor
 
     def cursor_after(self, start: Cursor, count: int) -> Cursor:
-        """Return the place after ``count`` steps of the running pass."""
-        if (cursor := self.plan.cursor_at(start, count)) is not None:
+        """Return the place after ``count`` batches of the running pass."""
+        if (cursor := self.plan.cursor_at(start, count // self.turns)) is not None:
             return cursor
         return dict(self._last_steps)[count] if count else start
 
@@ -208,4 +213,4 @@ class ScheduledBatches:
     def __len__(self) -> int:
         if (length := self.sampler.plan.length()) is None:
             raise TypeError("A stream has no length. Give it steps_per_epoch, or give its shards' sizes.")
-        return length
+        return length * self.sampler.turns

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Hashable, Iterator
 from functools import partial
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from lightning_distpart.order.keys import Ints, derive_key
@@ -45,26 +46,42 @@ class IndexFeedPlan(FeedPlan):
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
         self.require_unchanged_data()
-        return IndexFeed(self.settings(), services, self.planned(cursor, services.ledger))
+        plans = zip(self.device_plans(), ledgers(services.ledger), strict=False)
+        return IndexFeed(self.settings(), services, [plan.planned(cursor, ledger) for plan, ledger in plans])
 
 
 class IndexFeed:
-    """Sends planned batches to the workers in turn. The ranks' plans fit together, so they need no agreement."""
+    """Sends planned batches to the workers in turn. The ranks' plans fit together, so they need no agreement.
 
-    def __init__(self, settings: ReadSettings, services: Services, batches: Iterator[PlannedBatch]) -> None:
-        self._settings, self._pool, self._batches = settings, services.pool, batches
+    ``of_devices`` are the batches of each virtual device, or of this rank alone.
+    """
+
+    def __init__(self, settings: ReadSettings, services: Services, of_devices: list[Iterator[PlannedBatch]]) -> None:
+        self._settings, self._pool, self._steps = settings, services.pool, zip(*of_devices, strict=True)
+        self._ranks = [own.layout.rank for own in settings.of_devices()]
         self._seeded = fetcher_for(services.pool.jobs[settings.job], training=settings.training).needs_seeds
         self._key = derive_key(settings.seed, "train task" if settings.training else "eval task")
-        self._pending: deque[tuple[PlannedBatch, PendingCall]] = deque()
+        self._pending: deque[list[tuple[PlannedBatch, PendingCall]]] = deque()
         self._started: set[int] = set()
 
     def prefetch(self) -> None:
-        if (planned := next(self._batches, None)) is None:
-            return
+        if (step := next(self._steps, None)) is not None:
+            self._pending.append([(one, self._ask(one, rank)) for one, rank in zip(step, self._ranks, strict=True)])
+
+    def take(self) -> Step | None:
+        if not self._pending:
+            self.prefetch()
+        if not self._pending:
+            return None
+        step = self._pending.popleft()
+        parts = [(self._pool.result(call)[0], planned.ids or planned.indices) for planned, call in step]
+        return Step.of(parts, step[0][0].location)
+
+    def _ask(self, planned: PlannedBatch, rank: int) -> PendingCall:
         request, worker = Request(planned.indices, planned.pass_number), self._pool.next_worker()
         if self._seeded:
             settings, first = self._settings, int(planned.seed_ids[0])
-            rank, batch_size = settings.layout.rank, settings.layout.batch_size
+            batch_size = settings.layout.batch_size
             request = request._replace(
                 seeds=stream_seeds(self._key, planned.seed_ids),
                 collate_key=derive_key(self._key, "collate", first, rank),
@@ -73,15 +90,12 @@ class IndexFeed:
             )
         start = None if worker in self._started else partial(_reader, self._settings.training)
         self._started.add(worker)
-        self._pending.append((planned, self._pool.submit(worker, Call(self._settings.job, start, request))))
+        return self._pool.submit(worker, Call(self._settings.job, start, request))
 
-    def take(self) -> Step | None:
-        if not self._pending:
-            self.prefetch()
-        if not self._pending:
-            return None
-        planned, call = self._pending.popleft()
-        return Step(self._pool.result(call)[0], planned.ids or planned.indices, planned.location)
+
+def ledgers(ledger: Ledger) -> Iterator[Ledger]:
+    """Each device's plan counts for all ranks, so only the first virtual device's is heard."""
+    return chain([ledger], repeat(Ledger(quiet=True)))
 
 
 def fetcher_for(job: Job, *, training: bool) -> Fetcher:

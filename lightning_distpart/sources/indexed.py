@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
 from lightning_distpart.order.keys import Ints, Order, derive_key
-from lightning_distpart.order.steps import Steps, checked_steps, evaluation_steps, training_steps
+from lightning_distpart.order.steps import Steps, checked_steps, evaluation_steps, in_turn, training_steps
 from lightning_distpart.runtime.datasets import Indexable, announce_epoch
 from lightning_distpart.runtime.fetch import Fetcher, Request, ToldEpoch, step_key
 from lightning_distpart.runtime.ledger import Ledger
@@ -116,6 +116,9 @@ class EpochPlan(Plan):
 
     def batches(self, start: Cursor) -> Iterator[list[int]]:
         order = self.order(start.epoch)
+        return in_turn([plan._own_batches(order, start) for plan in self.device_plans()])
+
+    def _own_batches(self, order: Order, start: Cursor) -> Iterator[list[int]]:
         for positions in self.steps_from(start.position).blocks():
             yield from _rows(order, positions)
 
@@ -131,16 +134,20 @@ class EpochPlan(Plan):
         if not steps:
             return
         fetcher = Fetcher(dataset, options.collate, options.seed_samples, ToldEpoch(start.epoch))
-        requests = self._requests(start, runtime.batch_sampler, fetcher)
+        requests, turns = self._requests(start, runtime.batch_sampler, fetcher), len(self.devices())
         for taken, batch in enumerate(runtime.workers.fetch(fetcher, requests, options), 1):
-            yield batch, None, Cursor(start.epoch, steps.position_after(taken))
+            yield batch, None, Cursor(start.epoch, steps.position_after(taken // turns))
 
     def _requests(self, start: Cursor, batch_sampler: Iterable[list[int]], fetcher: Fetcher) -> Iterator[Request]:
         """Yield each batch's indices with their seeds."""
-        seed, training, epoch, batches = self.context.seed, self.context.training, start.epoch, iter(batch_sampler)
-        if not fetcher.needs_seeds:
-            yield from (Request(indices, epoch) for indices in batches)
-            return
+        batches = iter(batch_sampler)
+        if fetcher.needs_seeds:
+            yield from in_turn([plan._seeded_requests(start, batches, fetcher) for plan in self.device_plans()])
+        else:
+            yield from (Request(indices, start.epoch) for indices in batches)
+
+    def _seeded_requests(self, start: Cursor, batches: Iterator[list[int]], fetcher: Fetcher) -> Iterator[Request]:
+        seed, training, epoch = self.context.seed, self.context.training, start.epoch
         steps = self.steps_from(start.position)
         layout = steps.layout
         purpose, seed_epoch = ("train", epoch) if training else ("eval", 0)

@@ -1,10 +1,11 @@
 """Data that only rank 0 loads."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset
 
 from lightning_distpart.arguments import function
 from lightning_distpart.order.steps import Layout, share
@@ -20,12 +21,15 @@ from lightning_distpart.sources.scatter.transfer import scatter
 class Scattered(Source):
     """Runs ``load()`` once, on global rank 0, and sends each rank its part of the dataset that it returns.
 
-    A rank keeps its part and reshuffles it each epoch, so the global batches depend on the device count.
+    A rank keeps its part and reshuffles it each epoch, so without virtual devices the global batches depend on the
+    device count.
 
     Args:
         load: Returns a map-style dataset. Each sample is read once.
         transform: Runs on a sample each time it is used, seeded as ``__getitem__`` is. Put augmentation here.
     """
+
+    _delivered: tuple[Any, ...] = ()
 
     def __init__(self, load: Callable[[], Indexable], *, transform: Callable[[Sample], Sample] | None = None) -> None:
         if not callable(load):
@@ -33,7 +37,7 @@ class Scattered(Source):
         self._load = load
         self._transform = None if transform is None else function("transform", transform)
         self.dataset: Any = None
-        """This rank's part, once it has come."""
+        """This rank's part, or those of its virtual devices, once it has come."""
         self._size = 0
         self._delivered_for: tuple[int, ...] | None = None
 
@@ -54,20 +58,28 @@ class Scattered(Source):
         )
 
     def _plan(self, context: Context) -> Plan:
-        return PartPlan(self, context, self._part)
+        return PartPlan(self, context, self._parts_of)
 
     def _without_data(self) -> Source:
         return _PartIndices(self._size or indexable_length(self._load()))
 
-    def _part(self, layout: Layout, seed: int, team: Team) -> Part:
-        """Return this rank's part. The first call sends the parts, so all ranks must come to it together."""
-        if self._delivered_for != (wanted := (layout.rank, layout.world_size, seed)):
-            if team.is_alone and layout.world_size > 1:
-                raise ValueError(f"Scattered needs a process group to reach {layout.world_size} ranks, and has none.")
-            self.dataset, self._size = scatter(team, self._load, src=0, part=layout.rank, seed=seed)
-            self._delivered_for = wanted
-        samples = self.dataset if self._transform is None else _Transformed(self.dataset, self._transform)
-        return Part(samples, self.dataset.original_indices, self._size)
+    def _parts_of(self, devices: range, seed: int, team: Team) -> list[Part]:
+        """Return the parts of this rank's devices. The first call sends them, so all ranks must come to it together."""
+        if self._delivered_for != (wanted := (devices.start, devices.stop, devices.step, seed)):
+            if team.is_alone and devices.step > 1:
+                raise ValueError(f"Scattered needs a process group to reach {devices.step} ranks, and has none.")
+            send = partial(scatter, team, cache(self._load), src=0, seed=seed, num_parts=devices.stop)
+            self._delivered, sizes = zip(*(send(part=device) for device in devices), strict=True)
+            self.dataset = self._delivered[0] if len(devices) == 1 else ConcatDataset(self._delivered)
+            self._size, self._delivered_for = sizes[0], wanted
+        return [
+            Part(
+                part if self._transform is None else _Transformed(part, self._transform),
+                part.original_indices,
+                self._size,
+            )
+            for part in self._delivered
+        ]
 
 
 class _PartIndices(Scattered):
@@ -81,7 +93,10 @@ class _PartIndices(Scattered):
     def _facts(self) -> Facts:
         return super()._facts()._replace(own_share=False)
 
-    def _part(self, layout: Layout, seed: int, team: Team) -> Part:
+    def _parts_of(self, devices: range, seed: int, team: Team) -> list[Part]:
+        return [self._part(Layout(device, devices.stop, 1), seed) for device in devices]
+
+    def _part(self, layout: Layout, seed: int) -> Part:
         if (key := (layout.rank, layout.world_size, seed)) not in self._parts:
             run = share(layout, 0, self._size)
             indices = partition_order(self._size, seed)(np.arange(run.start, run.stop))

@@ -6,11 +6,12 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, whole_number
+from lightning_distpart.arguments import check_batch_sizes, flag, function, one_of, virtual_device_count, whole_number
 from lightning_distpart.loading.loader import PartitionedLoader, PredictionLoader
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
+from lightning_distpart.runtime.ranks import require_divisible
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import SavedState
 from lightning_distpart.sources.bare import as_source
@@ -22,6 +23,7 @@ from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, Progress
 from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor, lightning_seed
+from lightning_distpart.trainer.virtual.run import SeedModel, VirtualRun
 
 _SPLITS_USED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -38,7 +40,11 @@ class PartitionedDataModule(EitherDataModule):
         batch_size: Samples in a training step on each device. Give this or ``global_batch_size``.
         global_batch_size: Samples in one ``training_step`` over all data-parallel ranks.
         eval_batch_size: Samples in an evaluation step on each device. Defaults to training's.
+        virtual_devices: Train exactly as so many devices would, on any number of real ones that divides it. Each real
+            device takes the batches of several in turn, and accumulates. ``batch_size`` is for each virtual device.
         seed: Defaults to the seed that rank 0 gave to ``seed_everything``, else 0.
+        seed_model: Whether the model's generators are seeded before each training batch, from the seed, the step and
+            the rank or virtual device. ``"auto"`` means with ``virtual_devices``.
         drop_last: Whether training leaves out the samples that do not fill a last global batch.
         eval_collate_fn: Defaults to ``collate_fn``.
         seed_samples: Whether the global generators are seeded for each sample. ``"auto"`` does so, but seeds a dataset
@@ -48,6 +54,11 @@ class PartitionedDataModule(EitherDataModule):
         num_workers, collate_fn, persistent_workers, pin_memory, prefetch_factor, timeout, worker_init_fn,
             multiprocessing_context: As for `DataLoader`.
     """
+
+    # For an object that an earlier release pickled.
+    virtual_devices: int | None = None
+    seed_model: SeedModel = "auto"
+    __virtual: VirtualRun | None = None
 
     def __init__(
         self,
@@ -59,7 +70,9 @@ class PartitionedDataModule(EitherDataModule):
         batch_size: int | None = None,
         global_batch_size: int | None = None,
         eval_batch_size: int | None = None,
+        virtual_devices: int | None = None,
         seed: int | None = None,
+        seed_model: SeedModel = "auto",
         drop_last: bool = True,
         num_workers: int = 0,
         collate_fn: Callable[..., Any] | None = None,
@@ -81,6 +94,8 @@ class PartitionedDataModule(EitherDataModule):
             None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size, minimum=1)
         )
         self.seed = None if seed is None else whole_number("seed", seed)
+        self.virtual_devices = virtual_device_count(virtual_devices)
+        self.seed_model = one_of("seed_model", seed_model, SEEDING_CHOICES)
         self.drop_last = flag("drop_last", drop_last)
         self.collate_fn, self.eval_collate_fn = collate_fn, eval_collate_fn
         self.seed_samples = one_of("seed_samples", seed_samples, SEEDING_CHOICES)
@@ -167,7 +182,8 @@ class PartitionedDataModule(EitherDataModule):
             self.__tracker = ProgressTracker(trainer)
         self.__shared_seed = None
         supervisor = Supervisor(trainer, self.__tracker if fitting else None)
-        self.__patches = supervisor.patches
+        self.__patches, self.__virtual = supervisor.patches, supervisor.virtual
+        supervisor.virtual.configure(self.virtual_devices, self.seed_model)
         internals.use_default_hooks_of(supervisor.patches, trainer, self)
         supervisor.patches.wrap(self, "setup", self._set_up_together)
         if fitting and self.__lacks("val") and not internals.has_validation_step(trainer):
@@ -180,6 +196,8 @@ class PartitionedDataModule(EitherDataModule):
             return setup(*args, **kwargs)
         self.__shared_seed, team = lightning_seed(), Team(trainer.world_size)
         with team.failing_together():
+            if trainer.training and (devices := self.__virtual_devices()):  # before a long setup
+                require_divisible(devices, internals.data_parallel_rank(trainer)[1])
             setup(*args, **kwargs)
         self.__shared_seed = team.gather(lightning_seed())[0]
         if trainer.training and self.__lacks("val"):
@@ -202,6 +220,12 @@ class PartitionedDataModule(EitherDataModule):
                 suffix = f" of loader {index}" if len(loaders) > 1 else ""
                 facts |= {name + suffix: value for name, value in loader.sampler.description().items()}
             team.require_agreement(f"the {split} data", facts, SAME_DATA_REMEDY)
+
+    def __virtual_devices(self) -> int | None:
+        """The Strategy may have been given them."""
+        if self.virtual_devices is None and self.__virtual is not None and internals.is_running(self.trainer):
+            return self.__virtual.wanted
+        return self.virtual_devices
 
     def __overrides(self, split: str) -> bool:
         hook = f"{split}_dataloader"
@@ -228,6 +252,8 @@ class PartitionedDataModule(EitherDataModule):
         sizes = (
             (self.batch_size, self.global_batch_size) if self.eval_batch_size is None else (self.eval_batch_size, None)
         )
+        if sizes[1] is not None and (devices := self.__virtual_devices()):  # a real device may not hold more
+            sizes = -(-sizes[1] // devices), None
         collate_fn = self.collate_fn if self.eval_collate_fn is None else self.eval_collate_fn
         kind = PredictionLoader if split == "predict" and self.trainer is not None else PartitionedLoader
         return for_each_source(split, data, lambda source: self.__loader(source, "eval", *sizes, collate_fn, kind))
@@ -250,6 +276,7 @@ class PartitionedDataModule(EitherDataModule):
             global_batch_size=global_batch_size,
             rank=rank,
             world_size=world_size,
+            virtual_devices=self.__virtual_devices(),
             seed=default_seed if self.seed is None else self.seed,
             drop_last=self.drop_last,
             num_workers=self.num_workers,

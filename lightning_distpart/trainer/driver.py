@@ -32,6 +32,9 @@ class TrainerDriver(Driver):
             return "peek"
         return "too early" if self._too_early() else "run"
 
+    def require_accumulation(self) -> None:
+        """Whoever has brought this driver sets it."""
+
     def after_positioning(self) -> Driver:
         return self if internals.is_running(self._trainer) else Driver()
 

@@ -27,6 +27,7 @@ class ProgressTracker:
     """The position of one Trainer. It advances at optimiser steps, because half-accumulated gradients are not saved.
 
     The position is the truth, and Lightning's counters are set from it. So the data's epoch is always the Trainer's.
+    With virtual devices a step is several of Lightning's batches. What is saved counts steps, to hold on any devices.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -100,7 +101,7 @@ class ProgressTracker:
             loader._note_objects()
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._enter_epoch(progress.state.cursor.epoch, counted)
-        internals.set_total_batches(trainer, progress.total_batches)
+        internals.set_total_batches(trainer, progress.total_batches * loader.sampler.turns)
 
     def start_epoch(self, reset: Callable[[], None]) -> None:
         """Take the place of Lightning's reset at an epoch's start."""
@@ -120,7 +121,10 @@ class ProgressTracker:
         loader.sampler.seek(cursor)
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._progress = Progress(
-            loader.sampler.saved_state(cursor), counted.total_batches, validation, validated_batches=validated
+            loader.sampler.saved_state(cursor),
+            counted.total_batches // loader.sampler.turns,
+            validation,
+            validated_batches=validated,
         )
         self._sampler = loader.source.replay.record() if isinstance(loader.source, Replayed) else None
         self._has_stepped = False
@@ -148,7 +152,12 @@ class ProgressTracker:
             self._has_stepped = True  # nothing tells of a window, so each batch is one
         self.commit()
         # Callbacks have counted these validations, such as for their patience, and have saved that.
-        if self._progress and 0 < self._trained_batches - self._committed_batches <= self._progress.validated_batches:
+        if (
+            self._progress
+            and 0
+            < self._trained_batches - self._committed_batches
+            <= self._progress.validated_batches * self._running.turns
+        ):
             internals.skip_due_validation(self.trainer)
 
     def commit(self) -> None:
@@ -160,7 +169,7 @@ class ProgressTracker:
         cursor = self._running.cursor_after(self._entered_at, used - self._first_batch)
         if internals.used_last_batch(self.trainer):  # limit_train_batches may end the epoch early
             cursor = self._running.plan.at_end(cursor)
-        total_batches = self._progress.total_batches + used - self._committed_batches
+        total_batches = self._progress.total_batches + (used - self._committed_batches) // self._running.turns
         self._progress = Progress(SavedState(cursor, before.seed, before.data, before.shards), total_batches)
         self._global_step, self._committed_batches, self._has_stepped = step, used, False
 
@@ -170,7 +179,7 @@ class ProgressTracker:
         if (in_window := internals.batches_used(self.trainer) - self._committed_batches) <= 0:
             self._progress = replace(self._progress, validation=state)
         elif state == "done":  # one that was interrupted comes round again when the window is replayed
-            self._progress = replace(self._progress, validated_batches=in_window)
+            self._progress = replace(self._progress, validated_batches=in_window // self._running.turns)
 
     def end_epoch(self) -> None:
         running = self._running
@@ -182,7 +191,9 @@ class ProgressTracker:
         internals.allow_plateau_step(trainer)
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not stopped:
-            progress = replace(progress, total_batches=internals.counters(trainer).total_batches)
+            progress = replace(
+                progress, total_batches=internals.counters(trainer).total_batches // loader.sampler.turns
+            )
             if running is not None and running.plan.runs_on:
                 # Only a restart loses half-accumulated gradients. This run goes on after its last batch.
                 cursor = running.cursor_after(self._entered_at, self._trained_batches - self._first_batch)
@@ -231,10 +242,10 @@ class ProgressTracker:
         """Return the nearest position to Lightning's counters, when nothing else is known."""
         schedule, cursor, replayed, under_way = loader.sampler, Cursor(counted.epochs_ended, 0), 0, False
         if counted.epochs_started > counted.epochs_ended:
-            if counted.epoch_batches >= self.trainer.num_training_batches:
+            if counted.epoch_batches * schedule.turns >= self.trainer.num_training_batches:
                 cursor = schedule.plan.at_end(cursor)
             else:
-                replayed = counted.epoch_batches % self.trainer.accumulate_grad_batches
+                replayed = counted.epoch_batches % (self.trainer.accumulate_grad_batches // schedule.turns)
                 cursor = schedule.plan.cursor_at(cursor, counted.epoch_batches - replayed) or cursor
                 under_way = counted.epoch_batches > replayed
         if self._from_foreign_checkpoint:
@@ -247,10 +258,10 @@ class ProgressTracker:
 
     def _batches_before(self, cursor: Cursor, schedule: Schedule) -> int:
         """Return the batch index that leaves Lightning just the steps that remain, whatever the earlier batch size."""
-        batches, length = self.trainer.num_training_batches, schedule.plan.length()
-        if length is None or batches < length:
-            return int(min(schedule.plan.steps_taken(cursor), batches))
-        return max(length - (schedule.plan.steps_left(cursor) or 0), 0)
+        batches, length, turns = self.trainer.num_training_batches, schedule.plan.length(), schedule.turns
+        if length is None or batches < length * turns:
+            return int(min(schedule.plan.steps_taken(cursor) * turns, batches))
+        return max(length - (schedule.plan.steps_left(cursor) or 0), 0) * turns
 
     def _warn(self, message: str) -> None:
         if self.trainer.is_global_zero:

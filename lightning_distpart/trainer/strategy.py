@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.arguments import flag, one_of, virtual_device_count, whole_number
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.inspection import is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader
@@ -16,6 +16,7 @@ from lightning_distpart.loading.upgrade import upgraded, why_not_upgraded
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
+from lightning_distpart.runtime.ranks import require_divisible
 from lightning_distpart.runtime.source import AnySource, facts_of
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.trainer import internals
@@ -26,6 +27,7 @@ from lightning_distpart.trainer.supervisor import Supervisor, lightning_seed
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion, on_all_ranks
 from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
 from lightning_distpart.trainer.upgrading.streams import choose_for_stream
+from lightning_distpart.trainer.virtual.run import SeedModel
 
 
 class PositionSaver(EitherCallback):
@@ -45,7 +47,9 @@ class _Partitioning:
     def __init__(
         self,
         *,
+        virtual_devices: int | None = None,
         seed: int | None = None,
+        seed_model: SeedModel = "auto",
         presplit: bool = False,
         seed_samples: SeedSamples = "auto",
         on_data_change: OnDataChange = "raise",
@@ -53,6 +57,8 @@ class _Partitioning:
     ) -> None:
         super().__init__(**ddp_arguments)
         self._seed = None if seed is None else whole_number("seed", seed)
+        self._virtual_devices = virtual_device_count(virtual_devices)
+        self._seed_model = one_of("seed_model", seed_model, SEEDING_CHOICES)
         self._presplit = flag("presplit", presplit)
         self._loader_options = {
             "seed_samples": one_of("seed_samples", seed_samples, SEEDING_CHOICES),
@@ -76,6 +82,7 @@ class _Partitioning:
         if self._tracker is not None:
             callbacks.insert(1, PositionSaver(self._tracker))  # just after the supervisor
         internals.set_callbacks(trainer, callbacks)
+        self._supervisor.virtual.configure(self._virtual_devices, self._seed_model)
         self._supervisor.pad_where_ranks_sync()
         internals.wrap_loader_preparation(self._supervisor.patches, trainer, self._prepare)
 
@@ -90,6 +97,11 @@ class _Partitioning:
             try:
                 loader = self._upgrade(trainer, original)
             except LeftAlone as reason:
+                if (devices := self._devices_to_stand_for(trainer)) not in (None, trainer.world_size):
+                    raise ValueError(
+                        f"virtual_devices={devices} needs a train loader that can be split among so many, but "
+                        f"{reason}. Use {devices} devices, or leave virtual_devices out."
+                    ) from None
                 self._warn(
                     trainer,
                     f"The {internals.loader_prefix(trainer)} loader is left to Lightning, because {reason}. "
@@ -102,17 +114,27 @@ class _Partitioning:
             prepared._stand_in_for(original)
         return prepared
 
+    def _devices_to_stand_for(self, trainer: Trainer) -> int | None:
+        is_training = internals.loader_prefix(trainer) == "train"
+        return self._supervisor.virtual.wanted if self._supervisor and is_training else None
+
     def _upgrade(self, trainer: Trainer, loader: Any) -> PartitionedLoader:
         team, stage = Team(trainer.world_size), internals.loader_prefix(trainer)
         rank, world_size = internals.data_parallel_rank(trainer)
+        if devices := self._devices_to_stand_for(trainer):
+            require_divisible(devices, world_size)
         seeds, reasons = zip(*team.gather((lightning_seed(), why_not_upgraded(loader, world_size, stage))), strict=True)
         if reason := next(filter(None, reasons), None):
             raise LeftAlone(reason)
         saved = self._supervisor.loaded_progress() if self._supervisor and stage == "train" else None
         seed = seeds[0] if self._seed is None else self._seed
-        choice = self._choose(loader, Occasion(trainer, team, stage, rank, world_size, seed, saved))
+        choice = self._choose(
+            loader, Occasion(trainer, team, stage, rank, world_size, devices or world_size, seed, saved)
+        )
         options = {"seed": seed, "rank": rank, "world_size": world_size, **self._loader_options}
-        make = partial(upgraded, loader, choice.source, stage, **options)
+        if choice.source._facts().presplit and devices not in (None, world_size):
+            raise LeftAlone("its stream takes its share from the real rank, or cannot be read again")
+        make = partial(upgraded, loader, choice.source, stage, virtual_devices=devices, **options)
         if isinstance(loader.dataset, AnySource):  # Lightning could not run it
             with team.failing_together():
                 ours = make()
@@ -130,8 +152,7 @@ class _Partitioning:
 
     def _choose(self, loader: Any, occasion: Occasion) -> Choice:
         if isinstance(loader.dataset, AnySource):
-            split = f"split among {occasion.world_size} ranks"
-            return Choice(as_source(loader.dataset), f"runs its {type(loader.dataset).__name__}, {split}")
+            return Choice(as_source(loader.dataset), f"runs its {type(loader.dataset).__name__}, {occasion.split}")
         if not is_map_style(loader):
             return choose_for_stream(loader, occasion, presplit=self._presplit)
         # Until the new training loader is ready, the Trainer has the one that it replaces.
@@ -153,7 +174,8 @@ class PartitionedDDPStrategy(_Partitioning, DDPStrategy):
         seed: Defaults to the seed that rank 0 gave to ``seed_everything``, else 0.
         presplit: Whether the project's ``IterableDataset``s already yield only this rank's share. Without it, one that
             differs between the ranks is taken to do so, with a warning.
-        seed_samples, on_data_change: As for `PartitionedDataModule`.
+        virtual_devices: As for `PartitionedDataModule`. A loader's batch size is then for each virtual device.
+        seed_model, seed_samples, on_data_change: As for `PartitionedDataModule`.
         ddp_arguments: Those of ``DDPStrategy``.
     """
 

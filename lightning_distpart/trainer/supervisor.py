@@ -19,6 +19,7 @@ from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import Progress
 from lightning_distpart.trainer.upgrading.following import follow_samplers
+from lightning_distpart.trainer.virtual.run import VirtualRun
 
 SAME_DATA_REMEDY = (
     "Every rank must be given the same whole dataset, weights, labels and seed; the splitting is done for you. "
@@ -34,6 +35,7 @@ class Supervisor(EitherCallback):
         self.patches = Patches()
         self._position_is_pending = False
         """Lightning fetches ahead before the position has been restored. Until then, a feed's pass is empty."""
+        self.virtual = VirtualRun(trainer, self.patches)
         self._guard = UnevenStepsGuard(trainer, self.patches)
         # First, so that the position is up to date when another callback saves a checkpoint.
         internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
@@ -83,7 +85,15 @@ class Supervisor(EitherCallback):
         if self._tracker is not None:
             self._tracker.load_checkpoint(checkpoint)
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._tracker is not None and self._tracker.progress() is not None:  # then its window is replayed
+            self.virtual.save_checkpoint(checkpoint)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self.virtual.start_batch()
+
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.virtual.end_batch()
         if self._tracker is not None:
             self._tracker.end_batch()
 
@@ -120,6 +130,8 @@ class Supervisor(EitherCallback):
         if ours and name != "train":
             self._guard.check_model(loader.sampler)
             self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
+        if name == "train" and self._tracker is not None:
+            self.virtual.add_training_loader(loader, lightning_seed())
         processed = process(loader)
         if ours and name == "train":
             self._position_is_pending = True
@@ -158,6 +170,7 @@ class Supervisor(EitherCallback):
 
     def _start_epoch(self, reset: Callable[[], None]) -> None:
         follow_samplers(self._trainer, self._trainer.train_dataloader)
+        self.virtual.start_epoch()
         if tracker := self._active_tracker():
             tracker.start_epoch(reset)
         else:

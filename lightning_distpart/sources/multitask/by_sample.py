@@ -2,138 +2,60 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
 from lightning_distpart.runtime.fingerprint import fingerprint
-from lightning_distpart.runtime.isolation import isolated
+from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
-from lightning_distpart.runtime.seeding import stream_seeds
-from lightning_distpart.runtime.source import Sample, TaskName
-from lightning_distpart.sources.index_feed import fetcher_for
+from lightning_distpart.runtime.source import TaskName
+from lightning_distpart.runtime.state import Location
 from lightning_distpart.sources.indexed import RunningStart
+from lightning_distpart.sources.multitask.mix_reader import MixReader, MixReply, MixRequest, MixRows
 from lightning_distpart.sources.multitask.quota import TaskQuota
-from lightning_distpart.sources.stream.batching import BatchMaker
-from lightning_distpart.sources.stream.marks import sample_digest
-from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
+from lightning_distpart.sources.stream.mixed_shards import ReaderPlaces, ReaderShares
+from lightning_distpart.sources.stream.position import StreamPosition
+from lightning_distpart.sources.stream.status import RankStatus
 from lightning_distpart.sources.stream.whole import mismatch
 
 _BLOCK = 2**13
 
 
-class MixRequest(NamedTuple):
-    """One rank's part of one step."""
-
-    tasks: list[int]
-    indices: list[int]
-    """For a stream, the running position."""
-    positions: Ints
-    epoch: int
-    spans: dict[int, tuple[int, int]]
-    """For each stream, the running positions that the step covers over all ranks."""
-
-
-@dataclass
-class StreamCheck:
-    """Where a stream stands after a step, with fingerprints of the samples just before its start and its end."""
-
-    place: StreamPosition
-    digest_before: str | None
-    digest: str | None
-
-
-class _RunningStream:
-    """A stream's passes one after another, read forwards."""
-
-    def __init__(self, job: Job, settings: ReadSettings, start: StreamPosition) -> None:
-        self._maker, self._place = BatchMaker(job, settings), start
-        self._stream = WholeStream(job.data, settings, start)
-        self._samples = isolated(iter(self._stream))
-        self._position = start.position
-        self._last: Sample = None
-        self._digest: str | None = None
-
-    def read(self, positions: list[int], start: int, stop: int, key: int) -> tuple[list[Sample], StreamCheck]:
-        """Return the transformed samples at these positions, of a step that goes from ``start`` to ``stop``."""
-        digest_before = self._digest_at(start)
-        self._stream.forget_before(start - 1)
-        samples = [self._advance(position + 1) for position in positions]
-        digest = self._digest_at(stop)
-        samples = self._maker.transformed(samples, positions, key, self._stream.describe)
-        return samples, StreamCheck(self._place, digest_before, digest)
-
-    def _digest_at(self, position: int) -> str | None:
-        """Return the fingerprint of the sample before this position. It is taken before a transform can change it."""
-        if position > self._position:
-            self._advance(position)
-        if position > self._place.position:
-            self._digest = sample_digest(self._last)
-            self._place = self._stream.place_after(position - 1, self._digest)
-        return self._digest
-
-    def _advance(self, position: int) -> Sample:
-        (self._last,) = islice(self._samples, position - self._position - 1, position - self._position)
-        self._position = position
-        return self._last
-
-
-class MixReader:
-    """Lives in a worker, and reads a batch's samples from all the tasks."""
-
-    def __init__(self, settings: Sequence[ReadSettings], starts: Mapping[int, StreamPosition], job: Job) -> None:
-        jobs: list[Job] = job.data
-        self._streams = {task: _RunningStream(jobs[task], settings[task], start) for task, start in starts.items()}
-        self._fetchers = {
-            task: fetcher_for(jobs[task], training=True) for task in range(len(jobs)) if task not in starts
-        }
-        self._keys = np.array([derive_key(own.seed, "train task") for own in settings], dtype=np.uint64)
-        self._maker = BatchMaker(job, settings[0])
-        self._seeded = any(fetcher.needs_seeds for fetcher in self._fetchers.values())
-
-    def __call__(self, request: MixRequest) -> tuple[Any, dict[int, StreamCheck]]:
-        rows_of: dict[int, list[int]] = {task: [] for task in request.spans}
-        for row, task in enumerate(request.tasks):
-            rows_of.setdefault(task, []).append(row)
-        samples, checks = [None] * len(request.tasks), {}
-        seeds = stream_seeds(self._keys[request.tasks][:, None], request.positions) if self._seeded else None
-        with self._maker.apart_from_the_model(needed=self._seeded):
-            for task, rows in rows_of.items():
-                indices = [request.indices[row] for row in rows]
-                if (stream := self._streams.get(task)) is None:
-                    read = self._fetchers[task].samples(indices, request.epoch, None if seeds is None else seeds[rows])
-                else:
-                    read, checks[task] = stream.read(indices, *request.spans[task], int(self._keys[task]))
-                for row, sample in zip(rows, read, strict=True):
-                    samples[row] = sample
-        return self._maker.collated(
-            samples, request.indices, derive_key(request.tasks[0], "mix", int(request.positions[0]))
-        ), checks
-
-
 class MixReaders:
     """What outlives an epoch: the readers in the workers, and where the streams stand."""
 
-    def __init__(self, settings: Sequence[ReadSettings], places: dict[int, StreamPosition]) -> None:
-        self.start = partial(MixReader, settings, dict(places))
+    def __init__(
+        self,
+        settings: Sequence[ReadSettings],
+        places: dict[int, StreamPosition],
+        shares: dict[int, ReaderShares],
+        jobs: Sequence[Job],
+    ) -> None:
+        self.start = partial(MixReader, settings, dict(places), shares)
         self.places = places
+        self.own_places = {task: ReaderPlaces(jobs[task].data, own) for task, own in shares.items()}
         self.digests: dict[int, str | None] = dict.fromkeys(places, "")
         self.started: set[int] = set()
 
 
 class SampleMixer:
-    """Works out which sample of which task fills each row, and checks that all readers see the same streams."""
+    """Works out which sample of which task fills each row, and checks that all readers see the same streams.
+
+    A step goes to one worker. Where readers have shards of their own, a device's readers take its steps in turn, and
+    each batch goes to the worker that has its reader.
+    """
 
     def __init__(
         self,
         quota: TaskQuota,
         names: Sequence[TaskName],
-        starts: Sequence[StreamPosition | RunningStart],
+        starts: Sequence[StreamPosition | RunningStart | ReaderShares],
         settings: Sequence[ReadSettings],
         services: Services,
         readers: MixReaders | None,
@@ -142,10 +64,15 @@ class SampleMixer:
         self._settings = replace(settings[0], job=None)
         self._orders = {task: start.order for task, start in enumerate(starts) if isinstance(start, RunningStart)}
         streams = {task: start for task, start in enumerate(starts) if isinstance(start, StreamPosition)}
-        self.readers = readers or MixReaders(settings, streams)
-        self._bases = np.array([start.position for start in starts], dtype=np.int64) - quota.counts_before(quota.done)
-        self._plan = self._all_requests()
-        self._pending: deque[tuple[MixRequest, PendingCall]] = deque()
+        shares = {task: start for task, start in enumerate(starts) if isinstance(start, ReaderShares)}
+        self.readers = readers or MixReaders(settings, streams, shares, services.pool.jobs[None].data)
+        all_readers = max((len(own.assignment.ranks) for own in shares.values()), default=0)
+        self._readers_of_device = all_readers // self._settings.layout.world_size
+        positions = [getattr(start, "position", 0) for start in starts]
+        self._bases = np.array(positions, dtype=np.int64) - quota.counts_before(quota.done)
+        self._bases[list(shares)] = quota.epoch << 32  # they have no running position, which only seeds collate_fn
+        self._plan = self._all_steps()
+        self._pending: deque[list[tuple[MixRequest, PendingCall]]] = deque()
 
     @property
     def is_drained(self) -> bool:
@@ -153,58 +80,98 @@ class SampleMixer:
         return not self._pending
 
     def prefetch(self) -> None:
-        if (request := next(self._plan, None)) is not None:
-            pool, readers = self._services.pool, self.readers
-            start = None if (worker := pool.next_worker()) in readers.started else readers.start
+        if (step := next(self._plan, None)) is None:
+            return
+        pool, readers, calls = self._services.pool, self.readers, []
+        for worker, batches in self._by_worker(step.batches).items():
+            start = None if worker in readers.started else readers.start
             readers.started.add(worker)
-            self._pending.append((request, pool.submit(worker, Call(None, start, request))))
+            request = step._replace(batches=batches)
+            calls.append((request, pool.submit(worker, Call(None, start, request))))
+        self._pending.append(calls)
 
     def take(self) -> Step | None:
         if not self._pending:
             self.prefetch()
         if not self._pending:
             return None
-        request, call = self._pending.popleft()
-        if request.spans:
-            batch, notes = self._services.team.exchange(partial(self._checked, call))
-            if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
-                raise mismatch(f"Ranks 0 and {differing[0]}", max(stop for _, stop in request.spans.values()))
+        calls, readers = self._pending.popleft(), self.readers
+        if readers.places or readers.own_places:
+            room = 96 + 384 * len(readers.own_places) * len(self._settings.of_devices())
+            parts, notes = self._services.team.exchange(partial(self._results, calls), room=room)
+            if differing := [rank for rank, note in enumerate(notes) if note[0] != notes[0][0]]:
+                raise mismatch(f"Ranks 0 and {differing[0]}", max(stop for _, stop in calls[0][0].spans.values()))
+            for task, status in chain.from_iterable(statuses for _, statuses in notes):
+                readers.own_places[task].hear(RankStatus(*status))
         else:
-            batch = self._services.pool.result(call)[0]
+            parts, _ = self._results(calls)
         self._done += self._settings.layout.global_batch_size
-        names = [self._names[task] for task in request.tasks]
-        location = LazyLocation(partial(self._location, self._done, dict(self.readers.places)))
-        return Step({"task": names, "batch": batch}, list(zip(names, request.indices, strict=True)), location)
+        own_places = {task: places.location() for task, places in readers.own_places.items()}
+        return Step.of(parts, LazyLocation(partial(self._location, self._done, dict(readers.places), own_places)))
 
-    def _checked(self, call: PendingCall) -> tuple[Any, bytes]:
-        batch, checks = self._services.pool.result(call)
+    def _by_worker(self, batches: list[MixRows]) -> dict[int, list[MixRows]]:
+        pool = self._services.pool
+        if not self._readers_of_device:
+            return {pool.next_worker(): batches}
+        by_worker: dict[int, list[MixRows]] = {}
+        for turn, batch in enumerate(batches):
+            own_reader = batch.reader % self._readers_of_device * len(batches) + turn
+            by_worker.setdefault(own_reader % pool.size, []).append(batch)
+        return by_worker
+
+    def _results(self, calls: list[tuple[MixRequest, PendingCall]]) -> tuple[list[tuple[Batch, list[Any]]], Any]:
+        """Return this rank's batches with their ids, and what it has to tell the others."""
+        by_device, statuses, replies = {}, [], []
+        for request, call in calls:
+            batches, reply = self._services.pool.result(call)
+            for planned, batch, ids in zip(request.batches, batches, reply.ids, strict=True):
+                names = [self._names[task] for task in planned.tasks]
+                by_device[planned.device] = {"task": names, "batch": batch}, list(zip(names, ids, strict=True))
+            statuses += reply.statuses
+            replies.append(reply)
+        parts = [by_device[device] for device in sorted(by_device)]
+        return parts, (self._compare_workers(replies) if self.readers.places else b"", statuses)
+
+    def _compare_workers(self, replies: list[MixReply]) -> bytes:
+        """Return a digest of where the streams stand, for comparing the ranks."""
+        readers, checks = self.readers, replies[0].checks
         for task, seen in checks.items():
-            if self.readers.digests[task] not in ("", seen.digest_before):
+            agree = all(reply.checks[task].digest == seen.digest for reply in replies)
+            if not agree or readers.digests[task] not in ("", seen.digest_before):
                 raise mismatch(f"The workers of rank {self._settings.layout.rank}", seen.place.position)
-            self.readers.places[task], self.readers.digests[task] = seen.place, seen.digest
-        return batch, fingerprint([(*seen.place[:3], seen.digest) for seen in checks.values()])
+            readers.places[task], readers.digests[task] = seen.place, seen.digest
+        return fingerprint([(*seen.place[:3], seen.digest) for seen in checks.values()])
 
-    def _location(self, done: int, streams: Mapping[int, StreamPosition]) -> dict[str, Any]:
-        positions = (self._bases + self._quota.counts_before(done)).tolist()
-        places = [streams[t].location() if t in streams else {"position": p} for t, p in enumerate(positions)]
+    def _location(
+        self, done: int, streams: Mapping[int, StreamPosition], own: Mapping[int, Location]
+    ) -> dict[str, Any]:
+        places: list[Location] = [{"position": p} for p in (self._bases + self._quota.counts_before(done)).tolist()]
+        for task, place in ({task: at.location() for task, at in streams.items()} | dict(own)).items():
+            places[task] = place
         return self._quota.location(done, places)
 
-    def _all_requests(self) -> Iterator[MixRequest]:
-        quota, layout = self._quota, self._settings.layout
-        step, size = layout.global_batch_size, layout.batch_size
+    def _all_steps(self) -> Iterator[MixRequest]:
+        quota, layouts = self._quota, [own.layout for own in self._settings.of_devices()]
+        step, size = layouts[0].global_batch_size, layouts[0].batch_size
         behind = self._bases + quota.counts_before(quota.done)
-        for first in range(quota.done, quota.total, block := max(_BLOCK // size, 1) * step):
-            starts = np.arange(first, min(first + block, quota.total), step)
-            tasks, ordinals = quota.tasks_at(layout.own_positions(first, len(starts)).ravel())
-            positions = self._bases[tasks] + ordinals
-            indices = positions.copy()
-            for task in np.unique(tasks).tolist():
-                if task in self._orders:
-                    indices[tasks == task] = self._orders[task](positions[tasks == task])
-            rows = (tasks.reshape(-1, size).tolist(), indices.reshape(-1, size).tolist(), positions.reshape(-1, size))
-            for start, row_tasks, row_indices, row_positions in zip(starts.tolist(), *rows, strict=True):
+        for first in range(quota.done, quota.total, block := max(_BLOCK // (size * len(layouts)), 1) * step):
+            starts = range(first, min(first + block, quota.total), step)
+            for start, *batches in zip(starts, *(self._rows(layout, starts) for layout in layouts), strict=True):
                 spans = {}
                 if self.readers.places:
                     before, behind = behind, self._bases + quota.counts_before(start + step)
                     spans = {task: (int(before[task]), int(behind[task])) for task in self.readers.places}
-                yield MixRequest(row_tasks, row_indices, row_positions, quota.epoch, spans)
+                yield MixRequest(batches, quota.epoch, spans)
+
+    def _rows(self, layout: Layout, starts: range) -> Iterator[MixRows]:
+        """Yield one device's batches of the steps that begin at these turns."""
+        tasks, ordinals = self._quota.tasks_at(layout.own_positions(starts.start, len(starts)).ravel())
+        positions, size, readers = self._bases[tasks] + ordinals, layout.batch_size, self._readers_of_device or 1
+        indices = positions.copy()
+        for task in np.unique(tasks).tolist():
+            if task in self._orders:
+                indices[tasks == task] = self._orders[task](positions[tasks == task])
+        rows = (tasks.reshape(-1, size).tolist(), indices.reshape(-1, size).tolist(), positions.reshape(-1, size))
+        for start, row_tasks, row_indices, row_positions in zip(starts, *rows, strict=True):
+            reader = layout.rank * readers + start // starts.step % readers
+            yield MixRows(layout.rank, reader, row_tasks, row_indices, row_positions)

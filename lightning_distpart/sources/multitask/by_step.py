@@ -96,7 +96,7 @@ class EachInTurn:
                 self._ahead = max(self._ahead - 1, 0)
                 name = self._tasks.names[self._task]
                 location = LazyLocation(partial(_turn_location, self._task, step.location))
-                return _labelled(name, step, location, [name] * len(step.ids) if self._as_list else name)
+                return _labelled(name, step, location, as_list=self._as_list)
             self._task, ahead, self._ahead = self._task + 1, self._ahead, 0
             for _ in range(ahead):
                 self.prefetch()
@@ -107,7 +107,10 @@ def _turn_location(task: int, place: Mapping[str, Any]) -> dict[str, Any]:
     return {"task": task, "place": dict(place)}
 
 
-def _labelled(name: TaskName, step: Step, location: Location, label: object = None) -> Step:
+def _labelled(name: TaskName, step: Step, location: Location, *, as_list: bool = False) -> Step:
     # The name goes first: Lightning takes a batch's size from its first tensor, and warns of what follows.
-    batch = {"task": name if label is None else label, "batch": step.batch}
-    return Step(batch, [(name, id_) for id_ in step.ids], location)
+    parts = [
+        ({"task": [name] * len(ids) if as_list else name, "batch": batch}, [(name, id_) for id_ in ids])
+        for batch, ids in step.parts
+    ]
+    return Step.of(parts, location)

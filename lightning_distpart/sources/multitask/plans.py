@@ -23,16 +23,23 @@ from lightning_distpart.sources.multitask.by_sample import SampleMixer
 from lightning_distpart.sources.multitask.by_step import EachInTurn, StepMixer, TaskFeeds
 from lightning_distpart.sources.multitask.quota import TaskQuota, changed_shares, make_quota, saved_places, turns_done
 from lightning_distpart.sources.multitask.task import Task
+from lightning_distpart.sources.stream.mixed_shards import ReaderShares
 from lightning_distpart.sources.stream.position import StreamPosition
+from lightning_distpart.sources.stream.readers import readers_for_each_device
 
 if TYPE_CHECKING:
     from lightning_distpart.sources.multitask.source import MultiTask
+
+_MOST_MIX_READERS = 8
 
 
 class MixablePlan(Protocol):
     """The plan of a task whose samples can share a batch with other tasks'."""
 
     def start(self, cursor: Cursor) -> StreamPosition | RunningStart: ...
+
+    def shares(self, cursor: Cursor, readers_of_device: int) -> ReaderShares:
+        """In place of `start`, where `Plan.own_shards` says so."""
 
 
 class MixturePlan(FeedPlan):
@@ -207,13 +214,25 @@ class TrainingPlan(MixturePlan):
         cursors = [Cursor(quota.first_pass, 0, place) for place in saved_places(cursor.location, self._names)]
         if not self._by_sample:
             return StepMixer(quota, self._feeds(cursors, services) if last is None else last.tasks)
-        if self.source._facts().streamed:
-            line = "With mix='sample', every reader passes over the whole of each stream, and of all its shards."
-            services.ledger.say(line, rank=self.layout().rank)
-        starts = [cast(MixablePlan, part).start(at) for part, at in zip(self._parts, cursors, strict=True)]
+        starts = self._starts(cursors)
+        if any(isinstance(start, StreamPosition) for start in starts):
+            line = "With mix='sample', every reader passes over the whole of each stream"
+            shards = (
+                "that has no shards" if self.is_virtual else "and of all its shards, unless you set virtual_devices"
+            )
+            services.ledger.say(f"{line} {shards}.", rank=self.layout().rank)
         readers = last.readers if last is not None and last.is_drained else None
         settings = [part.settings() for part in self._parts]
         return SampleMixer(quota, list(self.source.tasks), starts, settings, services, readers)
+
+    def _starts(self, cursors: list[Cursor]) -> list[StreamPosition | RunningStart | ReaderShares]:
+        """Return where each task of ``mix="sample"`` goes on."""
+        parts = [
+            (cast(MixablePlan, part), at, part.own_shards(at)) for part, at in zip(self._parts, cursors, strict=True)
+        ]
+        fewest = min((shards for _, _, shards in parts if shards), default=0)
+        readers = readers_for_each_device(fewest, self.layout().world_size, _MOST_MIX_READERS)
+        return [part.shares(at, readers) if shards else part.start(at) for part, at, shards in parts]
 
     def _steps_for_a_pass(self) -> Floats:
         return np.array([part.steps_for_a_pass() for part in self._parts])

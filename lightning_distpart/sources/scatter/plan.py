@@ -1,14 +1,17 @@
 """The plan of `Scattered`: the usual steps, with each rank's slice taken from its own part."""
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.order.steps import Layout, Steps, checked_steps, share
+from lightning_distpart.order.steps import Steps, checked_steps, share
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
@@ -18,7 +21,7 @@ from lightning_distpart.runtime.plan import Context
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import Cursor, read_count
-from lightning_distpart.sources.index_feed import IndexFeed, PlannedBatch, saved_position
+from lightning_distpart.sources.index_feed import IndexFeed, PlannedBatch, ledgers, saved_position
 
 
 class Part(NamedTuple):
@@ -32,15 +35,15 @@ class Part(NamedTuple):
 class PartPlan(FeedPlan):
     """A position counts the samples that all ranks have taken from their parts."""
 
-    def __init__(self, source: Source, context: Context, get_part: Callable[[Layout, int, Team], Part]) -> None:
+    def __init__(self, source: Source, context: Context, get_parts: Callable[[range, int, Team], list[Part]]) -> None:
         super().__init__(source, context)
-        self._get_part = get_part
+        self._get_parts = get_parts
 
     def check(self) -> None:
         """Nothing is known until the parts have been sent."""
 
     def prepare(self) -> None:
-        self._part()
+        self._parts()
 
     def length(self) -> int:
         return len(self._steps(Cursor(0, 0)))
@@ -52,31 +55,39 @@ class PartPlan(FeedPlan):
         return self._steps(Cursor(0, 0)).why_uneven()
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
-        return {None: Job(self._part().samples, collate, seed_samples)}
+        first, *others = (part.samples for part in self._parts())
+        return {None: Job(ConcatDataset([first, *others]) if others else first, collate, seed_samples)}  # type: ignore[list-item]
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
-        return IndexFeed(self.settings(), services, self._planned(cursor, services.ledger))
+        parts = self._parts()
+        starts = accumulate((len(part.original_indices) for part in parts), initial=0)
+        of_devices = zip(self.devices(), parts, starts, ledgers(services.ledger), strict=False)
+        return IndexFeed(self.settings(), services, [self._planned(cursor, *arguments) for arguments in of_devices])
 
     def _sending_team(self) -> Team:
         """Even a peek needs the other ranks while the parts have not been sent."""
-        return Team(self.layout().world_size) if self.context.peek else self.team()
+        return Team(self.devices().step) if self.context.peek else self.team()
 
-    def _part(self) -> Part:
-        return self._get_part(self.layout(), self.context.seed, self._sending_team())
+    def _parts(self) -> list[Part]:
+        self.layout()  # which refuses a wrong batch size before anything is sent
+        return self._get_parts(self.devices(), self.context.seed, self._sending_team())
 
-    def _steps(self, cursor: Cursor) -> Steps:
-        context, layout, size = self.context, self.layout(), self._part().whole_size
+    def _steps(self, cursor: Cursor, device: int | None = None) -> Steps:
+        context, layout, size = self.context, self.layout(), self._parts()[0].whole_size
+        layout = layout if device is None else replace(layout, rank=device)
         position = saved_position(cursor.location)
         saved_on = layout.world_size if cursor.location is None else read_count(cursor.location, "world_size")
         if saved_on != layout.world_size and position < size:
             raise ResumeError(
                 f"Scattered data was saved mid-epoch on {saved_on} devices, and cannot go on with {layout.world_size}: "
-                f"each rank's part would be another. Resume on {saved_on}, or from the end of an epoch."
+                f"each rank's part would be another. Resume on {saved_on}, with virtual_devices={saved_on}, or from "
+                "the end of an epoch."
             )
         return checked_steps(layout, size, start=position, training=context.training, drop_last=context.drop_last)
 
-    def _planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]:
-        steps, epoch, originals = self._steps(cursor), self.first_pass(cursor), self._part().original_indices
+    def _planned(self, cursor: Cursor, device: int, part: Part, start: int, ledger: Ledger) -> Iterator[PlannedBatch]:
+        """``start`` is where the device's part begins among this rank's samples."""
+        steps, epoch, originals = self._steps(cursor, device), self.first_pass(cursor), part.original_indices
         layout, size = steps.layout, len(originals)
         if line := steps.tail_line():
             ledger.say(line, rank=layout.rank, dropped=steps.dropped, repeated=steps.repeated)
@@ -91,4 +102,4 @@ class PartPlan(FeedPlan):
                 taken += 1
                 location = {"position": steps.position_after(taken), "world_size": layout.world_size}
                 ids = originals[rows]
-                yield PlannedBatch(rows.tolist(), ids + (epoch << 40), epoch, location, ids.tolist())
+                yield PlannedBatch((start + rows).tolist(), ids + (epoch << 40), epoch, location, ids.tolist())

@@ -52,18 +52,24 @@ class Samples(Dataset[Any]):
         return self._samples[index]
 
 
-def scatter(team: Team, load: Callable[[], object], *, src: int, part: int, seed: int) -> tuple[Any, int]:
-    """Return this rank's part, with its ``original_indices``, and the whole's size. Peers ask for the same part."""
+def scatter(
+    team: Team, load: Callable[[], object], *, src: int, part: int, seed: int, num_parts: int | None = None
+) -> tuple[Any, int]:
+    """Return this rank's part, with its ``original_indices``, and the whole's size. Peers ask for the same part.
+
+    ``num_parts`` is for when the ranks ask for only some of the parts at a time.
+    """
     parts_of_ranks = team.gather(part)
+    num_parts = num_parts or max(parts_of_ranks) + 1
     dataset = manifest = None
     with team.failing_together():
         if team.rank == src:
             dataset = load()
-            manifest = _manifest_of(dataset, max(parts_of_ranks) + 1)
+            manifest = _manifest_of(dataset, num_parts)
     manifest = team.gather(manifest)[src]
     assert manifest is not None
     order = partition_order(manifest.size, seed)
-    runs = part_positions(manifest.size, max(parts_of_ranks) + 1)
+    runs = part_positions(manifest.size, num_parts)
     indices = np.empty(len(runs[part]), dtype=np.int64)
     for start, block in zip(itertools.count(0, _INDEX_BLOCK), _blocks(order, runs[part], _INDEX_BLOCK), strict=False):
         indices[start : start + len(block)] = block

@@ -124,6 +124,9 @@ class ShardAssigner:
             unread = [
                 _within(one, int(sizes[one.ref.shard])) for one in unread if one.piece.start < sizes[one.ref.shard]
             ]
+        return self.location_of_unread(pass_number, unread)
+
+    def location_of_unread(self, pass_number: int, unread: list[Unread]) -> Location:
         assignment = self._assign_unread(pass_number, unread)
         return self.location(assignment, assignment.ranks)
 

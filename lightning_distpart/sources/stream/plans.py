@@ -9,7 +9,7 @@ from typing import Any
 from lightning_distpart.order.shards import Piece
 from lightning_distpart.order.steps import checked_steps, evaluation_steps
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
+from lightning_distpart.runtime.feeds import Feed, FeedPlan, ReadSettings, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.ledger import Ledger
@@ -25,6 +25,7 @@ from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.lengths import longer_than_stated, shorter_than_stated
 from lightning_distpart.sources.stream.order import PassOrder
 from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
+from lightning_distpart.sources.stream.readers import readers_for_each_device
 from lightning_distpart.sources.stream.remainder import ShardChange, Unread
 from lightning_distpart.sources.stream.shard_list import ShardList
 from lightning_distpart.sources.stream.split_feed import SplitFeed
@@ -191,6 +192,20 @@ class WholePlan(StreamPlan):
 class SplitPlan(StreamPlan):
     """Each rank reads its own shards, or its own presplit stream."""
 
+    def check(self) -> None:
+        if self._stream.presplit and len(self.devices()) > 1:
+            raise ValueError(
+                f"A presplit stream takes its share from the real rank, so {self.devices().step} devices cannot train "
+                f"as virtual_devices={self.layout().world_size} would. Use Stream.from_shards, or that many devices."
+            )
+        super().check()
+
+    def settings(self) -> ReadSettings:
+        settings = super().settings()
+        if not self.is_virtual:
+            return settings
+        return replace(settings, workers=readers_for_each_device(self._stream.num_shards, settings.layout.world_size))
+
     def repeats_ids(self) -> bool:
         return self.context.training and (self.runs_on or self._stream.options.on_exhausted == "repeat")
 
@@ -198,7 +213,7 @@ class SplitPlan(StreamPlan):
         return None if self._stream.presplit else origin_and_position(sample_id)[0]
 
     def team(self) -> Team:
-        team, world_size = super().team(), self.layout().world_size
+        team, world_size = super().team(), self.devices().step
         ends_by_agreement = self.context.training and self._stream.sizes is None and not self.context.peek
         if ends_by_agreement and team.is_alone and world_size > 1:
             raise ValueError(

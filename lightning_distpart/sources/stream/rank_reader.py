@@ -13,6 +13,7 @@ from lightning_distpart.runtime.pool import Call, PendingCall, Pool
 from lightning_distpart.sources.stream.assignment import Assignment, RankAssignment
 from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.marks import Snapshot
+from lightning_distpart.sources.stream.readers import DeviceReaders
 from lightning_distpart.sources.stream.worker_reader import (
     Head,
     LooseSample,
@@ -43,7 +44,7 @@ class RankReader:
     def __init__(
         self,
         settings: ReadSettings,
-        pool: Pool,
+        pool: Pool | DeviceReaders,
         assignment: Assignment,
         assigned: RankAssignment,
         counts: Iterator[int],

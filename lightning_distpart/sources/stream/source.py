@@ -22,6 +22,7 @@ from lightning_distpart.sources.stream.kinds import (
     ShardedStream,
     StreamOptions,
 )
+from lightning_distpart.sources.stream.mixed_shards import MixedShardsPlan
 from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
 
 
@@ -192,6 +193,8 @@ class Stream(Source):
         return reordered_since_version_1(self._kind.dataset)
 
     def _plan(self, context: Context) -> Plan:
+        if context.in_shared_batches and self._kind.num_shards:
+            return MixedShardsPlan(self, context, self._kind)
         is_split = self._kind.is_split(training=context.training) and not context.in_shared_batches
         return (SplitPlan if is_split else WholePlan)(self, context, self._kind)
 

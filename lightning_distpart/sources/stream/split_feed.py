@@ -1,23 +1,20 @@
 """Streams of which each rank reads a share of its own. At each step the ranks agree to go on, and share their place."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any
 
 from lightning_distpart.errors import PartitionWarning, RankMismatchError
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
 from lightning_distpart.runtime.state import Location
-from lightning_distpart.sources.stream.assignment import Assignment, RankAssignment, ShardAssigner
+from lightning_distpart.sources.stream.assignment import Assignment, ShardAssigner
+from lightning_distpart.sources.stream.device_share import DeviceShare
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.rank_reader import RankBatch, RankReader, Tail
+from lightning_distpart.sources.stream.readers import DeviceReaders
 from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, EMPTY_REMEDY
 from lightning_distpart.sources.stream.status import RankStatus, Snapshots, left_to_read, report_early_stop
-
-_MOST_EMPTY_SHARES = 100
 
 
 class SplitFeed:
@@ -29,13 +26,14 @@ class SplitFeed:
     When some ranks have run out and others have not, a finite epoch ends, or with ``on_exhausted="repeat"`` those
     ranks repeat their share. In a stream that runs on, they go ahead to their share of the next pass. So every shard
     is read once in each pass, however uneven the shards are, and the ranks are merely in different passes.
+
+    With virtual devices, each of those counts as a rank here.
     """
 
     _from_start: bool
     _over: bool
     _resumed: bool
     _repeated: int
-    _tail: Tail
     _snapshots: Snapshots
     _heads: dict[tuple[int, int, int | None, int], str]
     """By pass, refill, shard, and the rank whose presplit stream it is."""
@@ -52,14 +50,16 @@ class SplitFeed:
         self._assigner, self._layout = ShardAssigner(stream, settings), settings.layout
         self._repeats = settings.training and stream.sizes is None and stream.options.on_exhausted == "repeat"
         self._goes_ahead = self._assigner.lets_ranks_go_ahead
-        self._refills = self._repeats and not self._goes_ahead
         at_once = min(stream.open_at_once(stream.num_shards, training=settings.training), stream.num_shards or 1)
-        self._room = 192 + settings.workers * (24 + 64 * at_once)
-        self._asked = 0
-        """The steps that have been asked for and not taken. A new reader asks for as many."""
-        self._batch: RankBatch | None = None
-        """Made for the step that the ranks are agreeing on."""
-        self._must_go_ahead = False
+        devices = settings.of_devices()
+        self._room = len(devices) * (192 + settings.workers * (24 + 64 * at_once))
+        self._devices = []
+        for turn, own in enumerate(devices):
+            pool = services.pool
+            readers = pool if settings.devices is None else DeviceReaders(pool, turn, len(devices), settings.workers)
+            self._devices.append(
+                DeviceShare(own, readers, self._assigner, refills=self._repeats and not self._goes_ahead)
+            )
         self._shard_list = stream.shard_list_digest()
         if location is None:
             self._begin(self._assigner.start(first_pass), from_start=True)
@@ -67,14 +67,15 @@ class SplitFeed:
             self._begin(self._assigner.restore(location), from_start=False)
 
     def prefetch(self) -> None:
-        self._asked += 1
-        self._reader.prefetch()
+        for device in self._devices:
+            device.prefetch()
 
     def take(self) -> Step | None:
         try:
             return self._agreed_step()
         finally:
-            self._asked, self._batch = max(self._asked - 1, 0), None
+            for device in self._devices:
+                device.end_step()
 
     def _agreed_step(self) -> Step | None:
         while not self._over:
@@ -104,7 +105,8 @@ class SplitFeed:
 
     def _exchange(self) -> list[RankStatus]:
         _, told = self._team.exchange(self._offer, room=self._room)
-        statuses = list({values[0]: RankStatus(*values) for values in told}.values())  # peers say the same
+        by_rank = {values[0]: RankStatus(*values) for values in chain.from_iterable(told)}  # peers say the same
+        statuses = [by_rank[rank] for rank in sorted(by_rank)]
         self._shard_list = None
         if others := [status.rank for status in statuses if status.shard_list != statuses[0].shard_list]:
             raise RankMismatchError(
@@ -128,9 +130,11 @@ class SplitFeed:
         if (
             together and self._repeats
         ):  # with on_exhausted="repeat", ranks that end a pass together fill their last batches
-            self._tail = "filled"
+            for device in self._devices:
+                device.tail = "filled"
             return
-        self._must_go_ahead = self._batch is None
+        for device in self._devices:
+            device.must_go_ahead = device.batch is None
         if self._stream.presplit and len(idle) < len(statuses):
             line = "The ranks' presplit streams differ in length, so the shorter ones are gone through more often."
             self._services.ledger.say(line, rank=self._layout.rank)
@@ -140,89 +144,26 @@ class SplitFeed:
 
     def _begin(self, assignment: Assignment, *, from_start: bool) -> None:
         self._assignment, self._from_start, self._over, self._repeated = assignment, from_start, False, 0
-        self._resumed, self._batch = not from_start, None
+        self._resumed = not from_start
         self._heads, self._snapshots = {}, {}
-        self._start_reader(assignment.ranks[self._layout.rank])
-        self._ask_again()
+        for device in self._devices:
+            device.begin(assignment)
 
-    def _start_reader(self, assigned: RankAssignment) -> None:
-        settings, size = self._settings, self._layout.batch_size
-        counts: Iterator[int] = repeat(size)
-        if self._assignment.samples is not None:
-            steps = self._assigner.steps(self._assignment.samples, self._layout.rank)
-            counts = chain(repeat(size, steps.full), map(len, steps.short))
-        self._tail = "kept"
-        if settings.training and settings.drop_last:
-            self._tail = "filled" if self._refills else "dropped"
-        self._reader = RankReader(settings, self._services.pool, self._assignment, assigned, counts)
-
-    def _ask_again(self) -> None:
-        for _ in range(self._asked):
-            self._reader.prefetch()
-
-    def _offer(self) -> tuple[None, tuple[Any, ...]]:
-        if self._must_go_ahead:
-            self._must_go_ahead = False
-            self._batch = self._go_ahead()
-        elif self._batch is None:
-            self._batch = self._reader.take(self._tail)
-        if self._batch is None and self._refills and not self._from_start:
-            self._batch = self._refill()
-        if self._batch is None and self._assignment.samples is not None and self._settings.training:
-            self._reader.read_the_rest()
-        reader, batch = self._reader, self._batch
-        heads, snapshot = reader.take_news()
-        status = RankStatus(
-            rank=self._layout.rank,
-            samples=0 if batch is None else len(batch.ids),
-            repeated=0 if batch is None else batch.repeated,
-            held=len(reader.held),
-            refill=reader.assigned.refill,
-            ahead=reader.assigned.ahead,
-            turn=reader.turn,
-            progress=list(reader.progress),
-            heads=heads,
-            snapshot=snapshot,
-            shard_list=self._shard_list,
-        )
-        return None, tuple(status)  # a plain tuple travels smaller
-
-    def _go_ahead(self) -> RankBatch:
-        """Begin this rank's share of the next pass. What was too little for a batch goes into its first."""
-        carried, empty_shares = self._reader.held, 0
-        while empty_shares < _MOST_EMPTY_SHARES:
-            ahead, before = self._reader.assigned.ahead + 1, len(carried)
-            share = self._assigner.start(self._assignment.pass_number + ahead).ranks[self._layout.rank]
-            self._start_reader(replace(share, ahead=ahead))
-            batch = self._reader.complete(carried) if carried else None
-            if batch is not None or not carried:
-                self._ask_again()
-            if not carried and (batch := self._reader.take(self._tail)) is None:
-                carried = self._reader.held
-            if batch is not None:
-                return batch
-            empty_shares = 0 if len(carried) > before else empty_shares + 1
-        raise ValueError(f"Rank {self._layout.rank}'s share of the stream is empty, pass after pass. {EMPTY_REMEDY}")
-
-    def _refill(self) -> RankBatch:
-        for number in _refills_after(self._reader.assigned.refill):
-            self._start_reader(self._assigner.refill(self._assignment, self._layout.rank, number))
-            self._ask_again()
-            if (batch := self._reader.take(self._tail)) is not None:
-                return batch
-        raise ValueError(f"Rank {self._layout.rank} has no samples to repeat. Use fewer devices. {EMPTY_REMEDY}")
+    def _offer(self) -> tuple[None, list[tuple[Any, ...]]]:
+        # Plain tuples travel smaller.
+        return None, [tuple(device.offer(self._shard_list, from_start=self._from_start)) for device in self._devices]
 
     def _evaluation_step(self, statuses: list[RankStatus], some_are_idle: bool) -> Step | None:
         # Nothing may be left out, so a rank that has more goes on, and no later step can hold a collective.
         if self._assignment.samples is None:
             self._team = Team(1)
         self._over = some_are_idle
-        return None if self._batch is None else self._step(statuses)
+        return None if self._devices[0].batch is None else self._step(statuses)
 
     def _step(self, statuses: list[RankStatus]) -> Step:
-        assert self._batch is not None
-        location = partial(_location, self._assigner, self._assignment, statuses, self._snapshots)
-        return Step(self._batch.value, self._batch.ids, LazyLocation(location))
+        location = partial(location_of, self._assigner, self._assignment, statuses, self._snapshots)
+        batches = filter(None, (device.batch for device in self._devices))
+        return Step.of([(batch.value, batch.ids) for batch in batches], LazyLocation(location))
 
     def _compare_heads(self, statuses: list[RankStatus]) -> None:
         presplit = self._stream.presplit
@@ -230,11 +171,7 @@ class SplitFeed:
             for shard, pass_number, head in status.heads:
                 key = pass_number, status.refill, shard, status.rank if presplit else 0
                 if self._heads.setdefault(key, head) != head:
-                    raise RankMismatchError(
-                        f"Readers that share {self._stream.name(shard)} get different samples from it, on rank "
-                        f"{status.rank}. Each must get the same, in the same order: shuffle with the global generators "
-                        "or shuffle_buffer, and move other randomness into transform."
-                    )
+                    raise readers_differ(f"{self._stream.name(shard)}, on rank {status.rank},")
         if not presplit or self._resumed or self._layout.rank or not any(status.heads for status in statuses):
             return
         if len(self._heads) == len(statuses) > 1 and len(set(self._heads.values())) == 1:
@@ -289,16 +226,14 @@ class SplitFeed:
             say(f"{line} drop_last=False keeps them.", dropped=dropped)
 
 
-def _refills_after(last: int) -> tuple[int, ...]:
-    """Return the refills to try in turn. Odd ones read the rank's own share again, and even ones every shard."""
-    if last == 0:
-        return 1, 2
-    if last % 2:
-        return last + 2, last + 3
-    return (last + 2,)  # the rank's own share has proved empty
+def readers_differ(shard: str) -> RankMismatchError:
+    return RankMismatchError(
+        f"Readers that share {shard} get different samples from it. Each must get the same, in the same order: shuffle "
+        "with the global generators or shuffle_buffer, and move other randomness into transform."
+    )
 
 
-def _location(
+def location_of(
     assigner: ShardAssigner, assignment: Assignment, statuses: list[RankStatus], snapshots: Snapshots
 ) -> dict[str, Any]:
     if len(statuses) == len(assignment.ranks):

@@ -37,7 +37,8 @@ class StepInfo:
     """What a reader says of one step."""
 
     place: StreamPosition
-    positions: Sequence[int] = ()
+    positions: Sequence[range] = ()
+    """Of each of this rank's batches: one, or one for each of its virtual devices."""
     digests: Digests | None = None
     digests_before: Digests | None = None
     """Of the step before, which another worker gave."""
@@ -53,26 +54,29 @@ class WholeReader:
         self._stream = WholeStream(job.data, settings, start)
         self._settings, self._start, self._worker, self._compared = settings, start, worker, compared
         self._position = start.position
-        self._maker, self._dropped = BatchMaker(job, settings), 0
-        self._key = self._maker.key(0 if settings.endless else start.pass_number)
+        self._devices, self._dropped = settings.of_devices(), 0
+        self._makers = [BatchMaker(job, own) for own in self._devices]
+        self._key = self._makers[0].key(0 if settings.endless else start.pass_number)
         self._answers = isolated(
             self._own_steps(),
-            samples_in_each=settings.layout.batch_size,
+            samples_in_each=settings.layout.batch_size * len(self._devices),
             at_once=1 if job.data.must_be_fresh() else None,
         )
 
-    def __call__(self, _: None) -> tuple[Batch, StepInfo]:
+    def __call__(self, _: None) -> tuple[list[Batch], StepInfo]:
         if (answer := next(self._answers, None)) is None:  # only a finite pass ends, and its offset is its position
             end = StreamPosition(self._start.pass_number, self._position, self._position)
-            return None, StepInfo(end, dropped=self._dropped)
-        samples, info = answer
-        if not samples:
-            return None, info
-        samples = self._maker.transformed(samples, info.positions, self._key, self._stream.describe)
-        self._stream.forget_before(info.positions[0])
-        return self._maker.collated(samples, info.positions, self._key), info
+            return [], StepInfo(end, dropped=self._dropped)
+        shares, info = answer
+        batches = []
+        for maker, samples, positions in zip(self._makers, shares, info.positions, strict=False):
+            samples = maker.transformed(samples, positions, self._key, self._stream.describe)
+            batches.append(maker.collated(samples, positions, self._key))
+        if batches:
+            self._stream.forget_before(info.positions[0][0])
+        return batches, info
 
-    def _own_steps(self) -> Iterator[tuple[list[Sample], StepInfo]]:
+    def _own_steps(self) -> Iterator[tuple[list[list[Sample]], StepInfo]]:
         settings, before = self._settings, None
         for step, samples in enumerate(self._steps()):
             start, self._position = self._position, self._position + len(samples)
@@ -81,12 +85,11 @@ class WholeReader:
                 continue
             digests = sample_digest(samples[0]) if self._compared else None, sample_digest(samples[-1])
             if turn == 0:
-                place, mine = (
-                    self._stream.place_after(self._position - 1, digests[1]),
-                    _my_share(settings, len(samples)),
-                )
-                positions = range(start + mine.start, start + mine.stop)
-                yield samples[mine.start : mine.stop], StepInfo(place, positions, digests, before, len(samples))
+                place = self._stream.place_after(self._position - 1, digests[1])
+                mine = list(filter(None, (_my_share(own, len(samples)) for own in self._devices)))
+                positions = [range(start + rows.start, start + rows.stop) for rows in mine]
+                shares = [samples[rows.start : rows.stop] for rows in mine]
+                yield shares, StepInfo(place, positions, digests, before, len(samples))
             before = digests
 
     def _steps(self) -> Iterator[list[Sample]]:
@@ -146,7 +149,7 @@ class WholeFeed:
         self._pending: deque[PendingCall] = deque()
         self._last_digest: Digests | None = None
         self._last_place, self._over = start, False
-        if (readers := settings.layout.world_size * settings.workers) > 1:
+        if (readers := settings.layout.world_size // len(settings.of_devices()) * settings.workers) > 1:
             line = f"Each of {readers} readers passes over the whole stream, and transforms only its own share."
             services.ledger.say(f"{line} {stream.faster_form()}", rank=settings.layout.rank)
 
@@ -162,7 +165,7 @@ class WholeFeed:
         layout, ledger = self._settings.layout, self._services.ledger
         is_common = self._common_steps is None or self._taken < self._common_steps
         self._taken += 1
-        (batch, info), notes = (self._services.team if is_common else Team(1)).exchange(self._next_step, room=128)
+        (batches, info), notes = (self._services.team if is_common else Team(1)).exchange(self._next_step, room=128)
         if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
             raise mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
         if info.dropped:
@@ -179,17 +182,19 @@ class WholeFeed:
                 ledger.say(line, rank=layout.rank, repeated=tail.repeated)
         if not info.size and not info.place.position:
             ledger.warn(EMPTY_EPOCH, rank=layout.rank, dropped=0)
-        return Step(batch, info.positions, info.place.location()) if info.positions else None
+        if not batches:
+            return None
+        return Step.of(list(zip(batches, info.positions, strict=True)), info.place.location())
 
-    def _next_step(self) -> tuple[tuple[Batch, StepInfo], Any]:
+    def _next_step(self) -> tuple[tuple[list[Batch], StepInfo], Any]:
         if not self._pending:
             self.prefetch()
-        batch, info = self._services.pool.result(self._pending.popleft())
+        batches, info = self._services.pool.result(self._pending.popleft())
         lost_count = not info.size and info.place.position != self._last_place.position
         if lost_count or (info.size and self._settings.workers > 1 and info.digests_before != self._last_digest):
             raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.place.position)
         self._last_digest, self._last_place = info.digests, info.place
-        return (batch, info), (info.place[:3], info.digests, info.dropped)
+        return (batches, info), (info.place[:3], info.digests, info.dropped)
 
 
 def mismatch(readers: str, position: int) -> RankMismatchError:

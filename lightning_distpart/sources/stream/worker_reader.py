@@ -51,6 +51,10 @@ class ReadRequest(NamedTuple):
     samples: int
     loose: bool = False
     """Whether they are wanted uncollated."""
+    missed: tuple[int, ...] = ()
+    """The sizes of earlier requests that other copies of this reader have answered."""
+    is_copied: bool = False
+    """Whether there are such copies, which must then be compared."""
 
 
 class LooseSample(NamedTuple):
@@ -105,8 +109,12 @@ class WorkerReader:
         self._open_pieces: deque[_OpenPiece] = deque()
         self._heads: list[Head] = []
         self._snapshot: Snapshot | None = None
+        self._is_copied = False
 
     def __call__(self, request: ReadRequest) -> tuple[Batch, WorkerReply]:
+        self._is_copied = request.is_copied
+        for count in request.missed:
+            self._draw(count)
         if not request.samples:  # the dropped tail is read too, or a wrong size there would never show
             while self._draw(1024):
                 pass
@@ -130,6 +138,13 @@ class WorkerReader:
         loose = map(LooseSample, ids, pieces, (position for position, _ in records), digests, samples)
         reply.loose = sorted(loose, key=lambda one: one.id)  # so the order is the same after a resume
         return None, reply
+
+    def uncollated(self, count: int) -> tuple[list[Sample], WorkerReply]:
+        """Return so many transformed samples, or all that are left, for a batch that other tasks share."""
+        runs = self._draw(count)
+        ids = [sample_id(opened.origin, position) for opened, run in runs for position, _ in run]
+        reply, samples = self._reply(ids, runs), [sample for _, run in runs for _, sample in run]
+        return self._maker.transformed(samples, ids, self._key, partial(_describe, runs)), reply
 
     def _reply(self, ids: list[int], runs: list[tuple[_OpenPiece, list[Positioned]]]) -> WorkerReply:
         """Each piece gets a mark from its first run, and after that only the batch's last piece, to save time."""
@@ -175,18 +190,20 @@ class WorkerReader:
         else:  # it is left from an earlier pass, and this pass may hold the same shard
             origin = _FIRST_LATE_ORIGIN + piece.first
         shard = ShardPass(self._stream, self._settings, ref, piece.first)
-        records = _records_of(piece, shard, self._share, self._heads, lazy_head=self._must_be_fresh)
+        records = _records_of(
+            piece, shard, self._share, self._heads, is_copied=self._is_copied, lazy_head=self._must_be_fresh
+        )
         at_once = self._settings.layout.batch_size if self._must_be_fresh else None
         return _OpenPiece(piece, origin, shard, isolated(records, at_once=at_once))
 
 
 def _records_of(
-    piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head], *, lazy_head: bool
+    piece: Piece, shard: ShardPass, share: WorkerShare, heads: list[Head], *, is_copied: bool, lazy_head: bool
 ) -> Iterator[Positioned]:
     def note_head(digest: str) -> None:
         heads.append((shard.ref.shard, shard.ref.pass_number, digest))
 
-    is_shared = not piece.is_whole or shard.ref.shard is None
+    is_shared = is_copied or not piece.is_whole or shard.ref.shard is None
     marks = share.marks.get(piece.first, ())
     samples = shard.read(
         piece.start, marks, share.snapshot, on_head=note_head if is_shared else None, lazy_head=lazy_head

@@ -14,7 +14,7 @@ from lightning_distpart.arguments import flag, one_of
 from lightning_distpart.audit.auditor import AuditOptions
 from lightning_distpart.audit.batches import SampleId
 from lightning_distpart.audit.leakage import LeakFinder
-from lightning_distpart.audit.report import CHECKS, AuditReport, most_severe
+from lightning_distpart.audit.report import CHECKS, AuditReport, most_severe, notes_of
 from lightning_distpart.audit.results import LoaderReport, not_checked
 from lightning_distpart.audit.summary import summary
 from lightning_distpart.runtime.ranks import in_process_group
@@ -93,7 +93,8 @@ class PartitionAudit(EitherCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._run is not None and trainer.is_global_zero:
             # Printed, since a log line of this level is hidden by default.
-            print(summary(getattr(stage, "value", stage), most_severe(self._passes_of_run)), flush=True)
+            passes = self._passes_of_run
+            print(summary(getattr(stage, "value", stage), most_severe(passes), notes_of(passes)), flush=True)
         self._stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -102,6 +103,14 @@ class PartitionAudit(EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.start_training()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            self._run.start_training_batch()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            self._run.end_training_batch()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:

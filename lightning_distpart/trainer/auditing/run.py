@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.auditor import AuditOptions, LoaderAuditor
 from lightning_distpart.audit.leakage import LeakFinder, Selection
+from lightning_distpart.audit.noise import generator_digests, same_noise
 from lightning_distpart.audit.observations import Settings, Shard
 from lightning_distpart.audit.replicas import check_replicas, checksum
 from lightning_distpart.audit.results import LoaderReport, Verdict, not_applicable, not_checked
@@ -33,6 +34,9 @@ class AuditRun:
         self._team = Team(trainer.world_size)
         self._processed: set[str] = set()
         self._last_epoch: dict[str, list[Shard]] = {}
+        self._generators: list[bytes] | None = None
+        """As the epoch's first batch found them."""
+        self._drawn_from: list[bytes] | None = None
         self._patches = Patches()
         self._patches.wrap(trainer.strategy, "process_dataloader", self._process)
         internals.on_loaders_ready(self._patches, trainer, self._attach)
@@ -44,9 +48,20 @@ class AuditRun:
     def start_training(self) -> None:
         self._check_leakage()
 
+    def start_training_batch(self) -> None:
+        if self._generators is None:
+            self._generators = generator_digests(self._trainer.strategy.root_device)
+
+    def end_training_batch(self) -> None:
+        if self._drawn_from is None and self._generators is not None:
+            pairs = zip(self._generators, generator_digests(self._trainer.strategy.root_device), strict=True)
+            self._drawn_from = [before for before, after in pairs if before != after]
+
     def end_training_epoch(self) -> None:
         if self._training is None:
             return
+        noise = same_noise(self._team.gather((internals.data_parallel_rank(self._trainer)[0], self._drawn_from or [])))
+        self._generators = self._drawn_from = None
         trainer, replicas = self._trainer, self._check_replicas()
         for auditor in self._training.auditors:
             if entry := self._final_review(auditor):
@@ -57,7 +72,7 @@ class AuditRun:
                 if internals.overfits(trainer):
                     reshuffle = not_applicable("overfit_batches repeats the batches")
                 checks = {"steps": self._training.steps_verdict, "reshuffle": reshuffle, "replicas": replicas}
-                self._conclude(replace(entry, checks=entry.checks | checks), True)
+                self._conclude(replace(entry, checks=entry.checks | checks, notes=(noise,) if noise else ()), True)
 
     def end_evaluation(self) -> None:
         if self._trainer.sanity_checking or self._evaluation_has_idle_ranks:

@@ -17,6 +17,7 @@ from lightning_distpart.trainer.internals.loaders import (
     wrap_loader_preparation,
 )
 from lightning_distpart.trainer.internals.run import (
+    broadcasts_buffers,
     callbacks_of,
     current_hook,
     data_parallel_rank,
@@ -50,11 +51,14 @@ from lightning_distpart.trainer.internals.training import (
     skipped_epoch_start,
     start_epoch_at,
     step_epoch_schedulers,
+    steps_take_an_iterator,
+    trainer_in_training_step,
     training_length,
     used_last_batch,
     wrap_epoch_reset,
     wrap_fetch_start,
     wrap_fit,
+    wrap_training_batch,
 )
 
 __all__ = [
@@ -64,6 +68,7 @@ __all__ = [
     "batches_used",
     "begin_pass_again",
     "beneath_device_loader",
+    "broadcasts_buffers",
     "callbacks_of",
     "counters",
     "current_hook",
@@ -98,6 +103,8 @@ __all__ = [
     "speak_as",
     "start_epoch_at",
     "step_epoch_schedulers",
+    "steps_take_an_iterator",
+    "trainer_in_training_step",
     "trainer_of",
     "training_length",
     "use_default_hooks_of",
@@ -108,4 +115,5 @@ __all__ = [
     "wrap_fetch_start",
     "wrap_fit",
     "wrap_loader_preparation",
+    "wrap_training_batch",
 ]

@@ -69,6 +69,13 @@ def replicates_with_ddp(trainer: Trainer) -> bool:
     )
 
 
+def broadcasts_buffers(trainer: Trainer) -> bool:
+    """Whether each optimiser step begins with rank 0's buffers. One device stands for DDP with its default."""
+    if isinstance(model := trainer.strategy.model, DistributedDataParallel):
+        return bool(model.broadcast_buffers)
+    return trainer.distributed_sampler_kwargs is None
+
+
 def find_unused_parameters(patches: Patches, trainer: Trainer) -> None:
     """Have DDP look for parameters that a step leaves unused, unless the user has made a choice."""
     options = getattr(trainer.strategy, "_ddp_kwargs", {})

@@ -1,5 +1,8 @@
 """The training loop: its counters, its fetcher, and where it can be wrapped."""
 
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -22,6 +25,23 @@ def wrap_fit(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) ->
 def wrap_epoch_reset(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
     """Wrap the reset of the batch counters, which follows every hook at an epoch's start and precedes its batches."""
     patches.wrap(trainer.fit_loop.epoch_loop, "reset", wrapper)
+
+
+def wrap_training_batch(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the fetch of one training batch and all its hooks. Validation comes after it."""
+    patches.wrap(trainer.fit_loop.epoch_loop, "advance", wrapper)
+
+
+def trainer_in_training_step() -> Trainer | None:
+    """Return the Trainer whose ``training_step`` this thread is in."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_call_strategy_hook" and frame.f_locals.get("hook_name") == "training_step":
+            return frame.f_locals["trainer"]  # type: ignore[no-any-return]
+    return None
+
+
+def steps_take_an_iterator(trainer: Trainer) -> bool:
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
 
 
 def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:

@@ -23,6 +23,8 @@ class Occasion:
     """One of "train", "val", "test" and "predict"."""
     rank: int
     world_size: int
+    devices: int
+    """Those that the data is split among: the virtual ones, or else the ranks."""
     seed: int
     saved: Progress | None
     """The position in the checkpoint, for the first training loader after a restart."""
@@ -30,6 +32,11 @@ class Occasion:
     @property
     def training(self) -> bool:
         return self.stage == "train"
+
+    @property
+    def split(self) -> str:
+        """For the log."""
+        return f"split among {self.devices} {'ranks' if self.devices == self.world_size else 'virtual devices'}"
 
 
 @dataclass(frozen=True)

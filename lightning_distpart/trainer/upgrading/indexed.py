@@ -41,12 +41,12 @@ def choose_for_dataset(loader: DataLoader[Any], occasion: Occasion, earlier: Rep
     may_be_split = not (declared or internals.injects_samplers(occasion.trainer) or team.is_alone)
     if may_be_split:
         _require_same_dataset(loader, team)
-    source = on_all_ranks(team, partial(stock_source, loader, training=occasion.training))
+    source = on_all_ranks(team, partial(stock_source, loader, occasion.devices, training=occasion.training))
     draws_all = source is not None and source._facts().covers_dataset and source._facts().size == len(source.dataset)
     if may_be_split and occasion.saved is None and not all(team.gather(draws_all)):
         _require_same_samples(sampler, occasion)
     warning = _resume_warning(loader, team) if occasion.saved is not None else None
-    split = f"split among {occasion.world_size} ranks{'' if occasion.training else ' without padding'}"
+    split = occasion.split if occasion.training else f"{occasion.split} without padding"
     if source is None:
         return _replayed(loader, occasion, earlier, split, warning)
     if source._facts().follows_sampler and not _all_equal(team, source._identity()):

@@ -58,7 +58,7 @@ def choose_for_stream(loader: DataLoader[Any], occasion: Occasion, *, presplit: 
         raise LeftAlone(f"it has too little data for {occasion.world_size} ranks without padding")
     stream = Stream(loader.dataset)  # type: ignore[arg-type]
     stream._kind.stated_length = length_of(loader.dataset)
-    return Choice(stream, f"has Stream in place of {name}, split among {occasion.world_size} ranks")
+    return Choice(stream, f"has Stream in place of {name}, {occasion.split}")
 
 
 def _why_not_a_stream(

@@ -1,0 +1,1 @@
+"""Training as a fixed number of virtual devices would, on fewer real ones."""

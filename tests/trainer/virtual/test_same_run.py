@@ -1,0 +1,124 @@
+"""Real devices are the reference for virtual ones."""
+
+import functools
+import multiprocessing
+import os
+import signal
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+
+from tests.ranks import run_ranks
+from tests.trainer.test_resume import SavesEverywhere
+from tests.trainer.virtual.models import CASES, DEVICES, Net, in_virtual_order, train
+
+
+def close(numbers):
+    return pytest.approx(numbers, rel=0, abs=1e-9)
+
+
+def outcomes(ranks, runs):
+    """``runs`` maps names to functions that fit. Return each one's batches, and rank 0's weights and buffers."""
+
+    def job(rank):
+        return {name: ((model := run()).batches, model.numbers()) for name, run in runs.items()}
+
+    results = run_ranks(ranks, job, timeout=230)
+    return {name: (in_virtual_order([one[name][0] for one in results]), results[0][name][1]) for name in runs}
+
+
+@functools.cache
+def on_real_devices():
+    return outcomes(DEVICES, {name: functools.partial(train, name) for name in CASES})
+
+
+@pytest.mark.parametrize(
+    ("ranks", "workers"),
+    [(1, 0), (2, 0), (1, 3), pytest.param(2, 2, marks=pytest.mark.slow), pytest.param(4, 1, marks=pytest.mark.slow)],
+)
+def test_every_source_reaches_the_weights_and_buffers_of_real_devices(ranks, workers):
+    found = outcomes(ranks, {name: functools.partial(train, name, workers) for name in CASES})
+    for name, (batches, numbers) in on_real_devices().items():
+        assert found[name][0] == batches, name
+        assert found[name][1] == close(numbers), name
+
+
+class Killed(L.Callback):
+    """Saves in the middle of the second epoch's second step, and then dies."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, DEVICES + 1):
+            trainer.save_checkpoint(f"{self.name}.ckpt")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_so_it_does_after_a_sigkill_and_a_resume_on_another_count():
+    for name in CASES:
+        killed = multiprocessing.get_context("fork").Process(
+            target=train, args=[name], kwargs={"callbacks": [Killed(name)]}
+        )
+        killed.start()
+        killed.join(60)
+        assert killed.exitcode == -signal.SIGKILL, name
+    found = outcomes(2, {name: functools.partial(train, name, ckpt_path=f"{name}.ckpt") for name in CASES})
+    for name, (batches, numbers) in on_real_devices().items():
+        rest = found[name][0]
+        assert 0 < len(rest) < len(batches) / 2 and rest == batches[-len(rest) :], name
+        assert found[name][1] == close(numbers), name
+
+
+OPTIONS = {
+    "accumulation": lambda: {"accumulate_grad_batches": 3, "val_check_interval": 2, "gradient_clip_val": 0.1},
+    "fractions": lambda: {"limit_train_batches": 0.9, "val_check_interval": 0.7},
+    "counts": lambda: {"limit_train_batches": 3, "val_check_interval": 2, "check_val_every_n_epoch": None},
+    "steps": lambda: {"max_epochs": None, "max_steps": 6, "reload_dataloaders_every_n_epochs": 1},
+    "scheduled accumulation": lambda: {"max_epochs": 3, "callbacks": [GradientAccumulationScheduler({1: 2, 2: 4})]},
+    "own buffers": lambda: {"strategy": DDPStrategy(broadcast_buffers=False)},
+    "fast_dev_run": lambda: {"fast_dev_run": 3},
+    "overfit": lambda: {"overfit_batches": 2},
+}
+
+
+def test_the_trainers_options_mean_what_they_would_on_real_devices():
+    def job(rank):
+        results = {}
+        for name, make in OPTIONS.items():
+            options, folder = (
+                make(),
+                f"{torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1}-{name}",
+            )
+            saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)
+            options |= {"callbacks": [*options.get("callbacks", ()), saver], "enable_checkpointing": True}
+            model = train("uniform", model=Net(scheduler_frequency=2), val=True, **options)
+            saved = sorted(os.listdir(folder)) if os.path.exists(folder) else None
+            trainer = model.trainer
+            as_given = trainer.accumulate_grad_batches, trainer.limit_train_batches, trainer.val_check_interval
+            facts = model.validated_at, model.estimated, trainer.global_step, saved, list(map(repr, as_given))
+            results[name] = facts, model.numbers()
+        return results
+
+    real = run_ranks(DEVICES, job)[0]
+    for ranks in (1, 2):
+        for name, (facts, numbers) in run_ranks(ranks, job)[0].items():
+            assert facts == real[name][0], (ranks, name)
+            assert numbers == close(real[name][1]), (ranks, name)
+
+
+@pytest.mark.parametrize("name", ["uniform", "shards with steps"])
+def test_a_checkpoint_from_anywhere_goes_on_to_the_same_weights_on_another_count(name):
+    options = {"val": True, "accumulate_grad_batches": 2, "val_check_interval": 3}
+
+    def save(rank):
+        saver = SavesEverywhere(1)
+        return train(name, callbacks=[saver], **options).numbers(), saver.saved
+
+    numbers, saved = run_ranks(2, save)[0]
+    assert len(saved) > 16
+    for path, _ in saved:
+        assert train(name, ckpt_path=path, **options).numbers() == close(numbers), path

@@ -18,6 +18,8 @@ class TokenWindow(EitherCallback):
     length and the first count, and one factor turns that into the mean, with no look at the coming batches.
     """
 
+    _first: float
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._fault: str | None = None
@@ -57,7 +59,7 @@ class TokenWindow(EitherCallback):
 
     def _start_window(self) -> None:
         self._step = self._trainer.global_step
-        self._first: float = 0.0
+        self._first = 0.0
         self._counts: list[float | None] = []
         """For each batch, the tokens of the average rank."""
 

@@ -336,3 +336,24 @@ def test_evaluation_step_runs_the_hooks_for_one_batch():
     for stage in (trainer.fit, trainer.validate, trainer.test):
         stage(model, datamodule=Stock())
     assert model.evaluated == [[0, 1], [10, 11]] * 3
+
+
+def test_advance_holds_one_batch_whose_step_finds_the_trainer_on_the_stack():
+    seen = []
+
+    class Looking(Recorder):
+        def training_step(self, batch, batch_idx):
+            seen.append(internals.trainer_in_training_step() is self.trainer)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            seen.append(internals.trainer_in_training_step())
+
+    def around(advance, *arguments):
+        seen.append("before")
+        advance(*arguments)
+        seen.append("after")
+
+    internals.wrap_training_batch(Patches(), trainer := make_trainer(limit_train_batches=1), around)
+    trainer.fit(Looking(), Stock())
+    assert seen == ["before", True, "after", None]

@@ -97,3 +97,25 @@ def test_ranks_come_from_the_strategy_and_a_wrapped_loader_resumes(monkeypatch):
     stop_after(2, data())
     expected = [batch[6:] for batch in fit(data(), max_epochs=2).trained[2:]]
     assert fit(data(), None, "stopped.ckpt", max_epochs=2, strategy=WithoutAProcessGroup()).trained == expected
+
+
+def test_virtual_devices_on_a_sharded_model_with_peers_that_draw_the_same_noise():
+    class Noisy(Sharded):
+        def training_step(self, batch):
+            self.draws.append(torch.rand(()).item())
+            return super().training_step(batch * self.draws[-1])
+
+        def test_step(self, batch):
+            self.log("loss", super().training_step(batch), sync_dist=True, batch_size=len(batch))
+
+    def run(**options):
+        model, data = Noisy(), PartitionedDataModule(ROWS, test=ROWS, batch_size=2, virtual_devices=4)
+        model.draws = []
+        (trainer := make_trainer(max_epochs=2, **options)).fit(model, data)
+        return model.draws, trainer.test(model, data, verbose=False)[0]["loss"]
+
+    draws, loss = run()
+    ranks = run_ranks(4, lambda rank: run(strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)))
+    assert (
+        ranks == [(draws[rank // 2 :: 2], pytest.approx(loss, rel=1e-5)) for rank in range(4)] and len(set(draws)) == 16
+    )

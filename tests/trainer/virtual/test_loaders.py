@@ -146,7 +146,7 @@ def test_preview_shows_what_the_ranks_get(name):
 def test_wrong_counts_are_refused():
     with pytest.raises(ValueError, match=r"virtual_devices=6 cannot be shared equally among 4 .*: 1, 2, 3, 6\."):
         PartitionedLoader(range(99), batch_size=2, rank=0, world_size=4, virtual_devices=6)
-    with pytest.raises(ValueError, match="cannot be divided among 4 virtual devices. Use 4 or 8"):
+    with pytest.raises(ValueError, match=r"cannot be divided among 4 virtual devices\. Use 4 or 8"):
         PartitionedLoader(range(99), global_batch_size=6, virtual_devices=4)
     with pytest.raises(ValueError, match="virtual_devices must be at least 1"):
         PartitionedLoader(range(99), batch_size=2, virtual_devices=0)

@@ -114,6 +114,8 @@ def _for_stream(setup: RankSetup, *, identical: bool) -> tuple[str, str]:
             "The ranks' shares of the stream overlap: a stream that differs between ranks is taken as already split.",
             either(f"{_ONE_SHUFFLE}, so that the Strategy can split it (without presplit=True)", _SPLIT_BY_RANK),
         )
+    if setup.sampling.is_users_own:
+        return "The Strategy cannot split this stream, for the reason in its warning.", either(_SPLIT_BY_RANK)
     if setup.sampling.presplit:
         unsplit = "leave presplit=True out" if identical else f"leave presplit=True out and {_ONE_SHUFFLE}"
         return "The stream is taken as already split, but the ranks' shares overlap.", either(unsplit, _SPLIT_BY_RANK)

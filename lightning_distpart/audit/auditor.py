@@ -132,7 +132,7 @@ class LoaderAuditor:
 
         checks = {
             **self.checks,
-            "overlap": check_overlap(name, shards, self.identification, comparison),
+            "overlap": check_overlap(name, shards, self.identification, comparison, training=self._training),
             "peers": pass_checks.check_peers(name, self.setups, consumed),
             "coverage": coverage,
         }

@@ -61,6 +61,8 @@ class Sampling:
     stock_split: bool = False
     """Whether a distributed sampler of PyTorch's or of ours splits the data."""
     mixes_samples: bool = False
+    is_users_own: bool = False
+    """Whether the Strategy runs the user's loader as it is."""
     turns: int = 1
     """The virtual devices that each rank stands for."""
 

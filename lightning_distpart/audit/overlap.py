@@ -24,9 +24,19 @@ Reader = tuple[int, int]
 
 
 def check_overlap(
-    loader: str, shards: Sequence[Shard], identification: Identification, comparison: IdComparison | None
+    loader: str,
+    shards: Sequence[Shard],
+    identification: Identification,
+    comparison: IdComparison | None,
+    *,
+    training: bool = True,
 ) -> Verdict:
     verdict = _overlap(loader, shards, identification, comparison)
+    if verdict.status == "failed" and not training and _is_whole_on_purpose(shards):
+        return warning(
+            f"Every rank evaluates all of the {loader} loader.",
+            "Means come out right, but the work is repeated, and so are sums and counts that are synced.",
+        )
     if verdict.status == "failed" and shards[0].setup.sampling.kind == "queue":
         # No sampler can split a queue, and each rank may be meant to draw from all the data.
         return warning(*verdict.detail.splitlines())
@@ -36,6 +46,14 @@ def check_overlap(
             "The dataset seems to ignore the index. Give each rank its own share of the data, or its own seed.",
         )
     return verdict
+
+
+def _is_whole_on_purpose(shards: Sequence[Shard]) -> bool:
+    """The user has turned Lightning's samplers off, or the Strategy has found that the project needs this."""
+    sampling, settings = shards[0].setup.sampling, shards[0].setup.settings
+    is_chosen = settings.has_strategy or not settings.injects_samplers
+    are_alike = len(shards) > 1 and all(shard.consumed.head == shards[0].consumed.head for shard in shards)
+    return is_chosen and are_alike and sampling.place is None
 
 
 def _overlap(

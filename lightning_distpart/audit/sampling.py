@@ -44,7 +44,9 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
         sampling, chosen = _describe_feed(loader.sampler.plan, basics["length"])
         if isinstance(source := loader.sampler.source, OwnLoader):  # its workers' turns are the stream's own
             name, own = type(source.dataset).__name__, source.loader
-            sampling = replace(sampling, name=name, workers=own.num_workers, batch_size=own.batch_size)
+            sampling = replace(
+                sampling, name=name, is_users_own=True, workers=own.num_workers, batch_size=own.batch_size
+            )
         return sampling, chosen
     own_iterator = has_own_iterator(loader)
     if not is_map_style(loader):
@@ -184,6 +186,6 @@ def reported_unknown_loss(loader: object) -> str | None:
 
 def reported_dropped(loader: object) -> int | None:
     """Return the samples that the loader says it has left out of this epoch, if it keeps that count."""
-    if isinstance(loader, PartitionedLoader) and not loader.sampler.plan.random_access:
-        return loader.sampler.ledger.dropped
-    return None
+    if not isinstance(loader, PartitionedLoader) or loader.sampler.plan.random_access:
+        return None
+    return None if isinstance(loader.source, OwnLoader) else loader.sampler.ledger.dropped

@@ -1,8 +1,14 @@
 """Letting an object of ours answer for the user's object that it has replaced."""
 
+import warnings
 from typing import Any
 
+from torch.utils.data import BatchSampler, RandomSampler
+
+from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.runtime.schedule import Schedule, ScheduledBatches
+
+_DISTRIBUTED = ("rank", "num_replicas", "epoch", "num_samples", "total_size")
 
 
 class Forwarding:
@@ -24,8 +30,31 @@ class Forwarding:
 
 
 class ForwardingSchedule(Forwarding, Schedule):
-    """Stands for a user's sampler."""
+    """Stands for a user's sampler, and for the `DistributedSampler` that Lightning would have put in its place."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "num_samples" and isinstance(self._original, RandomSampler):
+            return len(self)
+        if name not in _DISTRIBUTED or self._original is None or hasattr(self._original, name):
+            return super().__getattr__(name)
+        devices = self.plan.devices()
+        if name in ("num_samples", "total_size"):
+            return len(self) * (devices.step if name == "total_size" else 1)
+        return {"rank": devices.start, "num_replicas": devices.step, "epoch": self.start.epoch}[name]
 
 
 class ForwardingBatches(Forwarding, ScheduledBatches):
     """Stands for a user's batch sampler."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "batch_size" and type(self._original) is BatchSampler:
+            warnings.warn(
+                f"Assigning batch_size={value} has no effect on an upgraded loader. Return a new loader from "
+                "train_dataloader, with reload_dataloaders_every_n_epochs=1.",
+                PartitionWarning,
+                stacklevel=2,
+            )
+        elif name in ("batch_size", "drop_last") and hasattr(self._original, name):  # it makes the batches itself
+            setattr(self._original, name, value)
+        else:
+            super().__setattr__(name, value)

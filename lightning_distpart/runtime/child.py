@@ -6,23 +6,27 @@ import os
 import pickle
 import queue
 import socket
+import stat
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from lightning_distpart.runtime.agreement import settle_before_fork
 from lightning_distpart.runtime.foreign import is_from
+from lightning_distpart.runtime.ranks import in_process_group
 from lightning_distpart.runtime.reachable import reachable
 from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, set_generator_states
 
 Value = TypeVar("Value")
 CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
 _PATIENCE_SECONDS = 120
+_COLLECTIVES = ("allgather", "allreduce", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
 
 
 class LookFailed(Exception):
@@ -74,6 +78,8 @@ def _answer(look: Callable[[], object], states: GeneratorStates, sender: Connect
     set_generator_states(states)  # Python reseeds its own at a fork
     warnings.simplefilter("ignore")  # the run itself will give them
     try:
+        _own_file_offsets()
+        _refuse_collectives()
         message = pickle.dumps((look(), None))
     except Exception as error:
         last_line = str(error).strip().rpartition("\n")[2]
@@ -81,9 +87,32 @@ def _answer(look: Callable[[], object], states: GeneratorStates, sender: Connect
     sender.send_bytes(message)
 
 
+def _own_file_offsets() -> None:
+    """Open again every file that is open for reading, however deep in a library it is held. Only Linux can."""
+    for path in list(Path("/proc/self/fd").glob("*")):
+        with suppress(OSError):  # such as the listing's own descriptor, which is closed by now
+            descriptor = int(path.name)
+            # The link's own permissions say how the file was opened.
+            if stat.S_ISREG(os.fstat(descriptor).st_mode) and not path.lstat().st_mode & stat.S_IWUSR:
+                again = os.open(path, os.O_RDONLY)
+                os.lseek(again, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(again, descriptor)
+                os.close(again)
+
+
+def _refuse_collectives() -> None:
+    """The process group's threads do not survive a fork, so a collective would wait for ever."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise RuntimeError("it communicates with the other ranks")
+
+    for name in _COLLECTIVES if in_process_group() else ():
+        setattr(torch.distributed.ProcessGroup, name, refuse)
+
+
 @contextmanager
 def _file_offsets_preserved(data: object) -> Iterator[None]:
-    """A forked process shares its parent's place in every open file."""
+    """A forked process shares its parent's place in every open file. This covers the writable ones, and macOS."""
     with ExitStack() as stack:
         for part in reachable(data):
             if isinstance(part, io.IOBase):

@@ -1,7 +1,9 @@
 """Map-style datasets: what counts as one, and seeing through PyTorch's wrappers."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -128,9 +130,21 @@ def subset_indices(dataset: Any) -> NDArray[Any] | None:
     return indices
 
 
+def takes_epoch(target: object) -> bool:
+    """Whether it has a ``set_epoch`` that needs the epoch alone. One that needs more is the user's to call."""
+    if not callable(set_epoch := getattr(target, "set_epoch", None)):
+        return False
+    with suppress(ValueError):  # a built-in has no signature
+        try:
+            inspect.signature(set_epoch).bind(0)
+        except TypeError:
+            return False
+    return True
+
+
 def announce_epoch(dataset: Any, epoch: int) -> None:
     """Call the dataset's ``set_epoch``, or that of the datasets it wraps."""
-    if callable(getattr(dataset, "set_epoch", None)):
+    if takes_epoch(dataset):
         dataset.set_epoch(epoch)
     elif isinstance(dataset, Subset):
         announce_epoch(dataset.dataset, epoch)

@@ -58,7 +58,8 @@ class MapSource(Source):
         return {"subset": digest(np.asarray(indices, dtype=np.int64))} if known else {}
 
     def _require_unchanged_size(self) -> None:
-        if len(self.dataset) != self._size:
+        may_grow = self._facts().follows_sampler  # the user's sampler says which indices are drawn
+        if len(self.dataset) < self._size or (len(self.dataset) > self._size and not may_grow):
             raise ValueError(
                 f"The dataset had {self._size} samples when its source was made, and has {len(self.dataset)} now. "
                 "Make a new source and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.datasets import takes_epoch
 from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.ids import as_ids
 from lightning_distpart.runtime.seeding import generators_preserved, seed_generators, seeds_from_key, set_sample_key
 from lightning_distpart.runtime.state import damaged, read_count, read_field
 
+_NONE = object()
 _CHEAP_TO_REPLAY = 10**6  # indices or batches, over all epochs
 
 
@@ -81,6 +84,12 @@ class Replay:
     def follow_first_rank(self, team: Team, seed: int, epoch: int) -> None:
         self._last, self.length = team.from_first((self._listing(seed, epoch), self.length))
 
+    def join_ranks(self, team: Team, rank: int, seed: int, epoch: int) -> None:
+        """Take all ranks' shares in turn, as one order."""
+        shares = dict(team.gather((rank, self(seed, epoch)))).values()  # peers have the same
+        items = [item for turn in zip_longest(*shares, fillvalue=_NONE) for item in turn if item is not _NONE]
+        self._last = _Listing(seed, epoch, items, fingerprint(items).hex())
+
     def record(self) -> SamplerRecord:
         assert self._last is not None
         return SamplerRecord(list(self._runs), self._last.digest, self.length, self._has_state)
@@ -135,7 +144,7 @@ class Replay:
 
 def tell_sampler_epoch(sampler: Any, epoch: int) -> None:
     for part in (sampler, getattr(sampler, "sampler", None)):
-        if callable(getattr(part, "set_epoch", None)):
+        if takes_epoch(part):
             part.set_epoch(epoch)  # type: ignore[union-attr]
 
 

@@ -13,7 +13,9 @@ from torchmetrics import Metric
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.schedule import Schedule
+from lightning_distpart.runtime.source import facts_of
 from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.patches import Patches
 
 
@@ -83,7 +85,10 @@ class UnevenStepsGuard:
     def _may_be_uneven(self) -> bool:
         """A training step is spared the check, except for an epoch's last, whose batches may differ in size."""
         trainer = self._trainer
-        return not trainer.training or (self._pads and trainer.is_last_batch)
+        if not trainer.training:
+            return True
+        # Only with our loaders is a batch the last on all ranks at once.
+        return self._pads and trainer.is_last_batch and all(map(facts_of, flatten(trainer.train_dataloader)))
 
     def _warn_of_padding(self, what: str, remedy: str) -> None:
         if self._trainer.is_global_zero and not self._has_warned:

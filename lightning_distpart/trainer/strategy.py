@@ -27,6 +27,7 @@ from lightning_distpart.trainer.supervisor import Supervisor, lightning_seed
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion, on_all_ranks
 from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
 from lightning_distpart.trainer.upgrading.streams import choose_for_stream
+from lightning_distpart.trainer.upgrading.whole_evaluation import WholeEvaluation
 from lightning_distpart.trainer.virtual.run import SeedModel
 
 
@@ -39,6 +40,7 @@ class PositionSaver(EitherCallback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if (progress := self._tracker.progress()) is not None and find_progress(checkpoint) is None:
             checkpoint[STATE_KEY] = {STATE_KEY: progress.to_dict()}
+            internals.drop_loader_states(checkpoint)  # they are not used, and plain DDP could not load them
 
 
 class _Partitioning:
@@ -66,6 +68,7 @@ class _Partitioning:
         }
         self._tracker: ProgressTracker | None = None
         self._supervisor: Supervisor | None = None
+        self._whole_evaluation: WholeEvaluation | None = None
         self._said: set[str] = set()
 
     def connect(self, model: Any) -> None:
@@ -84,6 +87,7 @@ class _Partitioning:
         internals.set_callbacks(trainer, callbacks)
         self._supervisor.virtual.configure(self._virtual_devices, self._seed_model)
         self._supervisor.pad_where_ranks_sync()
+        self._whole_evaluation = WholeEvaluation(trainer, self._supervisor.patches)
         internals.wrap_loader_preparation(self._supervisor.patches, trainer, self._prepare)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -128,10 +132,12 @@ class _Partitioning:
             raise LeftAlone(reason)
         saved = self._supervisor.loaded_progress() if self._supervisor and stage == "train" else None
         seed = seeds[0] if self._seed is None else self._seed
-        choice = self._choose(
-            loader, Occasion(trainer, team, stage, rank, world_size, devices or world_size, seed, saved)
-        )
-        options = {"seed": seed, "rank": rank, "world_size": world_size, **self._loader_options}
+        choice = self._choose(loader, Occasion(trainer, team, stage, rank, world_size, devices, seed, saved))
+        options: dict[str, Any] = {"seed": seed, "rank": rank, "world_size": world_size, **self._loader_options}
+        if choice.restarts and options["on_data_change"] == "raise":
+            options["on_data_change"] = "restart"
+        if choice.was_whole and stage in ("val", "test") and world_size > 1 and self._whole_evaluation is not None:
+            self._whole_evaluation.add(stage)
         if choice.source._facts().presplit and devices not in (None, world_size):
             raise LeftAlone("its stream takes its share from the real rank, or cannot be read again")
         make = partial(upgraded, loader, choice.source, stage, virtual_devices=devices, **options)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_distpart.runtime.datasets import takes_epoch
 from lightning_distpart.runtime.tables import is_table, rows_of
 from lightning_distpart.sources.libraries import hugging_face, web_dataset
 from lightning_distpart.sources.libraries.hugging_face import is_hugging_face_stream
@@ -43,9 +44,9 @@ def is_repeatable(iterable: object) -> bool:
     return is_hugging_face_stream(iterable) or web_dataset.is_web_dataset(iterable)
 
 
-def tell_epoch(target: object, epoch: int) -> None:
-    if callable(set_epoch := getattr(target, "set_epoch", None)):
-        set_epoch(epoch)
+def tell_epoch(target: Any, epoch: int) -> None:
+    if takes_epoch(target):
+        target.set_epoch(epoch)
 
 
 def shard_names(read: object, shards: list[Any]) -> list[Any]:

@@ -60,6 +60,12 @@ def splits_by_rank(dataset: Any) -> bool:
     )
 
 
+def is_sliced(dataset: Any) -> bool:
+    """Whether ``slice`` cuts it short, which it does in each worker."""
+    stages = dataset.pipeline if is_from(dataset, "webdataset", "DataPipeline") else ()
+    return any(getattr(stage, "f", None) is islice or is_sliced(stage) for stage in stages)
+
+
 def for_all_workers(dataset: Any, workers: int) -> Any:
     """Return a pipeline that gives what so many workers would together. ``with_epoch`` counts in each of them."""
     if workers <= 1 or not is_from(dataset, "webdataset", "DataPipeline") or dataset.nsamples <= 0:

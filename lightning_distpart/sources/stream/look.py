@@ -21,7 +21,7 @@ from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import has_own_state, sample_digest
 from lightning_distpart.sources.stream.source import Stream
 
-_HEAD_SAMPLES = 32
+_HEAD_SAMPLES, _LONG_HEAD_SAMPLES = 32, 1024
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,51 @@ def look_at(loader: DataLoader[Any], layout: Layout, parameters: Collection[torc
         return StreamLook(failure=str(failure))
 
 
+@dataclass(frozen=True)
+class LongLook:
+    """The fingerprints of a stream's first samples from two global seeds."""
+
+    samples: tuple[str, ...]
+    reseeded: tuple[str, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return max(len(self.samples), len(self.reseeded)) < _LONG_HEAD_SAMPLES
+
+
+def look_further(loader: DataLoader[Any], layout: Layout) -> LongLook | None:
+    """For a stream that has been looked at without harm. Return None if this fails."""
+
+    def read(seed: int) -> tuple[str, ...]:
+        return _head(_as_in_a_reader(loader), layout, _LONG_HEAD_SAMPLES, seed=seed)
+
+    try:
+        return LongLook(*(in_child(partial(read, seed), loader.dataset) for seed in (0, 1)))
+    except LookFailed:
+        return None
+
+
+def head_in_last_worker(loader: DataLoader[Any]) -> tuple[str, ...]:
+    """Return the fingerprints of the first samples that the loader's last worker would give, or none if that fails."""
+
+    def read() -> tuple[str, ...]:
+        _as_worker(loader, loader.num_workers - 1, loader.num_workers)
+        seed_generators(seeds_from_key(0))
+        return tuple(map(sample_digest, islice(loader.dataset, _HEAD_SAMPLES)))  # type: ignore[call-overload]
+
+    try:
+        return in_child(read, loader.dataset)
+    except LookFailed:
+        return ()
+
+
+def _as_worker(loader: DataLoader[Any], number: int, workers: int) -> None:
+    """A ``worker_init_fn`` may open the data, or choose this rank's share."""
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=0, dataset=loader.dataset)
+    if loader.worker_init_fn is not None:
+        loader.worker_init_fn(number)
+
+
 def _first_sample(loader: DataLoader[Any], layout: Layout) -> tuple[str, ...]:
     return _head(_as_in_a_reader(loader), layout, 1)
 
@@ -74,17 +119,17 @@ def _look(
 
 
 def _as_in_a_reader(loader: DataLoader[Any]) -> PlainStream:
-    """A ``worker_init_fn`` may open the data, or choose this rank's share."""
-    if loader.num_workers and loader.worker_init_fn is not None:
-        worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=loader.dataset)
-        loader.worker_init_fn(0)
+    if loader.num_workers:
+        _as_worker(loader, 0, 1)
     return Stream(loader.dataset)._kind  # type: ignore[arg-type]
 
 
-def _head(stream: PlainStream, layout: Layout, count: int, first: tuple[str, ...] | None = None) -> tuple[str, ...]:
+def _head(
+    stream: PlainStream, layout: Layout, count: int, first: tuple[str, ...] | None = None, *, seed: int = 0
+) -> tuple[str, ...]:
     """Stop after one sample if that is not ``first``."""
     with outside_any_worker():
-        seed_generators(seeds_from_key(0))
+        seed_generators(seeds_from_key(seed))
         set_sample_key(None)
         digests = map(sample_digest, stream.open(0, None, 0, layout))
         head = tuple(islice(digests, 1))

@@ -71,6 +71,29 @@ def who_reads() -> Literal["fetcher", "hook"] | None:
     return None
 
 
+def wrap_evaluation_runs(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap a whole pass of validation or testing, with the set-up of its loaders."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        patches.wrap(loop, "run", wrapper)
+
+
+def forget_validation_loaders(trainer: Trainer) -> None:
+    """Have a fit ask for them again before its next validation."""
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
+def unsynced_value(trainer: Trainer) -> str | None:
+    """Name a value that the last pass has logged for its epoch, and that each rank works out by itself."""
+    results = (trainer._results or {}).values()
+    return next(
+        (one.meta.name for one in results if one.is_tensor and one.meta.on_epoch and not one.meta.sync.should), None
+    )
+
+
+def drop_loader_states(checkpoint: dict[str, Any]) -> None:
+    checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
+
+
 def wrap_evaluation_steps(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
     """Wrap what runs the hooks for one batch. It takes the batch, its index and its loader's index."""
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):

@@ -49,9 +49,17 @@ def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
     loop = trainer.fit_loop
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     loop.setup_data()
+    loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
+    stateful = [loader for loader in loaders if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")]
+    if len(stateful) != len(states):  # a loader that was upgraded before the restart is not now, or the reverse
+        states = [state for state in states if not _is_ours(state)] if len(stateful) < len(states) else []
     if not isinstance(beneath_device_loader(trainer.train_dataloader), restored_elsewhere):
         loop._combined_loader_states_to_load = states
         loop._load_combined_loader_states()
+
+
+def _is_ours(state: object) -> bool:
+    return isinstance(state, dict) and {"version", "seed", "data"} <= state.keys()
 
 
 class Counters(NamedTuple):

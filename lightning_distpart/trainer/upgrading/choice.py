@@ -23,8 +23,7 @@ class Occasion:
     """One of "train", "val", "test" and "predict"."""
     rank: int
     world_size: int
-    devices: int
-    """Those that the data is split among: the virtual ones, or else the ranks."""
+    virtual_devices: int | None
     seed: int
     saved: Progress | None
     """The position in the checkpoint, for the first training loader after a restart."""
@@ -34,9 +33,18 @@ class Occasion:
         return self.stage == "train"
 
     @property
+    def is_virtual(self) -> bool:
+        return self.virtual_devices is not None
+
+    @property
+    def devices(self) -> int:
+        """Those that the data is split among."""
+        return self.virtual_devices or self.world_size
+
+    @property
     def split(self) -> str:
         """For the log."""
-        return f"split among {self.devices} {'ranks' if self.devices == self.world_size else 'virtual devices'}"
+        return f"split among {self.devices} {'virtual devices' if self.is_virtual else 'ranks'}"
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,10 @@ class Choice:
     description: str
     """Continues "the train loader ...", in the log."""
     warning: str | None = None
+    restarts: bool = False
+    """Whether the epoch in the checkpoint starts again, with a warning, because its position is for other readers."""
+    was_whole: bool = False
+    """Whether plain DDP would give every rank all of it."""
 
 
 class LeftAlone(Exception):

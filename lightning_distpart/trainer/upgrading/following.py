@@ -9,6 +9,7 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.samplers import Replayed
 from lightning_distpart.trainer.loaders import flatten
+from lightning_distpart.trainer.upgrading.indexed import are_shares, draws_of
 
 
 def follow_samplers(trainer: Trainer, loaders: Any) -> None:
@@ -34,7 +35,12 @@ def _follow(loader: PartitionedLoader, team: Team, trainer_epoch: int) -> None:
             ledger.warn(line, rank=loader.rank, dropped=0)
         return
     replay = source.replay
-    if ranks_differ:
+    if ranks_differ and are_shares(team.gather(draws_of(replay(seed, epoch))), len(source.dataset)):
+        replay.join_ranks(team, loader.rank, seed, epoch)
+        ledger.say(
+            f"{replay.name} has come to give each rank a share of its own, so they are joined.", rank=loader.rank
+        )
+    elif ranks_differ:
         replay.follow_first_rank(team, seed, epoch)
         ledger.say(f"{replay.name} gives each rank another order, so all ranks take rank 0's.", rank=loader.rank)
     if replay.resumed_inexactly(seed, epoch):

@@ -1,16 +1,17 @@
 """Choosing what a DataLoader over a map-style dataset becomes."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_distpart.audit.dataset_checks import dataset_difference
 from lightning_distpart.audit.idsets import Sketch
 from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.loading.inspection import place_of
-from lightning_distpart.loading.upgrade import sampler_of, stock_source
+from lightning_distpart.loading.upgrade import batch_size_of, sampler_of, stock_source
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.child import LookFailed, in_child
 from lightning_distpart.runtime.fingerprint import fingerprint
@@ -25,7 +26,7 @@ _MOSTLY = 0.75
 _TOO_MANY_FOR_CHANCE = 3
 
 
-class _Draws(NamedTuple):
+class Draws(NamedTuple):
     """What one rank's sampler gives in an epoch."""
 
     digest: bytes
@@ -39,19 +40,26 @@ def choose_for_dataset(loader: DataLoader[Any], occasion: Occasion, earlier: Rep
     name, declared = type(sampler).__name__, any(team.gather(place_of(sampler) is not None))
     # A user who has turned Lightning's samplers off may have given each rank data or draws of its own.
     may_be_split = not (declared or internals.injects_samplers(occasion.trainer) or team.is_alone)
+    if not _all_equal(team, batch_size_of(loader)):
+        raise LeftAlone("the ranks have different batch sizes")
     if may_be_split:
         _require_same_dataset(loader, team)
     source = on_all_ranks(team, partial(stock_source, loader, occasion.devices, training=occasion.training))
     draws_all = source is not None and source._facts().covers_dataset and source._facts().size == len(source.dataset)
-    if may_be_split and occasion.saved is None and not all(team.gather(draws_all)):
+    if may_be_split and occasion.saved is None and not occasion.is_virtual and not all(team.gather(draws_all)):
         _require_same_samples(sampler, occasion)
     warning = _resume_warning(loader, team) if occasion.saved is not None else None
     split = occasion.split if occasion.training else f"{occasion.split} without padding"
     if source is None:
-        return _replayed(loader, occasion, earlier, split, warning)
+        return replace(_replayed(loader, occasion, earlier, split, warning), was_whole=may_be_split)
     if source._facts().follows_sampler and not _all_equal(team, source._identity()):
         raise LeftAlone(f"{name} has other weights on each rank")
-    return Choice(source, f"has {source._facts().name} in place of {name}, {split}", warning)
+    description = f"has {source._facts().name} in place of {name}, {split}"
+    if occasion.training and isinstance(sampler, SequentialSampler) and internals.injects_samplers(occasion.trainer):
+        description += ". It is NOT SHUFFLED, although plain DDP would shuffle it: pass shuffle=True for that"
+    if not occasion.training and getattr(loader.batch_sampler, "drop_last", False):
+        description += ". drop_last is ignored, so its last batches may be smaller"
+    return Choice(source, description, warning, was_whole=may_be_split)
 
 
 def _replayed(
@@ -63,7 +71,7 @@ def _replayed(
     on_all_ranks(team, partial(replay.begin, seed, epoch, saved))
     epoch, order = epoch if saved is None else saved.runs[-1], "from one seed"
     if not _all_equal(team, (replay.digest(seed, epoch), replay.length)):
-        _require_no_split(replay.name, team.gather(_draws_of(replay(seed, epoch))), len(loader.dataset))  # type: ignore[arg-type]
+        _require_no_split(replay.name, team.gather(draws_of(replay(seed, epoch))), len(loader.dataset))  # type: ignore[arg-type]
         replay.follow_first_rank(team, seed, epoch)
         order = "in rank 0's order, because it gives each rank another"
     kind = SampledBatches if replay.sampler is loader.batch_sampler else Sampled
@@ -99,14 +107,19 @@ def _require_same_samples(sampler: Any, occasion: Occasion) -> None:
         raise LeftAlone(f"use_distributed_sampler is off, and {name} gives the ranks different indices")
 
 
-def _require_no_split(name: str, ranks: list[_Draws], dataset_size: int) -> None:
+def _require_no_split(name: str, ranks: list[Draws], dataset_size: int) -> None:
     """Rank 0's order will do for a sampler that is only unseeded. For one that splits by rank, it would lose data."""
-    shared, most = _shared_and_most(ranks)
-    if not shared and most * most / dataset_size >= _TOO_MANY_FOR_CHANCE:
+    if are_shares(ranks, dataset_size):
         raise LeftAlone(
             f"{name} gives the ranks different indices, so it already splits by rank (set "
             "use_distributed_sampler=False, or Lightning may split it again)"
         )
+
+
+def are_shares(ranks: list[Draws], dataset_size: int) -> bool:
+    """Whether the ranks' draws have nothing in common, which chance would not give."""
+    shared, most = _shared_and_most(ranks)
+    return not shared and most * most / dataset_size >= _TOO_MANY_FOR_CHANCE
 
 
 def _resume_warning(loader: DataLoader[Any], team: Team) -> str | None:
@@ -118,20 +131,20 @@ def _resume_warning(loader: DataLoader[Any], team: Team) -> str | None:
     )
 
 
-def _own_draws(sampler: Any, epoch: int) -> _Draws:
+def _own_draws(sampler: Any, epoch: int) -> Draws:
     tell_sampler_epoch(sampler, epoch)
-    return _draws_of(listed(sampler))
+    return draws_of(listed(sampler))
 
 
-def _draws_of(items: list[Any]) -> _Draws:
+def draws_of(items: list[Any]) -> Draws:
     keys = [key for item in items for key in (item if isinstance(item, list) else [item])]
     hashable: list[Hashable] = [key if isinstance(key, int) else fingerprint(key) for key in keys]
     sketch = Sketch(_SKETCHED)
     sketch.add(hashable)
-    return _Draws(fingerprint(items), len(keys), sketch)
+    return Draws(fingerprint(items), len(keys), sketch)
 
 
-def _shared_and_most(ranks: list[_Draws]) -> tuple[int, int]:
+def _shared_and_most(ranks: list[Draws]) -> tuple[int, int]:
     """Estimate the fewest distinct indices that a rank has in common with rank 0, and the most that any rank has."""
     scale = max(one.sketch.scale for one in ranks)
     first, *others = (one.sketch.at_scale(scale).keys() for one in ranks)

@@ -7,13 +7,20 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
-from lightning_distpart import DistributedWeightedSampler, MultiTask, PartitionedDataModule, PartitionedSampler, Stream
+from lightning_distpart import (
+    DistributedWeightedSampler,
+    MultiTask,
+    PartitionAudit,
+    PartitionedDataModule,
+    PartitionedSampler,
+    Stream,
+)
 from tests.audit.projects import AnyBatch, Listed
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import Counting, noisy
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 from tests.trainer.test_resume import assert_resumes_from_everywhere
-from tests.trainer.test_strategy import Triples
+from tests.trainer.test_strategy import OwnIterator, Triples
 from tests.trainer.upgrading.runs import (
     NO_INJECTION,
     OURS,
@@ -300,3 +307,79 @@ def test_the_datamodule_still_refuses_an_all_gather_of_unequal_shares():
         make_trainer().test(AtTheEnd(), PartitionedDataModule(test=range(7), batch_size=3), verbose=False)
 
     assert all("(4,) on rank 0 and (3,) on rank 1" in str(error) for error in errors_on_ranks(2, job, 30))
+
+
+def test_ranks_of_unequal_length_that_stop_early_may_gather():
+    class Gathers(Noting):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(self.all_gather(batch).flatten(), batch_idx)
+
+    def job(rank):
+        loader = DataLoader(range(100 * rank, 100 * rank + 8 + 2 * rank), 2)
+        return len(run(loader, model=Gathers(), max_steps=4, **NO_INJECTION).trained)
+
+    assert run_ranks(2, job, timeout=30) == [4, 4]
+
+
+class Unsynced(Noting):
+    def validation_step(self, batch, batch_idx):
+        self.log("mean", batch.double().mean(), batch_size=len(batch))
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_validation_that_each_rank_ran_whole_without_a_sync_stays_whole(sanity_steps):
+    def job(rank):
+        found = []
+        for val, options in ((range(8), NO_INJECTION), (Counting(8), {})):
+            model, loaders = Unsynced(), (DataLoader(range(4), 2), DataLoader(val, 2))
+            options = options | {"max_epochs": 2, "num_sanity_val_steps": sanity_steps, "callbacks": [PartitionAudit()]}
+            found.append((run(*loaders, model=model, **options).warned, model.trainer.callback_metrics["mean"].item()))
+        return found
+
+    for (warned, mean), (_, other_mean) in zip(*run_ranks(2, job), strict=True):
+        assert mean == other_mean == 3.5 and any("each rank needs all the data" in line for line in warned)
+        assert any("covered one rank's share" in line for line in warned) == (not sanity_steps)
+
+
+def test_shares_that_a_hook_gives_the_sampler_are_all_trained_on():
+    class Sharing(Noting):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.sampler.items = range(self.global_rank, 24, 2)
+
+    runs = run_ranks(
+        2, lambda r: run(DataLoader(range(24), 3, sampler=Listed(range(24))), model=Sharing(), **NO_INJECTION)
+    )
+    assert ids_of_all(runs) == list(range(24))
+
+
+def test_a_checkpoint_opens_when_its_loader_is_no_longer_upgraded():
+    def job(rank):
+        run(DataLoader(range(24), 3), callbacks=[SavesAt(2)])
+        checkpoint = torch.load("saved.ckpt", weights_only=True)
+        state = checkpoint["lightning_distpart"]["lightning_distpart"]
+        checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [state]  # as the release wrote it
+        torch.save(checkpoint, f"released-{rank}.ckpt")
+        left_alone = run(OwnIterator(range(24), 3), ckpt_path=f"released-{rank}.ckpt")
+        return left_alone, run(DataLoader(range(24), 3), strategy="ddp", ckpt_path="saved.ckpt")
+
+    left_alone, stock = run_ranks(2, job)[0]
+    assert len(left_alone.trained) == len(stock.trained) == 2 and "resume is Lightning's own" in left_alone.warned[-1]
+
+
+def test_what_plain_ddp_puts_up_with_is_no_error():
+    class Scheduled(list):
+        def set_epoch(self, epoch, epochs):
+            raise AssertionError("nobody calls this")
+
+    class Growing(Noting):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.dataset.append(0)
+            sampler = self.trainer.train_dataloader.sampler
+            self.evaluated.append((sampler.rank, sampler.num_replicas, sampler.num_samples, sampler.total_size))
+
+    def job(rank):
+        growing = run(DataLoader(Scheduled(range(12)), 3, sampler=Listed(range(12))), model=Growing(), max_epochs=2)
+        return growing, run(DataLoader(range(8 + 8 * rank), 2 + 2 * rank))
+
+    growing, uneven = run_ranks(2, job)[1]
+    assert growing.evaluated == [(1, 2, 6, 12)] * 2 and list(map(len, uneven.trained)) == [4, 4]

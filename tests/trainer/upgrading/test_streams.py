@@ -1,7 +1,9 @@
 """A project's streams are no worse off under the Strategy than under "ddp"."""
 
+import csv
 import itertools
 import multiprocessing
+import os
 import random
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import Counting, Shuffling
 from tests.toys import Recorder, fit, flat, make_trainer
 from tests.trainer.test_resume import assert_resumes_from_everywhere
-from tests.trainer.upgrading.runs import OURS, Noting, ids_of_all, run, unbroken_and_resumed, under_both
+from tests.trainer.upgrading.runs import OURS, Noting, SavesAt, ids_of_all, run, unbroken_and_resumed, under_both
 
 
 class Made(IterableDataset):
@@ -84,7 +86,8 @@ def test_each_workers_own_draws_are_all_kept():
         return DataLoader(Made(lambda: range(first(), first() + 6)), 3, num_workers=2)
 
     stock, ours = under_both(make)
-    assert ids_of_all(ours) == ids_of_all(stock) and len(ids_of_all(ours)) == 24
+    declared = run_ranks(2, lambda rank: run(make(rank), strategy=PartitionedDDPStrategy(presplit=True)))
+    assert ids_of_all(ours) == ids_of_all(stock) == ids_of_all(declared) and len(ids_of_all(ours)) == 24
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -317,3 +320,81 @@ def test_predicting_fewer_samples_than_ranks():
         return results
 
     assert run_ranks(2, job)[0] == [[7], [0], [7], [7], [7]]
+
+
+def drawn(count=12):
+    return Made(lambda: torch.rand(count, 2, dtype=torch.float64) * 2**40)
+
+
+def test_a_stream_that_draws_its_samples_from_each_ranks_seed_keeps_all_of_them():
+    def job(rank):
+        runs = []
+        for strategy in (lambda: "ddp", lambda: OURS, lambda: PartitionedDDPStrategy(presplit=True)):
+            L.seed_everything(rank, verbose=False)
+            by_rank = run(DataLoader(drawn(), 3), strategy=strategy())
+            L.seed_everything(0, workers=True, verbose=False)
+            by_worker = run(DataLoader(drawn(), 3, num_workers=2), strategy=strategy())
+            L.seed_everything(0, workers=False, verbose=False)
+            runs.append((by_rank, by_worker))
+        return runs
+
+    for of_ranks in zip(*run_ranks(2, job), strict=True):
+        assert [len(set(ids_of_all(runs))) for runs in zip(*of_ranks, strict=True)] == [24, 48]
+
+
+def test_one_that_was_never_seeded_is_split_with_a_warning_whose_remedy_works():
+    def job(rank):
+        torch.seed()
+        return [run(DataLoader(drawn(), 3), strategy=one) for one in (OURS, PartitionedDDPStrategy(presplit=True))]
+
+    split, declared = zip(*run_ranks(2, job), strict=True)
+    assert len(set(ids_of_all(split))) == 12 and "pass PartitionedDDPStrategy(presplit=True)" in split[0].warned[0]
+    assert len(set(ids_of_all(declared))) == 24 and not declared[0].warned
+
+
+def test_a_length_that_is_one_ranks_is_not_divided_again():
+    def job(rank):
+        return run(
+            DataLoader(Sized(lambda: range(rank, 16, 2) if get_worker_info() else range(16), 8), 2, num_workers=1)
+        )
+
+    runs = run_ranks(2, job)
+    assert ids_of_all(runs) == list(range(16)) and runs[0].lengths == {4} and not runs[0].warned
+
+
+def test_a_stream_that_is_filled_in_a_hook_or_talks_to_other_ranks_is_read_as_it_is():
+    class Filling(Noting):
+        def on_train_epoch_start(self):
+            self.buffer[:] = range(self.global_rank, 12, 2)
+
+    def agreed(rank):
+        torch.distributed.broadcast(first := torch.tensor(10 + rank), 0)
+        return range(first + rank, first + 12, 2)
+
+    def job(rank):
+        (model := Filling()).buffer = []
+        filled = run(DataLoader(Made(lambda: model.buffer), 3), model=model)
+        return filled, run(DataLoader(Made(lambda: agreed(rank)), 3))
+
+    filled, talking = zip(*run_ranks(2, job, timeout=60), strict=True)
+    assert ids_of_all(filled) == list(range(12)) and ids_of_all(talking) == list(range(10, 22))
+
+
+def test_a_file_that_only_a_library_holds_is_not_moved_by_the_look():
+    Path("rows.csv").write_text("".join(f"{number},{'x' * 400}\n" for number in range(64)))
+
+    def job(rank):
+        rows = csv.reader(os.fdopen(os.open("rows.csv", os.O_RDONLY)))
+        return run(DataLoader(Made(lambda: (int(row[0]) for row in rows if int(row[0]) % 2 == rank)), 4))
+
+    assert ids_of_all(run_ranks(2, job)) == list(range(64))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_a_stream_that_splits_itself_resumes_on_another_count_with_a_warning(before, after):
+    def job(rank, ranks, **options):
+        return run(DataLoader(Made(lambda: range(rank, 24, ranks)), 3), **options)
+
+    run_ranks(before, lambda rank: job(rank, before, callbacks=[SavesAt(2)]))
+    resumed = run_ranks(after, lambda rank: job(rank, after, ckpt_path="saved.ckpt"))
+    assert ids_of_all(resumed) == list(range(24)) and any("starts again" in line for line in resumed[0].warned)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, virtual_device_count, whole_number
+from lightning_distpart.loading import first_release
 from lightning_distpart.loading.driver import Driver
 from lightning_distpart.loading.outline import outline
 from lightning_distpart.order.keys import derive_key
@@ -181,6 +182,13 @@ class PartitionedLoader(DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_driver": Driver(), "_read_objects": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_driver" in state:
+            vars(self).update(state)
+        else:
+            PartitionedLoader.__init__(self, **first_release.loader_arguments(state))
+            self.sampler.seek(state["sampler"].start)
 
     @property
     def _iterator(self) -> Any:

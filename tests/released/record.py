@@ -48,6 +48,10 @@ def main(folder):
     for number, name in enumerate(cases.IN_A_TRAINER):
         path = str(folder / f"trainer-{number}.ckpt")
         run_ranks(2, lambda rank, name=name, path=path: cases.run_trainer(name, 0, keep=path))
+    loaders = {name: cases.make_loader(name, 0) for name in cases.SOURCES}
+    for loader in loaders.values():
+        list(loader)
+    (folder / "loaders.pickle").write_bytes(pickle.dumps(loaders, protocol=2))
     (folder / "sources.pickle").write_bytes(pickle.dumps({name: make() for name, make in cases.SOURCES.items()}))
 
 

@@ -70,3 +70,9 @@ def test_a_source_that_the_release_pickled_still_runs(name):
     source = Unpickler(io.BytesIO((FOLDER / "sources.pickle").read_bytes())).load()[name]
     old, new = cases.make_loader(name, 0, source=source), cases.make_loader(name, 0)
     assert cases.run_loader(old, 2) == cases.run_loader(new, 2)
+
+
+def test_a_loader_that_the_release_pickled_goes_on_with_its_next_epoch():
+    for name, old in pickle.loads((FOLDER / "loaders.pickle").read_bytes()).items():
+        list(new := cases.make_loader(name, 0))
+        assert cases.run_loader(old, 1, with_states=False) == cases.run_loader(new, 1, with_states=False), name

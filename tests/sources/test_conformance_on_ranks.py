@@ -3,13 +3,17 @@
 import pickle
 
 import pytest
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distpart.loading.upgrade import upgraded
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.sources.bare import as_source
+from lightning_distpart.trainer.upgrading.choice import Occasion
+from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
 from tests.ranks import run_ranks
 from tests.released import cases
-from tests.toys import Noisy, flat
+from tests.toys import Noisy, flat, make_trainer
 
 NAMES = [*cases.SOURCES, *cases.USERS_LOADERS]
 # How many samples each has, for those that training and evaluation must give at most once in a pass.
@@ -21,7 +25,9 @@ def make(name, workers=0, mode="train"):
     if name in cases.SOURCES:
         return cases.make_loader(name, workers, mode)
     loader = DataLoader(Noisy(41), **cases.USERS_LOADERS[name](), num_workers=workers, collate_fn=cases.collate)
-    return upgraded(loader, training=mode == "train", presplit=False, epoch=0, seed=5)
+    trainer, rank = make_trainer(), dist.get_rank()
+    choice = choose_for_dataset(loader, Occasion(trainer, Team(2), "train", rank, 2, None, 5, None), None)
+    return upgraded(loader, choice.source, "train", seed=5)
 
 
 def batches(loader):

@@ -121,6 +121,7 @@ class Case:
         if chance.random() < 0.4:
             has_presplit = any(part.kind == "presplit" for part in self.parts)
             self.resumed_on = self.ranks if has_presplit else pick([1, 2, 3]), pick([0, 1, 2])
+        self.virtual_devices = None
         self.persistent = chance.random() < 0.8  # mostly, because starting workers takes most of a case's time
 
     def part(self, chance, kind):
@@ -139,6 +140,7 @@ class Case:
             tasks = {task: part.source(task) for task, part in enumerate(self.parts)}
             source = MultiTask(tasks, weights=lambda epoch: [2, epoch], steps_per_epoch=self.steps, mix=self.form)
         options = {"batch_size": self.batch_size, "drop_last": self.drop_last, "seed": self.seed}
+        options["virtual_devices"] = self.virtual_devices
         options["persistent_workers"] = self.persistent and workers > 0
         return PartitionedDataModule(source, range(6), num_workers=workers, **options)
 
@@ -237,3 +239,27 @@ def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
     if case.resumed_on == (case.ranks, case.workers):
         assert resumed == [rank[kept:] for rank in unbroken] and resumed_weights == weights
     assert_counts(case, [[rank[:kept] for rank in unbroken], resumed])
+
+
+def by_virtual_device(steps_of_ranks, devices):
+    ranks = len(steps_of_ranks)
+    return [steps_of_ranks[device % ranks][device // ranks :: devices // ranks] for device in range(devices)]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 12))))
+def test_with_virtual_devices_it_is_the_same_run_on_other_ranks_and_workers(seed):
+    case, pick = Case(seed), random.Random(f"virtual {seed}").choice
+    devices = case.virtual_devices = pick([2, 3, 4])
+    case.manual, case.batch_size = False, 2
+    for part in (part for part in case.parts if part.kind == "presplit"):
+        part.kind, part.counts = "shards", [20, *part.counts]
+    before, after = ((pick([n for n in (1, 2, 3) if devices % n == 0]), pick([0, 0, 1, 2, 3])) for _ in range(2))
+    if before[1] or after[1]:
+        case.options.pop("val_check_interval", None)
+    unbroken, weights, kept = train(case, *before)
+    resumed, resumed_weights, _ = train(case, *after, "saved.ckpt")
+    unbroken, steps_kept = by_virtual_device(unbroken, devices), kept * before[0] // devices
+    assert by_virtual_device(resumed, devices) == [device[steps_kept:] for device in unbroken]
+    assert resumed_weights == pytest.approx(weights, abs=1e-9)
+    if case.form != "sample":  # there a device has several readers, which may be in different passes
+        assert_counts(case, [unbroken])

@@ -1,0 +1,66 @@
+"""Opening a `PartitionedLoader` that the first release pickled, as ``save_hyperparameters`` does into a checkpoint.
+
+Such a pickle names modules that no longer exist. They are stood in for, and the loader is made anew from its arguments.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.ranks import Placement
+from lightning_distpart.runtime.state import Cursor
+from lightning_distpart.sources.scatter.transfer import Samples
+
+_SCHEDULES = {
+    "schedule": ("IndexSchedule", "ScheduledBatches"),
+    "feeds.indexed": ("TaskSchedule",),
+    "feeds.bucketed": ("BucketedSchedule",),
+    "feeds.multitask": ("MultiTaskSchedule",),
+    "scatter.schedule": ("ScatteredSchedule",),
+    "feeds.streams": ("StreamSchedule",),
+}
+_KEPT = (
+    *(
+        "mode",
+        "batch_size",
+        "global_batch_size",
+        "rank",
+        "world_size",
+        "seed",
+        "drop_last",
+        "num_workers",
+        "collate_fn",
+    ),
+    *(
+        "seed_samples",
+        "on_data_change",
+        "persistent_workers",
+        "pin_memory",
+        "prefetch_factor",
+        "timeout",
+        "worker_init_fn",
+    ),
+)
+
+
+class _Attributes:
+    """Takes the attributes of an object whose class is gone."""
+
+
+def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
+    context = state["_DataLoader__multiprocessing_context"]
+    return {"source": state["source"], "multiprocessing_context": context, **{name: state[name] for name in _KEPT}}
+
+
+def _stand_in(name: str, **classes: type) -> None:
+    module = sys.modules[f"{__package__}.{name}"] = ModuleType(f"{__package__}.{name}")
+    vars(module).update(classes)
+
+
+_stand_in("ledger", Ledger=Ledger)
+_stand_in("ranks", Placement=Placement)
+_stand_in("state", Cursor=Cursor)
+_stand_in("scatter.transfer", Samples=Samples)
+for _module, _names in _SCHEDULES.items():
+    _stand_in(_module, **dict.fromkeys(_names, _Attributes))

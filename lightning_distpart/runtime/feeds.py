@@ -106,8 +106,21 @@ class LazyLocation(Mapping[str, Any]):
         return dict, (self._values,)
 
 
-class FeedPlan(Plan):
-    """Its cursor counts an epoch's steps, and carries the location that the feed gave after the last of them."""
+class StepPlan(Plan):
+    """Its cursor counts an epoch's steps, and says whether the epoch has ended."""
+
+    def steps_taken(self, cursor: Cursor) -> int:
+        return cursor.position
+
+    def at_end(self, cursor: Cursor) -> Cursor:
+        return cursor._replace(ended=True)
+
+    def is_end(self, cursor: Cursor) -> bool:
+        return cursor.ended
+
+
+class FeedPlan(StepPlan):
+    """Its cursor carries the location that the feed gave after the last step."""
 
     hides_workers = False
     """Whether the user's ``worker_init_fn`` is shown one worker alone."""
@@ -158,15 +171,6 @@ class FeedPlan(Plan):
             idle_ranks=context.idle_ranks,
             devices=self.devices() if self.is_virtual else None,
         )
-
-    def steps_taken(self, cursor: Cursor) -> int:
-        return cursor.position
-
-    def at_end(self, cursor: Cursor) -> Cursor:
-        return cursor._replace(ended=True)
-
-    def is_end(self, cursor: Cursor) -> bool:
-        return cursor.ended
 
     def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any], Cursor]]:
         self.prepare()

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.feeds import StepPlan
 from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
@@ -53,8 +54,8 @@ class OwnLoader(Source):
         return self
 
 
-class OwnLoaderPlan(Plan):
-    """A position counts steps. A resume takes those steps again without training, as long as they prove the same.
+class OwnLoaderPlan(StepPlan):
+    """A resume takes the epoch's steps again without training, as long as they prove the same.
 
     The proof is a digest of all ranks' batches at steps 1, 2, 4, 8 and so on, since a large batch is slow to digest.
     A stream that never repeats itself fails at the first, so none of its samples are skipped.
@@ -69,15 +70,6 @@ class OwnLoaderPlan(Plan):
         if cursor.ended:
             return 0
         return None if self.source.steps is None else max(self.source.steps - cursor.position, 0)
-
-    def steps_taken(self, cursor: Cursor) -> int:
-        return cursor.position
-
-    def at_end(self, cursor: Cursor) -> Cursor:
-        return cursor._replace(ended=True)
-
-    def is_end(self, cursor: Cursor) -> bool:
-        return cursor.ended
 
     def why_uneven(self) -> str | None:
         return None

@@ -19,6 +19,7 @@ from lightning_distpart.loading.samplers import DistributedWeightedSampler, Part
 from lightning_distpart.runtime.fetch import Collate
 from lightning_distpart.runtime.source import AnySource, Source
 from lightning_distpart.runtime.workers import WORKER_OPTIONS
+from lightning_distpart.sources.libraries import is_hugging_face_stream
 from lightning_distpart.sources.samplers import SamplerWeights
 from lightning_distpart.sources.stock import runs_as, source_of_sampler
 from lightning_distpart.sources.uniform import Uniform
@@ -55,6 +56,18 @@ def why_not_upgraded(loader: object, world_size: int, stage: str) -> str | None:
     if splits_among > 1:
         return f"{name} already splits by rank (set use_distributed_sampler=False, or Lightning may split it again)"
     return None
+
+
+def says_it_splits_by_rank(loader: DataLoader[Any]) -> bool:
+    """Whether it would on more ranks, in a way that cannot be replaced."""
+    dataset = loader.dataset
+    if isinstance(dataset, AnySource | IterableDataset):
+        return is_hugging_face_stream(dataset) and bool(getattr(dataset, "_distributed", None))
+    sampler = sampler_of(loader)
+    is_stock = runs_as(sampler, DistributedSampler) or isinstance(
+        sampler, PartitionedSampler | DistributedWeightedSampler
+    )
+    return place_of(sampler) is not None and not is_stock
 
 
 class UpgradedLoader(Forwarding, PartitionedLoader):

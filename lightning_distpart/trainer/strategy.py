@@ -12,7 +12,7 @@ from lightning_distpart.arguments import flag, one_of, virtual_device_count, who
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.inspection import is_map_style
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.upgrade import upgraded, why_not_upgraded
+from lightning_distpart.loading.upgrade import says_it_splits_by_rank, upgraded, why_not_upgraded
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
@@ -29,6 +29,10 @@ from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
 from lightning_distpart.trainer.upgrading.streams import choose_for_stream
 from lightning_distpart.trainer.upgrading.whole_evaluation import WholeEvaluation
 from lightning_distpart.trainer.virtual.run import SeedModel
+
+_ONLY_ON_REAL_DEVICES = (
+    "The train loader takes its share from the real rank, so virtual_devices cannot give this run on fewer devices."
+)
 
 
 class PositionSaver(EitherCallback):
@@ -111,6 +115,8 @@ class _Partitioning:
                     f"The {internals.loader_prefix(trainer)} loader is left to Lightning, because {reason}. "
                     "It gets no exact evaluation, resume or seeded augmentation.",
                 )
+                if devices is not None:
+                    self._warn(trainer, _ONLY_ON_REAL_DEVICES)
         if (facts := facts_of(loader)) and facts.tasks and loader.mode == "train" and self._supervisor:
             internals.find_unused_parameters(self._supervisor.patches, trainer)
         prepared = prepare(loader, *args, **kwargs)
@@ -130,6 +136,10 @@ class _Partitioning:
         seeds, reasons = zip(*team.gather((lightning_seed(), why_not_upgraded(loader, world_size, stage))), strict=True)
         if reason := next(filter(None, reasons), None):
             raise LeftAlone(reason)
+        if devices not in (None, world_size) and says_it_splits_by_rank(
+            loader
+        ):  # one rank has no other to compare with
+            raise LeftAlone("it takes its share from the real rank")
         saved = self._supervisor.loaded_progress() if self._supervisor and stage == "train" else None
         seed = seeds[0] if self._seed is None else self._seed
         choice = self._choose(loader, Occasion(trainer, team, stage, rank, world_size, devices, seed, saved))
@@ -152,6 +162,8 @@ class _Partitioning:
         if internals.overfits(trainer):
             ours.sampler.replan(frozen=True)
         ours.sampler.ledger.say(f"ddp_partitioned: the {stage} loader {choice.description}.", rank=rank)
+        if devices and world_size > 1 and choice.source._facts().presplit and not self._presplit:
+            self._warn(trainer, _ONLY_ON_REAL_DEVICES)
         if choice.warning:
             self._warn(trainer, choice.warning)
         return ours

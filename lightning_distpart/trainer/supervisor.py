@@ -71,6 +71,7 @@ class Supervisor(EitherCallback):
         self._position_is_pending = False
         if self._tracker is not None:
             self._tracker.stop()
+        self.virtual.stop(replays_window=self._has_position())
         self.patches.undo()
         internals.rebind_logged_values(trainer, reduce)
         internals.set_callbacks(trainer, [other for other in internals.callbacks_of(trainer) if other is not self])
@@ -84,16 +85,29 @@ class Supervisor(EitherCallback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._tracker is not None:
             self._tracker.load_checkpoint(checkpoint)
+            self.virtual.load_checkpoint(checkpoint)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._tracker is not None:
+            self.virtual.set_up()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._tracker is not None and self._tracker.progress() is not None:  # then its window is replayed
-            self.virtual.save_checkpoint(checkpoint)
+        self.virtual.save_checkpoint(checkpoint, replays_window=self._has_position())
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.virtual.start_fit()
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.virtual.start_batch()
 
+    def on_after_backward(self, *_: Any) -> None:
+        self.virtual.end_backward()
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.virtual.start_optimizer_step()
+
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.virtual.end_batch()
+        self.virtual.end_backward()
         if self._tracker is not None:
             self._tracker.end_batch()
 
@@ -103,10 +117,12 @@ class Supervisor(EitherCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         follow_samplers(trainer, trainer.val_dataloaders)
+        self.virtual.start_validation()
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.virtual.end_validation()
         if self._tracker is not None:
             self._tracker.note_validation("done")
 
@@ -119,6 +135,10 @@ class Supervisor(EitherCallback):
             self._guard.watch(schedule, _evaluation_steps(trainer, dataloader_idx))
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def _has_position(self) -> bool:
+        """Whether a later fit would go on from the last optimiser step, and replay what has followed it."""
+        return self._tracker is not None and self._tracker.progress() is not None
 
     def _check_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
         # The loader that Lightning really uses may have been made or reloaded after the check that follows setup().

@@ -173,5 +173,6 @@ class SampleMixer:
                 indices[tasks == task] = self._orders[task](positions[tasks == task])
         rows = (tasks.reshape(-1, size).tolist(), indices.reshape(-1, size).tolist(), positions.reshape(-1, size))
         for start, row_tasks, row_indices, row_positions in zip(starts, *rows, strict=True):
-            reader = layout.rank * readers + start // starts.step % readers
+            step = (self._quota.epoch * self._quota.total + start) // starts.step  # over all epochs, to be fair to all
+            reader = layout.rank * readers + step % readers
             yield MixRows(layout.rank, reader, row_tasks, row_indices, row_positions)

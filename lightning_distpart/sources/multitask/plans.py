@@ -14,6 +14,7 @@ from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import beneath_subsets
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
+from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import TaskName
@@ -25,12 +26,10 @@ from lightning_distpart.sources.multitask.quota import TaskQuota, changed_shares
 from lightning_distpart.sources.multitask.task import Task
 from lightning_distpart.sources.stream.mixed_shards import ReaderShares
 from lightning_distpart.sources.stream.position import StreamPosition
-from lightning_distpart.sources.stream.readers import readers_for_each_device
+from lightning_distpart.sources.stream.readers import readers_in_a_mixture
 
 if TYPE_CHECKING:
     from lightning_distpart.sources.multitask.source import MultiTask
-
-_MOST_MIX_READERS = 8
 
 
 class MixablePlan(Protocol):
@@ -214,7 +213,7 @@ class TrainingPlan(MixturePlan):
         cursors = [Cursor(quota.first_pass, 0, place) for place in saved_places(cursor.location, self._names)]
         if not self._by_sample:
             return StepMixer(quota, self._feeds(cursors, services) if last is None else last.tasks)
-        starts = self._starts(cursors)
+        starts = self._starts(cursors, services.ledger)
         if any(isinstance(start, StreamPosition) for start in starts):
             line = "With mix='sample', every reader passes over the whole of each stream"
             shards = (
@@ -225,13 +224,20 @@ class TrainingPlan(MixturePlan):
         settings = [part.settings() for part in self._parts]
         return SampleMixer(quota, list(self.source.tasks), starts, settings, services, readers)
 
-    def _starts(self, cursors: list[Cursor]) -> list[StreamPosition | RunningStart | ReaderShares]:
+    def _starts(self, cursors: list[Cursor], ledger: Ledger) -> list[StreamPosition | RunningStart | ReaderShares]:
         """Return where each task of ``mix="sample"`` goes on."""
         parts = [
             (cast(MixablePlan, part), at, part.own_shards(at)) for part, at in zip(self._parts, cursors, strict=True)
         ]
-        fewest = min((shards for _, _, shards in parts if shards), default=0)
-        readers = readers_for_each_device(fewest, self.layout().world_size, _MOST_MIX_READERS)
+        counts = [shards for _, _, shards in parts if shards]
+        readers = readers_in_a_mixture(counts, self.layout().world_size) if counts else 0
+        if counts:
+            line = (
+                f"With mix='sample', each of {readers * self.layout().world_size} readers has shards of its own, and "
+                "goes on to its next pass by itself. So where their shares are uneven, some samples come again before "
+                "others have come. Many shards of equal size avoid that."
+            )
+            ledger.say(line, rank=self.layout().rank)
         return [part.shares(at, readers) if shards else part.start(at) for part, at, shards in parts]
 
     def _steps_for_a_pass(self) -> Floats:

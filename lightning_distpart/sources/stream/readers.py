@@ -11,12 +11,23 @@ from typing import Any
 
 from lightning_distpart.runtime.pool import Call, Job, PendingCall, Pool, Reader
 
-_MOST_READERS = 4
+_MOST_READERS, _MOST_IN_A_MIXTURE = 4, 8
 
 
-def readers_for_each_device(num_shards: int, devices: int, most: int = _MOST_READERS) -> int:
+def readers_for_each_device(num_shards: int, devices: int) -> int:
     """As many as can each have a shard of their own. Checkpoints rely on this rule."""
-    return max(min(num_shards // devices, most), 1)
+    return max(min(num_shards // devices, _MOST_READERS), 1)
+
+
+def readers_in_a_mixture(shards_of_tasks: list[int], devices: int) -> int:
+    """The same where a device draws equally from all its readers, so they must have nearly equal shares too."""
+
+    def excess(readers: int) -> float:
+        """The largest share over the mean one."""
+        return max(-(-shards // (readers * devices)) * readers * devices / shards for shards in shards_of_tasks)
+
+    most = max(min(min(shards_of_tasks) // devices, _MOST_IN_A_MIXTURE), 1)
+    return max(readers for readers in range(1, most + 1) if excess(readers) <= 1.05 * excess(1))
 
 
 class DeviceReaders:

@@ -19,6 +19,13 @@ _OPTIONS = ("accumulate_grad_batches", "limit_train_batches", "val_check_interva
 class _Scaled(int):
     """A count that has been multiplied. A plain int in its place is one that the user has assigned since."""
 
+    def __mul__(self, factor: int) -> int:
+        """Keep the mark through ``accumulate_grad_batches *= 2``."""
+        product = int(self) * factor
+        return _Scaled(product) if type(product) is int else product
+
+    __rmul__ = __mul__
+
 
 class Accumulation:
     """For the length of a run in which each step is ``turns`` batches on every rank."""
@@ -27,6 +34,7 @@ class Accumulation:
         self._trainer, self._turns = trainer, turns
         self.scale()
         patches.on_undo(self._unscale)
+        patches.wrap(trainer, "save_checkpoint", self._in_the_users_units)  # a hook may store these
         internals.on_loaders_ready(patches, trainer, self._limit_to_whole_steps)
         for callback in internals.callbacks_of(trainer):
             if isinstance(callback, in_each("callbacks.GradientAccumulationScheduler")):
@@ -48,7 +56,9 @@ class Accumulation:
 
     def _counts(self) -> list[tuple[Any, str]]:
         trainer = self._trainer
-        schedulers = [(config, "frequency") for config in trainer.lr_scheduler_configs if config.interval == "step"]
+        # A frequency of 1 means at every optimiser step, whatever its batch.
+        configs = [one for one in trainer.lr_scheduler_configs if one.interval == "step" and one.frequency > 1]
+        schedulers = [(config, "frequency") for config in configs]
         return [*((trainer, name) for name in _OPTIONS), *schedulers]
 
     def _unscale(self) -> None:
@@ -56,10 +66,10 @@ class Accumulation:
             if isinstance(count := getattr(owner, name), _Scaled):
                 setattr(owner, name, count // self._turns)
 
-    def _in_the_users_units(self, hook: Callable[..., None], *args: Any) -> None:
+    def _in_the_users_units(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._unscale()
         try:
-            hook(*args)
+            hook(*args, **kwargs)
         finally:
             self.scale()
 

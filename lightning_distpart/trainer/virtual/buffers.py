@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 
-Tensors = list[torch.Tensor]
+Tensors = list[torch.Tensor | None]
 
 
 class _Slot(NamedTuple):
@@ -20,7 +22,7 @@ class _Slot(NamedTuple):
 
 
 class DeviceBuffers:
-    """The model holds the buffers of this rank's first virtual device, except during another one's batch.
+    """The model holds the buffers of this rank's first virtual device, except in another one's forward and backward.
 
     DDP begins each optimiser step with rank 0's buffers on all devices, and each then updates its own. So what lasts is
     what virtual device 0 has seen.
@@ -34,6 +36,7 @@ class DeviceBuffers:
         """The optimiser steps before the window under way."""
         self._of_turn: dict[int, Tensors] = {}
         self._set_aside: tuple[int, Tensors] | None = None
+        self._before_validation: Tensors | None = None
         self._hook: RemovableHandle | None = None
 
     def start_batch(self, turn: int) -> None:
@@ -52,13 +55,34 @@ class DeviceBuffers:
             if not (is_last_of_window and internals.broadcasts_buffers(self._trainer)):
                 self._of_turn[turn] = own
 
-    def rewind(self, checkpoint: dict[str, Any]) -> None:
+    def start_validation(self) -> None:
+        """Inside a window the ranks' buffers have drifted apart, and DDP would let each evaluate with its own."""
+        trainer = self._trainer
+        if self._is_in_window() and trainer.world_size > 1 and internals.broadcasts_buffers(trainer):
+            first = Team(trainer.world_size).from_first(move_data_to_device(self._present(), torch.device("cpu")))
+            self._before_validation = self._swap(_copies(move_data_to_device(first, trainer.strategy.root_device)))
+
+    def end_validation(self) -> None:
+        if self._before_validation is not None:
+            self._swap(self._before_validation)
+        self._before_validation = None
+
+    def rewind_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A resume replays an unfinished window, whose batches must not update the buffers twice."""
         saved = checkpoint.get("state_dict", {})
-        if self._window == self._trainer.global_step:
-            saved.update(
-                (key, value) for key, value in zip(self._slots, self._at_window_start, strict=True) if key in saved
-            )
+        for key, value in zip(self._slots, self._at_window_start, strict=True) if self._is_in_window() else ():
+            if key in saved and value is not None and saved[key].shape == value.shape:
+                saved[key] = value
+
+    def rewind(self) -> None:
+        """The same for the model itself, when a fit ends inside a window."""
+        if self._is_in_window():
+            self.end_validation()
+            pairs = zip(self._present(), self._at_window_start, strict=True)
+            self._swap([start if now is None or start is None else start.to(now.device) for now, start in pairs])
+
+    def _is_in_window(self) -> bool:
+        return bool(self._slots) and self._window == self._trainer.global_step
 
     def _start_window(self) -> None:
         model, self._window = self._trainer.lightning_module, self._trainer.global_step
@@ -90,13 +114,16 @@ class DeviceBuffers:
     def _swap(self, tensors: Tensors) -> Tensors:
         """Put other tensors in place, and return those that were there. DDP keeps the first device's."""
         present = self._present()
-        for (module, name), tensor in zip(self._slots.values(), tensors, strict=True):
-            module._buffers[name] = tensor
+        for (module, name), old, new in zip(self._slots.values(), present, tensors, strict=True):
+            if (
+                old is not None and new is not None and old.shape == new.shape
+            ):  # one that has grown is a cache, which the model relies on
+                module._buffers[name] = new
         return present
 
 
 def _copies(tensors: Tensors) -> Tensors:
     """A buffer that several modules share stays shared."""
-    distinct = {id(tensor): tensor for tensor in tensors}
+    distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
     copies = {address: tensor.detach().clone() for address, tensor in distinct.items()}
-    return [copies[id(tensor)] for tensor in tensors]
+    return [copies.get(id(tensor)) for tensor in tensors]

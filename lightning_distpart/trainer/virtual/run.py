@@ -1,6 +1,5 @@
 """One fit with virtual devices, or with the model's generators seeded."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -8,10 +7,11 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.errors import ResumeError
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ranks import require_divisible
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
     sample_key_preserved,
@@ -19,11 +19,14 @@ from lightning_distpart.runtime.seeding import (
     seeds_from_key,
 )
 from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.virtual.accumulation import Accumulation
 from lightning_distpart.trainer.virtual.buffers import DeviceBuffers
+from lightning_distpart.trainer.virtual.limits import refuse_what_cannot_accumulate, warn_on_first_rank
 
 SeedModel = bool | Literal["auto"]
+_TURNS_KEY = "lightning_distpart batches in a step"
 
 
 class VirtualRun:
@@ -35,6 +38,7 @@ class VirtualRun:
         """The number that the DataModule or the Strategy was given."""
         self._seed_model: SeedModel = "auto"
         self._devices: range | None = None
+        self._saved_turns: int | None = None
         self._seed = 0
         self._accumulation: Accumulation | None = None
         self._buffers: DeviceBuffers | None = None
@@ -52,6 +56,13 @@ class VirtualRun:
         self.wanted = self.wanted or virtual_devices
         self._seed_model = self._seed_model if seed_model == "auto" else seed_model
 
+    def set_up(self) -> None:
+        """Accumulate from before ``configure_optimizers`` on, which may work out a schedule from that."""
+        world_size = internals.data_parallel_rank(self._trainer)[1]
+        if self.wanted is not None:
+            require_divisible(self.wanted, world_size)
+            self._accumulate(self.wanted // world_size)
+
     def add_training_loader(self, loader: object, default_seed: int) -> None:
         """All ranks call it together, before Lightning works out the epoch's length."""
         trainer, (rank, world_size) = self._trainer, internals.data_parallel_rank(self._trainer)
@@ -68,11 +79,10 @@ class VirtualRun:
             return
         self._devices, self._takes_iterator = devices, internals.steps_take_an_iterator(trainer)
         self._is_seeded = is_virtual if self._seed_model == "auto" else self._seed_model
-        if len(devices) > 1:
-            self._refuse_what_cannot_accumulate()
-            self._accumulation = Accumulation(trainer, self._patches, len(devices))
+        self._accumulate(len(devices))
         if is_virtual:
             self._buffers = DeviceBuffers(trainer)
+            self._patches.wrap(trainer.strategy, "training_step", self._with_own_buffers)
         if is_virtual or self._is_seeded:
             internals.wrap_training_batch(self._patches, trainer, self._run_batch)
         if self._is_seeded:
@@ -85,82 +95,109 @@ class VirtualRun:
         """A spawned worker may be sent the whole Trainer."""
         return {**vars(self), "_after_batch": ExitStack(), "_buffers": None}
 
+    def start_fit(self) -> None:
+        """Refuse what cannot give the same run. The loaders and the optimisers have been made."""
+        if self._buffers is None:
+            return
+        trainer = self._trainer
+        if self.turns > 1:
+            refuse_what_cannot_accumulate(trainer, self._devices or range(0))
+        if len(flatten(trainer.train_dataloader)) > 1:
+            if self._saved_turns not in (None, self.turns):
+                raise ResumeError(
+                    "With several training loaders, the resume goes by Lightning's count of batches, which holds only "
+                    "on the device count that saved it. Resume on that, or make the loaders one with a MultiTask."
+                )
+            line = "With several training loaders, virtual devices cannot resume exactly, or on another device count."
+            warn_on_first_rank(trainer, f"{line} A MultiTask makes them one.")
+
     def start_epoch(self) -> None:
         if self._accumulation is not None:
             self._accumulation.start_epoch()
 
     def start_batch(self) -> None:
-        trainer = self._trainer
         if self._is_seeded and self._takes_iterator:  # then no batch is converted
-            self._seed_generators()
-        if self._buffers is not None and trainer.accumulate_grad_batches > 1:
-            taken, turns = internals.counters(trainer).epoch_batches, self._turns()
-            left_in_window = trainer.accumulate_grad_batches - taken % trainer.accumulate_grad_batches
-            self._is_last_of_window = left_in_window <= turns
-            self._buffers.start_batch(taken % turns)
+            self._seed_batch()
 
-    def end_batch(self) -> None:
+    def end_backward(self) -> None:
+        """What follows, such as a moving average in ``optimizer_step``, has the buffers that last."""
         if self._buffers is not None:
             self._buffers.end_batch(is_last_of_window=self._is_last_of_window)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._buffers is not None:
-            self._buffers.rewind(checkpoint)
+    def start_optimizer_step(self) -> None:
+        """Noise in the update must be the same on all ranks, or the replicas would drift apart."""
+        trainer = self._trainer
+        if self._is_seeded and trainer.lightning_module.automatic_optimization:
+            _seed(derive_key(self._seed, "optimiser", trainer.global_step), trainer.strategy.root_device)
 
-    def _turns(self) -> int:
+    def start_validation(self) -> None:
+        if self._buffers is not None:
+            self._buffers.start_validation()
+
+    def end_validation(self) -> None:
+        if self._buffers is not None:
+            self._buffers.end_validation()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *, replays_window: bool) -> None:
+        if self._buffers is not None and replays_window:
+            self._buffers.rewind_checkpoint(checkpoint)
+        elif self.turns > 1:
+            checkpoint[_TURNS_KEY] = self.turns
+
+    def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._saved_turns = checkpoint.get(_TURNS_KEY, 1)
+
+    def stop(self, *, replays_window: bool) -> None:
+        if self._buffers is not None and replays_window:
+            self._buffers.rewind()
+        self._buffers = None
+
+    @property
+    def turns(self) -> int:
         return len(self._devices or ()) or 1
+
+    def _accumulate(self, turns: int) -> None:
+        if turns > 1 and self._accumulation is None:
+            self._accumulation = Accumulation(self._trainer, self._patches, turns)
+
+    def _with_own_buffers(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        window = self._trainer.accumulate_grad_batches
+        if self._buffers is not None and window > 1:
+            taken = internals.counters(self._trainer).epoch_batches
+            self._is_last_of_window = window - taken % window <= self.turns
+            self._buffers.start_batch(taken % self.turns)
+        return step(*args, **kwargs)
 
     def _run_batch(self, advance: Callable[..., None], *args: Any) -> None:
         if self._accumulation is not None:
             self._accumulation.scale()
         with self._after_batch:
-            self._after_batch.callback(self.end_batch)  # its hook is skipped if the batch fails, or ends the epoch
+            self._after_batch.callback(self.end_backward)  # for a batch that fails, or has no loss
             advance(*args)
 
     def _seed_and_convert(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         if self._trainer.training and internals.who_reads() is None:
-            self._seed_generators()
+            self._seed_batch()
         return convert(batch)
 
-    def _seed_generators(self) -> None:
+    def _seed_batch(self) -> None:
         assert self._devices is not None
-        counted, turns, device = internals.counters(self._trainer), self._turns(), self._trainer.strategy.root_device
-        turn = counted.epoch_batches % turns
-        key = derive_key(self._seed, "model", (counted.total_batches - turn) // turns, self._devices[turn])
+        trainer = self._trainer
+        step, turn = divmod(internals.counters(trainer).epoch_batches, self.turns)
         # Between batches the generators are the user's again: a sampler may rely on their being alike on all ranks.
         self._after_batch.enter_context(generators_preserved())
-        with sample_key_preserved():
-            seed_generators(seeds_from_key(key))
-        if device.type != "cpu":
-            _seed_accelerator(device, key >> 1)
-
-    def _refuse_what_cannot_accumulate(self) -> None:
-        trainer, reason = self._trainer, None
-        assert self._devices is not None
-        if not trainer.lightning_module.automatic_optimization:
-            reason = "manual optimisation steps in every batch"
-        elif self._takes_iterator:
-            reason = "a training_step with dataloader_iter takes batches by itself"
-        elif trainer.strategy.handles_gradient_accumulation:
-            reason = f"{type(trainer.strategy).__name__} accumulates in its own way"
-        if reason is not None:
-            raise ValueError(
-                f"virtual_devices={self._devices.stop} on {self._devices.step} devices needs the Trainer to accumulate "
-                f"gradients, but {reason}. Use {self._devices.stop} devices, or leave virtual_devices out."
-            )
-        layers = trainer.lightning_module.modules()
-        is_synced = any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in layers)
-        if is_synced and trainer.is_global_zero:
-            warnings.warn(
-                f"SyncBatchNorm sees the batches of the {self._devices.step} real devices, not those of all "
-                f"{self._devices.stop} virtual ones, so the run depends on the device count. Use plain BatchNorm.",
-                PartitionWarning,
-                stacklevel=2,
-            )
+        _seed(
+            derive_key(self._seed, "model", trainer.current_epoch, step, self._devices[turn]),
+            trainer.strategy.root_device,
+        )
 
 
-def _seed_accelerator(device: torch.device, seed: int) -> None:
-    """Lightning has made this rank's device the current one, which is all that these seed."""
+def _seed(key: int, device: torch.device) -> None:
+    with sample_key_preserved():
+        seed_generators(seeds_from_key(key))
+    if device.type == "cpu":
+        return
+    # Lightning has made this rank's device the current one, which is all that these functions seed.
     if (manual_seed := getattr(getattr(torch, device.type, None), "manual_seed", None)) is None:
         raise ValueError(f"seed_model cannot seed the generator of a {device.type} device. Set seed_model=False.")
-    manual_seed(seed)
+    manual_seed(key >> 1)

@@ -1,3 +1,5 @@
+import contextlib
+
 import lightning as L
 import pytest
 import torch
@@ -11,13 +13,16 @@ from lightning_distpart import (
     PartitionedDDPStrategy,
     PartitionedLoader,
     PartitionWarning,
+    ResumeError,
     Uniform,
     token_weight,
 )
+from tests.audit.projects import AnyBatch, Listed
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Recorder, fit, flat, make_trainer
 from tests.trainer.test_resume import Manual
 from tests.trainer.test_strategy import OwnIterator
+from tests.trainer.upgrading.runs import SavesAt
 from tests.trainer.upgrading.test_streams import own_share
 from tests.trainer.virtual.models import CASES, train
 
@@ -205,3 +210,32 @@ def test_token_weight_says_when_it_cannot_cover_a_window():
         model = fit(DataLoader(TOKENS[:2], collate_fn=torch.cat), TwoLosses(), accumulate_grad_batches=2)
     assert model.gradients == [pytest.approx((gradient_on(TOKENS[:1]) + gradient_on(TOKENS[1:2])) / 2, rel=1e-5)]
     assert not any(type(callback).__name__ == "TokenWindow" for callback in model.trainer.callbacks)
+
+
+def test_several_loaders_say_that_they_resume_only_on_their_own_device_count():
+    def job(rank, **options):
+        loaders = [DataLoader(range(24), 3) for _ in range(2)]
+        strategy = PartitionedDDPStrategy(virtual_devices=4)
+        fit(loaders, AnyBatch(), strategy=strategy, **options)
+
+    def save(rank):
+        with pytest.warns(PartitionWarning, match="cannot resume exactly") if not rank else contextlib.nullcontext():
+            job(rank, callbacks=[SavesAt(1)])
+
+    run_ranks(2, save)
+    (error,) = errors_on_ranks(1, lambda rank: job(rank, ckpt_path="saved.ckpt"))
+    assert isinstance(error, ResumeError) and "device count that saved it" in str(error)
+
+
+def test_one_device_refuses_what_it_can_recognise():
+    class SecondOrder(Recorder):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters())
+
+    with pytest.raises(ValueError, match="LBFGS"):
+        fit(data(virtual_devices=2), SecondOrder())
+    (lazy := Recorder()).norm = torch.nn.LazyBatchNorm1d(affine=False)
+    with pytest.raises(ValueError, match=r"norm\.running_mean, which is lazy"):
+        fit(data(virtual_devices=2), lazy)
+    by_rank = DataLoader(range(24), 3, sampler=Listed(range(24), rank=0, num_replicas=1))
+    assert "takes its share from the real rank" in str(errors_on_ranks(1, lambda rank: with_strategy(by_rank))[0])

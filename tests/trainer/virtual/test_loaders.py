@@ -152,3 +152,10 @@ def test_wrong_counts_are_refused():
         PartitionedLoader(range(99), batch_size=2, virtual_devices=0)
     with pytest.raises(ValueError, match="presplit stream takes its share from the real rank"):
         PartitionedLoader(Stream(range(99), presplit=True), batch_size=2, virtual_devices=2)
+
+
+@pytest.mark.parametrize(("shards", "steps"), [(32, 2), (40, 5)])
+def test_mixed_by_sample_equal_shards_are_nearly_gone_through_before_any_comes_again(shards, steps):
+    loader = mixed(write_shards([60] * shards), steps, virtual_devices=4)
+    ids = flat(shard_ids(loader) for _ in range(shards * 60 // (12 * steps)))
+    assert len(set(ids)) > 0.95 * len(ids) == 0.95 * 60 * shards

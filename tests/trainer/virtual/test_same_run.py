@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from tests.ranks import run_ranks
 from tests.trainer.test_resume import SavesEverywhere
+from tests.trainer.upgrading.runs import SavesAt
 from tests.trainer.virtual.models import CASES, DEVICES, Net, in_virtual_order, train
 
 
@@ -122,3 +123,66 @@ def test_a_checkpoint_from_anywhere_goes_on_to_the_same_weights_on_another_count
     assert len(saved) > 16
     for path, _ in saved:
         assert train(name, ckpt_path=path, **options).numbers() == close(numbers), path
+
+
+class Busy(Net):
+    """Keeps an average in a buffer, a cache that grows, and a noisy update. It cuts its first epoch short."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(8, dtype=torch.float64))
+        self.register_buffer("cache", torch.ones(1), persistent=False)
+        self.cached, self.scores = 1, []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if (self.current_epoch, self.global_step) == (0, 1) else None
+
+    def training_step(self, batch):
+        if self.trainer.world_size == 1:  # DDP itself cannot send buffers of different sizes
+            self.cached += 1
+            self.cache = torch.cat([self.cache, torch.ones(1)])
+        return super().training_step(batch) * (self.cache * torch.ones(self.cached)).mean()
+
+    def validation_step(self, batch):
+        self.log("score", self.net(torch.ones(1, 4, dtype=torch.float64)).mean(), sync_dist=True, batch_size=1)
+
+    def on_validation_end(self):
+        self.scores.append(self.trainer.callback_metrics["score"].item())
+
+    def on_before_optimizer_step(self, optimizer):
+        self.net[0].bias.grad += torch.randn(8, dtype=torch.float64)
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        self.average.lerp_(self.net[0].bias.detach(), 0.5)
+
+    def on_train_epoch_end(self):
+        self.trainer.accumulate_grad_batches *= 2
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["accumulation"] = self.trainer.accumulate_grad_batches
+
+    def configure_optimizers(self):
+        self.steps = len(self.trainer.datamodule.train_dataloader()) // self.trainer.accumulate_grad_batches
+        return super().configure_optimizers()
+
+
+def test_what_a_model_does_in_its_hooks_is_the_same_too():
+    def job(rank):
+        model = train("uniform", model=Busy(), val=True, max_epochs=3, val_check_interval=1, callbacks=[SavesAt(2)])
+        facts = model.steps, model.global_step, torch.load("saved.ckpt", weights_only=True)["accumulation"]
+        return facts, model.net[0].bias.tolist(), model.numbers(), model.scores
+
+    real, *other_ranks = run_ranks(DEVICES, job)
+    assert real[0] == (4, 4, 2) and all(other[1] == close(real[1]) for other in other_ranks)
+    for facts, _, numbers, scores in (job(0), run_ranks(2, job)[0]):
+        assert facts == real[0] and numbers == close(real[2]) and scores == pytest.approx(real[3], abs=1e-6)
+
+
+def test_a_fit_that_stops_inside_a_step_leaves_the_buffers_as_that_step_found_them():
+    class Stops(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.trainer.should_stop = batch_idx == DEVICES + 1
+
+    train("uniform", model=Stops()).trainer.save_checkpoint("stopped.ckpt")
+    assert train("uniform", ckpt_path="stopped.ckpt").numbers() == close(train("uniform").numbers())

@@ -1,9 +1,12 @@
 import os
 import re
 
+import pytest
+
 from tests.ranks import run_python
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_the_devices_and_nothing_is_written():
     results = []
     for arguments in ([], ["--devices", 1]):

@@ -64,6 +64,7 @@ def sound_dataset():
     return Rows(value=lambda index: (augmented(index), {"a", "b", "c"}))
 
 
+@pytest.mark.slow
 def test_fresh_processes(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     testing.assert_dataset_same_across_processes(sound_dataset)

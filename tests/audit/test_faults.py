@@ -212,7 +212,12 @@ FAULTS = {
         "train/1 loader",
         4,
     ),
-    "evaluation": (lambda r: audited(test=load(Rows()), **NO_INJECTION), ShardOverlapError, "test loader", 0),
+    "evaluation": (
+        lambda r: audited(test=load(Rows(), sampler=DistributedSampler(Rows(), 2, 0)), **NO_INJECTION),
+        ShardOverlapError,
+        "test loader",
+        0,
+    ),
     "stream on each rank": (lambda r: audited(load(Endless(0, 1))), ShardOverlapError, "Ranks 0 and 1 drew", 4),
     "stream in each worker": (
         lambda r: audited(load(Flow(range(r, 400, 2), by_worker=False), num_workers=2)),
@@ -314,3 +319,8 @@ def test_the_ranks_that_overlap_are_named_among_three():
 
     (message,) = {str(error) for error in errors_on_ranks(3, job)}
     assert "Ranks 0 and 2" in message and "3 repeats (e.g. 25, 26, 27)" in message
+
+
+def test_evaluation_that_every_rank_runs_whole_on_purpose_is_a_warning():
+    (warned,), _ = run_ranks(2, lambda rank: audited(test=load(Rows()), **NO_INJECTION).warned)
+    assert "Every rank evaluates all of the test loader" in warned

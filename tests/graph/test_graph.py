@@ -116,6 +116,7 @@ def mapped_files(_):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+@pytest.mark.slow
 def test_a_spawned_worker_maps_the_files():
     the_graph().save("saved")
     source, spawn = Neighbors(Graph.open("saved"), [0, 1], [2]), multiprocessing.get_context("spawn")

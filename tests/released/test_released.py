@@ -13,8 +13,7 @@ from tests.released.record import runs_on
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "05e306c"
 LAYOUTS = [
-    pytest.param(ranks, workers, marks=[pytest.mark.slow] if workers and ranks != 2 else [])
-    for ranks, workers in cases.LAYOUTS
+    pytest.param(ranks, workers, marks=[pytest.mark.slow] if workers else []) for ranks, workers in cases.LAYOUTS
 ]
 
 

@@ -281,6 +281,7 @@ def test_ddp_kwargs_reach_ddp_also_once_it_has_been_made(hook):
 
 
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.slow
 def test_rank_zero_messages_stay_with_the_logger_of_the_users_namespace(namespace):
     program = f"""
 import logging, {namespace} as pl, lightning_distpart

@@ -23,6 +23,7 @@ def assert_matches_one_process(world_size, first_step=0):
     ("strategy", "devices", "worker_start"),
     [("ddp", 2, "fork"), ("ddp_partitioned_spawn", 2, "fork"), ("ddp_notebook", 2, "fork"), ("auto", 1, "spawn")],
 )
+@pytest.mark.slow
 def test_lightnings_launchers(strategy, devices, worker_start):
     status, output = run_python(JOB, f"--strategy={strategy}", f"--devices={devices}", f"--worker-start={worker_start}")
     assert status == 0, output
@@ -32,6 +33,7 @@ def test_lightnings_launchers(strategy, devices, worker_start):
     assert [sum(rank["seen"] for rank in entry["ranks"]) for entry in passes] == [7, 48] * 3
 
 
+@pytest.mark.slow
 def test_a_killed_torchrun_job_resumes_on_another_device_count():
     def torchrun(devices, *arguments):
         place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={devices}"]
@@ -44,6 +46,7 @@ def test_a_killed_torchrun_job_resumes_on_another_device_count():
     assert_matches_one_process(3, first_step=10)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes():
     port = free_port()
 
@@ -81,6 +84,7 @@ trainer.fit(Recorder(), DataLoader(Noisy(24), batch_size=4))
 ]
 
 
+@pytest.mark.slow
 def test_the_audits_report_and_errors_reach_a_real_notebook(monkeypatch, tmp_path):
     nbclient, cells = pytest.importorskip("nbclient"), pytest.importorskip("nbformat").v4
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -115,7 +115,12 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+WITH_WORKERS = ("persistent", "workers")
+
+
+@pytest.mark.parametrize(
+    "setting", [pytest.param(name, marks=[pytest.mark.slow] if name in WITH_WORKERS else []) for name in SETTINGS]
+)
 def test_from_every_place_a_checkpoint_is_taken(setting):
     model, options, data_options = SETTINGS[setting]
 
@@ -130,6 +135,7 @@ def test_from_every_place_a_checkpoint_is_taken(setting):
     assert min(run_ranks(2, job, timeout=200)) >= 13
 
 
+@pytest.mark.slow
 def test_checkpoints_of_a_resumed_run_resume_too():
     options = {"max_epochs": 3, "accumulate_grad_batches": 2, "limit_train_batches": 3}
     first = SavesEverywhere(epochs=1)

@@ -53,6 +53,7 @@ def test_uneven_ranks_with_accumulation_step_and_validate_together():
 
 
 @pytest.mark.parametrize(("context", "world_size"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.slow
 def test_persistent_workers_give_the_epochs_of_a_run_without_them(context, world_size):
     options = {"num_workers": world_size, "persistent_workers": True, "multiprocessing_context": context}
     alone = ranks_of(lambda: Stream(Shuffling(24), shuffle_buffer=4), 1, batch_size=8)
@@ -136,6 +137,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_resume_from_every_place_a_checkpoint_is_taken(name):
     paths, (make, model, options) = write_shards(SIZES), SETTINGS[name]
 

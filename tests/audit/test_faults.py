@@ -27,7 +27,7 @@ from lightning_distpart import (
     UnevenStepsError,
 )
 from tests.audit.projects import NO_INJECTION, Endless, Flow, Listed, Rows, audited, augmented, load, shuffled
-from tests.ranks import errors_on_ranks
+from tests.ranks import errors_on_ranks, run_ranks
 
 Distributed, Local = DatasetDistributedNondeterministic, DatasetLocallyNondeterministic
 IDS = {"sample_id": "id"}

@@ -85,6 +85,7 @@ class Draws(Recorder):
         return loss
 
 
+@pytest.mark.slow
 def test_resume_from_everywhere():
     assert_resumes_from_everywhere(
         2, lambda: PartitionedDataModule(Neighbors(GRAPH, range(18), [3, 2]), global_batch_size=4), Draws

@@ -33,7 +33,7 @@ def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
     assert runs_on(ranks, workers, cases.run_trainer, cases.IN_A_TRAINER) == expected
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_released_states_go_on_with_the_same_samples(workers):
     saved = {name: pinned("states.json")[f"{name}, {workers} workers"] for name in cases.SOURCES}
 

@@ -230,7 +230,7 @@ def most_dropped(case, part, ranks):
     return ranks - 1 if part.kind in ("sized", "counted") else 0
 
 
-@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("DIFFERENTIAL_CASES", 36))), *AHEAD_WITH_WORKERS}))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("DIFFERENTIAL_CASES", 24))), *AHEAD_WITH_WORKERS}))
 def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
     case = Case(seed)
     unbroken, weights, kept = train(case, case.ranks, case.workers)

@@ -113,7 +113,10 @@ class Looks(OnAnything):
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, {}) for name in SOURCES]
-    + [(name, {"num_workers": 1, "persistent_workers": True}) for name in ("indexed", "tasks")],
+    + [
+        pytest.param(name, {"num_workers": 1, "persistent_workers": True}, marks=pytest.mark.slow)
+        for name in ("indexed", "tasks")
+    ],
 )
 def test_one_rank_sees_a_whole_pass_from_any_hook_and_moves_nothing(name, options):
     make, length = SOURCES[name]

@@ -46,6 +46,10 @@ class Accumulation:
             if type(count := getattr(owner, name)) is int:
                 setattr(owner, name, _Scaled(count * self._turns))
 
+    def start_batch(self) -> None:
+        if type(self._trainer.accumulate_grad_batches) is int:
+            self.scale()
+
     def start_epoch(self) -> None:
         """Lightning has taken a fraction of the batches, which may end in the middle of a step."""
         trainer: Any = self._trainer

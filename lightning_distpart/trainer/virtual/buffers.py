@@ -109,7 +109,7 @@ class DeviceBuffers:
         self._hook = None
 
     def _present(self) -> Tensors:
-        return [getattr(module, name) for module, name in self._slots.values()]
+        return [module._buffers.get(name) for module, name in self._slots.values()]
 
     def _swap(self, tensors: Tensors) -> Tensors:
         """Put other tensors in place, and return those that were there. DDP keeps the first device's."""

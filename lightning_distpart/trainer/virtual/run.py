@@ -1,7 +1,6 @@
 """One fit with virtual devices, or with the model's generators seeded."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -13,10 +12,11 @@ from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.ranks import require_divisible
 from lightning_distpart.runtime.seeding import (
-    generators_preserved,
+    GeneratorStates,
+    generator_states,
     sample_key_preserved,
     seed_generators,
-    seeds_from_key,
+    set_generator_states,
 )
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten
@@ -42,9 +42,9 @@ class VirtualRun:
         self._seed = 0
         self._accumulation: Accumulation | None = None
         self._buffers: DeviceBuffers | None = None
-        self._is_seeded = self._takes_iterator = False
+        self._is_seeded = self._is_unseeded = False
         self._is_last_of_window = False
-        self._after_batch = ExitStack()
+        self._users_generators: GeneratorStates | None = None
 
     def configure(self, virtual_devices: int | None, seed_model: SeedModel) -> None:
         if None not in (self.wanted, virtual_devices) and self.wanted != virtual_devices:
@@ -77,7 +77,7 @@ class VirtualRun:
             )
         if self._devices is not None:
             return
-        self._devices, self._takes_iterator = devices, internals.steps_take_an_iterator(trainer)
+        self._devices = devices
         self._is_seeded = is_virtual if self._seed_model == "auto" else self._seed_model
         self._accumulate(len(devices))
         if is_virtual:
@@ -93,7 +93,7 @@ class VirtualRun:
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker may be sent the whole Trainer."""
-        return {**vars(self), "_after_batch": ExitStack(), "_buffers": None}
+        return {**vars(self), "_buffers": None}
 
     def start_fit(self) -> None:
         """Refuse what cannot give the same run. The loaders and the optimisers have been made."""
@@ -116,8 +116,7 @@ class VirtualRun:
             self._accumulation.start_epoch()
 
     def start_batch(self) -> None:
-        if self._is_seeded and self._takes_iterator:  # then no batch is converted
-            self._seed_batch()
+        self._seed_batch()  # for a training_step that takes dataloader_iter, whose batches are not converted
 
     def end_backward(self) -> None:
         """What follows, such as a moving average in ``optimizer_step``, has the buffers that last."""
@@ -148,6 +147,7 @@ class VirtualRun:
         self._saved_turns = checkpoint.get(_TURNS_KEY, 1)
 
     def stop(self, *, replays_window: bool) -> None:
+        self._restore_generators()
         if self._buffers is not None and replays_window:
             self._buffers.rewind()
         self._buffers = None
@@ -170,31 +170,44 @@ class VirtualRun:
 
     def _run_batch(self, advance: Callable[..., None], *args: Any) -> None:
         if self._accumulation is not None:
-            self._accumulation.scale()
-        with self._after_batch:
-            self._after_batch.callback(self.end_backward)  # for a batch that fails, or has no loss
+            self._accumulation.start_batch()
+        self._is_unseeded = self._is_seeded
+        try:
             advance(*args)
+        except BaseException:  # which includes the StopIteration that ends an epoch
+            self._restore_generators()
+            raise
+        finally:
+            self._is_unseeded = False
+            self.end_backward()  # for a batch that fails, or has no loss
+        if internals.counters(self._trainer).epoch_batches % self.turns == 0:
+            self._restore_generators()
 
     def _seed_and_convert(self, convert: Callable[[Any], Any], batch: Any) -> Any:
-        if self._trainer.training and internals.who_reads() is None:
-            self._seed_batch()
+        self._seed_batch()
         return convert(batch)
 
     def _seed_batch(self) -> None:
+        """Only the first call for a batch does it."""
+        if not self._is_unseeded:
+            return
         assert self._devices is not None
-        trainer = self._trainer
+        trainer, self._is_unseeded = self._trainer, False
         step, turn = divmod(internals.counters(trainer).epoch_batches, self.turns)
-        # Between batches the generators are the user's again: a sampler may rely on their being alike on all ranks.
-        self._after_batch.enter_context(generators_preserved())
-        _seed(
-            derive_key(self._seed, "model", trainer.current_epoch, step, self._devices[turn]),
-            trainer.strategy.root_device,
-        )
+        self._users_generators = self._users_generators or generator_states()
+        key = derive_key(self._seed, "model", trainer.current_epoch, step, self._devices[turn])
+        _seed(key, trainer.strategy.root_device)
+
+    def _restore_generators(self) -> None:
+        """Between steps they are the user's again: a sampler may rely on their being alike on all ranks."""
+        if self._users_generators is not None:
+            set_generator_states(self._users_generators)
+        self._users_generators = None
 
 
 def _seed(key: int, device: torch.device) -> None:
     with sample_key_preserved():
-        seed_generators(seeds_from_key(key))
+        seed_generators((key % 2**32, key >> 32, key, 0))  # torch and NumPy take 32 bits each, and must differ
     if device.type == "cpu":
         return
     # Lightning has made this rank's device the current one, which is all that these functions seed.

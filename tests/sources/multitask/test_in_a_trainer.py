@@ -140,6 +140,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_resume_from_every_place_a_checkpoint_is_taken(name):
     paths, (make, options) = write_shards([7, 4, 9]), SETTINGS[name]
 

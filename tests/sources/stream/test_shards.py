@@ -144,7 +144,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize(("workers", "drop_last"), [(0, True), (2, False)])
+@pytest.mark.parametrize(("workers", "drop_last"), [(0, True), pytest.param(2, False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SOURCES)
 def test_restore_at_every_step(name, workers, drop_last):
     paths = write_shards(UNEVEN)

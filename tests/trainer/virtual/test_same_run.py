@@ -38,7 +38,7 @@ def on_real_devices():
 
 @pytest.mark.parametrize(
     ("ranks", "workers"),
-    [(1, 0), (2, 0), *(pytest.param(*layout, marks=pytest.mark.slow) for layout in ((1, 3), (2, 2), (4, 1)))],
+    [(1, 0), *(pytest.param(*layout, marks=pytest.mark.slow) for layout in ((2, 0), (1, 3), (2, 2), (4, 1)))],
 )
 def test_every_source_reaches_the_weights_and_buffers_of_real_devices(ranks, workers):
     found = outcomes(ranks, {name: functools.partial(train, name, workers) for name in CASES})

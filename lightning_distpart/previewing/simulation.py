@@ -1,6 +1,8 @@
 """The real plans of all ranks, run in one process on a source that gives ids in place of samples."""
 
+import gc
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, cycle, islice
@@ -13,6 +15,8 @@ from lightning_distpart.runtime.pool import Call, Pool, Server
 from lightning_distpart.runtime.schedule import Schedule
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.workers import LoadOptions, Workers
+
+_OBJECTS_OF_A_RANK = 200
 
 
 class GlobalBatch(NamedTuple):
@@ -81,11 +85,12 @@ class Simulation:
             schedule.run(self._options, workers, _noting(schedule, own_ids))
             for schedule, workers, own_ids in zip(self._schedules, self._workers, ids, strict=True)
         ]
-        if self._takes_turns:
-            yield from self._steps_in_turn(passes[0], ids[0])
-            return
-        while (batches := [next(one, None) for one in passes])[0] is not None:
-            yield _joined(batches) if len(batches) == self._world_size else self._cut(_joined(batches))
+        with _fewer_collections(self._world_size):
+            if self._takes_turns:
+                yield from self._steps_in_turn(passes[0], ids[0])
+                return
+            while (batches := [next(one, None) for one in passes])[0] is not None:
+                yield _joined(batches) if len(batches) == self._world_size else self._cut(_joined(batches))
 
     def _steps_in_turn(self, batches: Iterator[Batch], latest_ids: list[Any]) -> Iterator[GlobalBatch]:
         with_shards = ((batch, set(map(self.plan.shard_of, latest_ids)) - {None}) for batch in batches)
@@ -116,6 +121,21 @@ class _WorkersInThisProcess(Workers):
 
     def new_pool(self, server: Server, options: LoadOptions, *, as_only_one: bool) -> Pool:
         return Pool(server, options.num_workers, partial(_answers, options.num_workers))
+
+
+@contextmanager
+def _fewer_collections(world_size: int) -> Iterator[None]:
+    """Let the garbage collector wait for more objects than one step of all ranks holds.
+
+    Otherwise it takes them for long-lived, and goes through the whole process every few steps.
+    """
+    youngest, *older = gc.get_threshold()
+    if youngest:  # 0 turns it off
+        gc.set_threshold(max(youngest, _OBJECTS_OF_A_RANK * world_size), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)
 
 
 def _noting(schedule: Schedule, ids: list[Any]) -> Iterator[list[Any]]:

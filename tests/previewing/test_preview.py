@@ -1,5 +1,6 @@
 """A preview is compared with what real loaders deliver."""
 
+import gc
 import itertools
 import sys
 from collections import Counter
@@ -255,3 +256,20 @@ def test_it_counts_the_readers_of_all_ranks_for_a_plain_stream_among_shards():
     tasks = {"shards": Stream.from_shards(range(12), lambda shard: range(20)), "plain": Stream(lambda: range(100))}
     source = MultiTask(tasks, weights=[1, 1], steps_per_epoch=6)
     assert "Each of 12 readers" in str(preview(source, world_size=4, num_workers=3, batch_size=2))
+
+
+@pytest.mark.parametrize("threshold", [(0, 10, 10), (300, 5, 7)], ids=["off", "on"])
+def test_the_garbage_collector_is_left_as_it_was(threshold):
+    def read(shard):
+        seen.add(gc.get_threshold()[0] > 0)
+        return range(20) if shard < 100 else 1 / 0
+
+    usual, seen = gc.get_threshold(), set()
+    gc.set_threshold(*threshold)
+    try:
+        preview(Stream.from_shards(range(8), read), world_size=4, batch_size=2, max_samples=20).step(1)
+        with pytest.raises(StreamError):
+            preview(Stream.from_shards(range(96, 104), read), world_size=4, batch_size=2)
+        assert gc.get_threshold() == threshold and seen == {threshold[0] > 0}
+    finally:
+        gc.set_threshold(*usual)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lightning_distpart.order.keys import Bits, Floats, Ints, random_bits
 
 _ONE = 2**24
+_BLOCK = 2**14  # the arrays of so many positions stay in the processor's cache
 _LARGEST_FACTOR = 2**31  # two numbers below it have a product that fits an int64
 
 
@@ -84,6 +85,10 @@ class Blend:
 
     def __call__(self, positions: Ints) -> tuple[Ints, Ints]:
         """Return each position's group, and the number of earlier positions of that group."""
+        parts = [self._locate(positions[start : start + _BLOCK]) for start in range(0, len(positions) or 1, _BLOCK)]
+        return np.concatenate([groups for groups, _ in parts]), np.concatenate([ordinals for _, ordinals in parts])
+
+    def _locate(self, positions: Ints) -> tuple[Ints, Ints]:
         # Many positions share a range of groups, so each has the number of its range, and a range is worked out once.
         ordinals, ranges = positions, np.zeros_like(positions)
         low, high = np.zeros(1, np.int64), np.full(1, len(self._groups), np.int64)
@@ -135,17 +140,18 @@ class Blend:
         """Return whether each position is in the smaller half of its range, and its place in its own half."""
         scale = _scale if self._bounds[-1] < _LARGEST_FACTOR else _scale_without_overflow
 
-        def chosen_in(stretch: Ints, count: Ints, total: Ints, turn: Ints, keys: Bits) -> Ints:
-            start, stop = -scale(-stretch, total, turn, count), -scale(-1 - stretch, total, turn, count)
-            return start + _below(random_bits(keys, stretch % count), stop - start)
+        def to_chosen(positions: Ints, count: Ints, total: Ints, turn: Ints, keys: Bits) -> tuple[Ints, Ints]:
+            """Return each position's stretch, and how far behind the position that stretch's draw lies."""
+            stretch, rest = scale(positions, count, turn, total)
+            before, from_here = rest // count, (total - rest - 1) // count + 1
+            return stretch, before - _below(random_bits(keys, stretch * (stretch < count)), before + from_here)
 
         # The stretches lie on a ring that is turned at random. Otherwise their lengths would favour some positions.
         ring = halves.smaller, halves.total, _below(halves.keys, halves.total)
-        first_wraps_round = chosen_in(np.zeros_like(halves.total), *ring, halves.keys) < 0
+        first_wraps_round = to_chosen(np.zeros_like(halves.total), *ring, halves.keys)[1] > 0
         count, total, turn = (column[ranges] for column in ring)
-        stretch = scale(positions, count, turn, total)
-        chosen = chosen_in(stretch, count, total, turn, halves.keys[ranges])
-        chosen_before, is_chosen = stretch - first_wraps_round[ranges] + (chosen < positions), chosen == positions
+        stretch, behind = to_chosen(positions, count, total, turn, halves.keys[ranges])
+        chosen_before, is_chosen = stretch - first_wraps_round[ranges] + (behind > 0), behind == 0
         return is_chosen, np.where(is_chosen, chosen_before, positions - chosen_before)
 
 
@@ -153,11 +159,14 @@ def _below(bits: Bits, bounds: Ints) -> Ints:
     return (bits % bounds.view(np.uint64)).view(np.int64)
 
 
-def _scale(values: Ints, numerators: Ints, shift: Ints, denominators: Ints) -> Ints:
-    return (values * numerators + shift) // denominators
+def _scale(values: Ints, numerators: Ints, shift: Ints, denominators: Ints) -> tuple[Ints, Ints]:
+    """Return the quotients and the remainders of ``values * numerators + shift``."""
+    products = values * numerators + shift
+    quotients = products // denominators
+    return quotients, products - quotients * denominators
 
 
-def _scale_without_overflow(values: Ints, numerators: Ints, shift: Ints, denominators: Ints) -> Ints:
+def _scale_without_overflow(values: Ints, numerators: Ints, shift: Ints, denominators: Ints) -> tuple[Ints, Ints]:
     estimate: Ints = (values * (numerators / denominators)).astype(np.int64)
-    estimate += (values * numerators + shift - estimate * denominators) // denominators
-    return estimate
+    error, remainders = np.divmod(values * numerators + shift - estimate * denominators, denominators)
+    return estimate + error, remainders

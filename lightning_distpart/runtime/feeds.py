@@ -198,11 +198,12 @@ class FeedPlan(StepPlan):
                 runtime.ledger.report_shortfalls(rank=self._placement.real()[0])
             if keeps_pool:
                 workers.keep(IdlePool(pool, feed if runs_on else None, step.location))
-            *earlier, last = ((pin(batch), ids) for batch, ids in step.parts)
-            for batch, ids in earlier:
+            batch, ids = pin(step.batch), step.ids
+            for later, later_ids in step.later:
                 yield batch, ids, cursor
+                batch, ids = pin(later), later_ids
             cursor = Cursor(start.epoch, start.position + count, step.location, count == left)
-            yield *last, cursor
+            yield batch, ids, cursor
             if count != left:
                 workers.keep(None)  # an error must not leave a broken pool behind
         if count != left:

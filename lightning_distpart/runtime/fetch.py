@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.activity import WorkerSlots, add_to_error
+from lightning_distpart.runtime.collation import quick_default_collate
 from lightning_distpart.runtime.datasets import (
     DatasetView,
     Indexable,
@@ -85,7 +86,7 @@ class Fetcher(Dataset[Any]):
         told: ToldEpoch,
         tolerance: Tolerance | None = None,
     ) -> None:
-        self.dataset, self._collate, self._told = dataset, collate_fn, told
+        self.dataset, self._told = dataset, told
         self._leaf = leaf = beneath_subsets(dataset)
         # Looked up on the type: a wrapper that forwards unknown attributes must not have its __getitem__ skipped.
         self._batched = callable(getattr(type(leaf), "__getitems__", None)) and seed_samples is not True
@@ -93,6 +94,7 @@ class Fetcher(Dataset[Any]):
         runs_user_code = self._tensors is None and type(leaf) not in (list, tuple, range, np.ndarray)
         self.reads_whole_batches = isinstance(leaf, WholeBatches)
         self.has_own_collate = collate_fn is not default_collate
+        self._collate = collate_fn if self.has_own_collate else quick_default_collate
         self.seeds_reads = seed_samples is not False and runs_user_code and not self.reads_whole_batches
         self._seeds_collate = seed_samples is not False and self.has_own_collate
         self.needs_seeds = runs_user_code or self.has_own_collate
@@ -112,7 +114,8 @@ class Fetcher(Dataset[Any]):
             with Collating(names):
                 return self._collate(samples)
         # Lazy seeding puts the generators back by itself, but a substitute is read alone and fully seeded.
-        seeds_all = self.seeds_reads and (self._tolerance is not None or not self._seeds_lazily(request))
+        is_lazy = self._tolerance is None and self._seeds_lazily(request)
+        seeds_all = self.seeds_reads and not is_lazy
         shares_generators = (seeds_all or self._seeds_collate) and get_worker_info() is None
         outer_key = reading.key
         try:
@@ -121,7 +124,7 @@ class Fetcher(Dataset[Any]):
                     samples = self._read_or_patch(reads, request, self._tolerance)
                     with Collating(names):
                         return collate_patched(partial(self._collated, request=request), samples)
-                samples = self._read(reads, request, as_batch=self.reads_whole_batches)
+                samples = self._read(reads, request, as_batch=self.reads_whole_batches, is_lazy=is_lazy)
                 if self.reads_whole_batches and not self.has_own_collate:
                     return samples
                 with Collating(names):
@@ -216,22 +219,25 @@ class Fetcher(Dataset[Any]):
             announce_epoch(self.dataset, epoch)
         return indices if self._leaf is self.dataset else indices_beneath_subsets(self.dataset, indices)
 
-    def _read(self, reads: IndexReads, request: Request, *, as_batch: bool = False) -> Any:
+    def _read(self, reads: IndexReads, request: Request, *, as_batch: bool = False, is_lazy: bool = False) -> Any:
         with reads:
             try:
                 if as_batch:
                     return self._leaf.read_batch(reads.all_at_once(), request.step_key, request.batch_size)
-                return self._read_into([], reads, request)
+                return self._read_into([], reads, request, is_lazy=is_lazy)
             except Exception as error:
                 add_to_error(error, f"It was raised while {reads.describe()}.")
                 raise
 
-    def _read_into(self, samples: list[Any], reads: IndexReads, request: Request) -> Any:
-        """Return ``samples``, filled, or whatever ``__getitems__`` gives. If a read fails, ``reads.row`` says which."""
+    def _read_into(self, samples: list[Any], reads: IndexReads, request: Request, *, is_lazy: bool = False) -> Any:
+        """Return ``samples``, filled, or whatever ``__getitems__`` gives. If a read fails, ``reads.row`` says which.
+
+        ``is_lazy`` says that lazy seeding has just been found to apply.
+        """
         leaf, seeds = self._leaf, request.seeds
         if seeds is None:
             samples += [leaf[index] for index in reads.one_by_one()]
-        elif self._lazy is not None and not samples and self._seeds_lazily(request):
+        elif self._lazy is not None and not samples and (is_lazy or self._seeds_lazily(request)):
             self._lazy.read(samples, lambda: (leaf[index] for index in reads.one_by_one()), lambda: seeds)
         elif self.seeds_reads and self._transforms.may_exist:
             return self._read_with_transforms(samples, reads, request.epoch, seeds)

@@ -28,6 +28,24 @@ class TracedIds(Sequence[Any]):
         return iter(self._ids)
 
 
+class TaskIds(Sequence[tuple[Any, Any]]):
+    """Each row's task and that task's own id. The pairs are made only if someone asks for them."""
+
+    __slots__ = ("_ids", "_tasks")
+
+    def __init__(self, tasks: Sequence[Any], ids: Sequence[Any]) -> None:
+        self._tasks, self._ids = tasks, ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, row: Any) -> Any:
+        return list(self)[row] if isinstance(row, slice) else (self._tasks[row], self._ids[row])
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self._tasks, self._ids, strict=True)
+
+
 def as_ids(values: object) -> list[Any]:
     """Return plain, hashable values: a tensor is hashed by its address."""
     plain = _plain(values)

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from typing import TypeVar
 
 from torch.utils.data._utils import worker
 
 from lightning_distpart.runtime.reads import StreamReads
-from lightning_distpart.runtime.seeding import generator_states, generators_preserved, reading, set_generator_states
+from lightning_distpart.runtime.seeding import generator_states, reading, set_generator_states
 
 Item = TypeVar("Item")
 _BURST_SECONDS = 0.005
@@ -30,14 +29,17 @@ def _bursts(items: Iterator[Item], samples_in_each: int, at_once: int | None) ->
     reads = StreamReads()
     while True:
         burst, failure, began = list[Item](), None, time.perf_counter()
-        with generators_preserved(), outside_any_worker(), reads:
+        models = generator_states()
+        try:
             if states is not None:
                 set_generator_states(states)
-            try:
+            with OutsideAnyWorker(), reads:
                 burst.extend(islice(items, size))
-            except Exception as error:
-                failure = error
             states = generator_states() if len(burst) == size else None
+        except Exception as error:
+            failure = error
+        finally:
+            set_generator_states(models)
         took = time.perf_counter() - began
         yield burst
         if failure is not None:  # only now, so that it does not depend on how far this reader looked ahead
@@ -47,12 +49,14 @@ def _bursts(items: Iterator[Item], samples_in_each: int, at_once: int | None) ->
         size = at_once or max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST // samples_in_each))
 
 
-@contextmanager
-def outside_any_worker() -> Iterator[None]:
-    """Hide ``get_worker_info()``, so that a stream which splits itself by it yields everything."""
-    info, key = worker._worker_info, reading.key
-    worker._worker_info, reading.key = None, None
-    try:
-        yield
-    finally:
-        worker._worker_info, reading.key = info, key
+class OutsideAnyWorker:
+    """Hides ``get_worker_info()`` in a block, so that a stream which splits itself by it yields everything."""
+
+    __slots__ = ("_hidden",)
+
+    def __enter__(self) -> None:
+        self._hidden = worker._worker_info, reading.key
+        worker._worker_info, reading.key = None, None
+
+    def __exit__(self, *_: object) -> None:
+        worker._worker_info, reading.key = self._hidden

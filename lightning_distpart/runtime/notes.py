@@ -1,8 +1,6 @@
 """What a reader has to tell the training process besides a batch. Notes travel with the batch that they are about."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from lightning_distpart.runtime.tolerance import BadSample
@@ -36,10 +34,14 @@ def add_note(note: Note) -> None:
         _collecting.notes.append(note)
 
 
-@contextmanager
-def collected_notes() -> Iterator[list[Note]]:
-    outer, _collecting.notes = _collecting.notes, []
-    try:
-        yield _collecting.notes
-    finally:
-        _collecting.notes = outer
+class CollectedNotes:
+    """Gives the list of the notes that are made in a block. Each batch enters one, and a generator would be slower."""
+
+    __slots__ = ("_outer",)
+
+    def __enter__(self) -> list[Note]:
+        self._outer, _collecting.notes = _collecting.notes, []
+        return _collecting.notes
+
+    def __exit__(self, *_: object) -> None:
+        _collecting.notes = self._outer

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 
 from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
-from lightning_distpart.runtime.notes import Note, collected_notes
+from lightning_distpart.runtime.notes import CollectedNotes, Note
 from lightning_distpart.runtime.tolerance import Tolerance
 
 
@@ -63,7 +63,7 @@ class Server(Dataset[Any]):
         if call.start_reader is not None:
             self._readers[call.job, call.reader] = call.start_reader(self.jobs[call.job])
         try:
-            with collected_notes() as notes:
+            with CollectedNotes() as notes:
                 return self._readers[call.job, call.reader](call.request), notes
         except StopIteration as error:
             raise RuntimeError(

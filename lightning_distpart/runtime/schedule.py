@@ -92,6 +92,7 @@ class Schedule(DistributedSampler[int]):
             self.ledger.say(notice, rank=self.plan.layout().rank)
         self._last_steps, self.has_run_out, watched = (), False, None
         plan, asked = self.plan, _AskedBatches(batch_sampler)
+        is_watched = type(batch_sampler) not in (ScheduledBatches, DerivedBatches)  # as by the audit, or in predict
         if plan.context.max_bad_samples and Plan.team(plan).has_store:
             self.ledger.bad_samples.share_with_ranks(self.description())
         runtime = Runtime(options, workers, self.ledger, asked, exact_means, self._epoch_was_set)
@@ -105,6 +106,7 @@ class Schedule(DistributedSampler[int]):
             if ids is not None:
                 # Lightning is at most one batch behind.
                 self._last_steps = (*self._last_steps[-1:], (count, cursor))
+            if ids is not None and is_watched:
                 self._last_ids = ids if changes is None else changes.kept(ids)
                 if watched is None:
                     watched = iter(batch_sampler)

@@ -17,10 +17,11 @@ from lightning_distpart.order.permutation import Permutation
 
 # From one seed, torch and NumPy would draw the same numbers. The last is for `sample_seed`.
 _GENERATORS = ("torch", "numpy", "random", "private")
-_TWISTER_BYTES = 625 * 4  # its words, and its place among them
+_NUMPYS_FIELDS = ctypes.c_char * (625 * 4)  # the twister's words, and its place among them
 _PYTHONS: Any = random.seed.__self__  # type: ignore[attr-defined]
-_PYTHONS_TWISTER = id(_PYTHONS) + object.__basicsize__, random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-"""The address and the size of its fields in C."""
+_PYTHONS_FIELDS = ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)
+_PYTHONS_TWISTER = _PYTHONS_FIELDS.from_address(id(_PYTHONS) + object.__basicsize__)
+"""Its fields in C, which are only read."""
 _seed_pythons_twister = super(random.Random, _PYTHONS).seed  # random.seed without its checks
 
 GeneratorStates = tuple[torch.Tensor, dict[str, Any], tuple[Any, ...]]
@@ -31,6 +32,9 @@ class _Reading(threading.local):
     """What each thread keeps while it reads samples: the key for `sample_seed`, and the last known states."""
 
     key: int | Callable[[], int] | None = None
+    numpy_generator: Any = None
+    numpy_twister: Any = None
+    """That generator's fields in C, which are only read. None for any but the usual kind."""
     numpy_words = b""
     numpy_state: Any = None
     python_words = b""
@@ -156,7 +160,7 @@ def generator_states() -> GeneratorStates:
 
 def _python_state() -> tuple[Any, ...]:
     """It is 625 ints, which are slow to make and to compare, so an unchanged one is not asked for again."""
-    words, state = ctypes.string_at(*_PYTHONS_TWISTER), reading.python_state
+    words, state = _PYTHONS_TWISTER.raw, reading.python_state
     if words != reading.python_words or state[-1] != _PYTHONS.gauss_next:
         state = random.getstate()
         reading.python_words, reading.python_state = words, state
@@ -166,9 +170,11 @@ def _python_state() -> tuple[Any, ...]:
 def _numpy_words() -> bytes | None:
     """Return None for any bit generator but the usual one."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return None
-    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    if generator is not reading.numpy_generator:
+        is_usual = type(generator) is np.random.MT19937
+        reading.numpy_twister = _NUMPYS_FIELDS.from_address(generator.ctypes.state_address) if is_usual else None
+        reading.numpy_generator = generator
+    return None if (twister := reading.numpy_twister) is None else twister.raw
 
 
 def _numpy_state() -> dict[str, Any]:
@@ -194,8 +200,13 @@ def _changed_since(states: GeneratorStates) -> set[int]:
     # NumPy's other bit generators may hold arrays, which cannot be compared so. They count as used.
     is_numpy_alike = now[1] is states[1] or (now[1]["bit_generator"] == "MT19937" and now[1] == states[1])
     is_python_alike = now[2] is states[2] or now[2] == states[2]
-    alike = now[0].numpy().tobytes() == states[0].numpy().tobytes(), is_numpy_alike, is_python_alike
+    alike = _bytes_of(now[0]) == _bytes_of(states[0]), is_numpy_alike, is_python_alike
     return set() if all(alike) else {number for number in range(3) if not alike[number]}
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    """``torch.equal`` and ``numpy`` go through the dispatcher, whose code a training step has pushed out of cache."""
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 def restore_changed(states: GeneratorStates) -> set[int]:
@@ -211,7 +222,7 @@ def set_generator_states(states: GeneratorStates) -> None:
     np.random.set_state(states[1])
     random.setstate(states[2])
     # A stream swaps its states with the model's at each step, and would otherwise have both asked for each time.
-    reading.python_words, reading.python_state = ctypes.string_at(*_PYTHONS_TWISTER), states[2]
+    reading.python_words, reading.python_state = _PYTHONS_TWISTER.raw, states[2]
     if (words := _numpy_words()) is not None:
         reading.numpy_words, reading.numpy_state = words, states[1]
 

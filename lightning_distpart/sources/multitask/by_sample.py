@@ -13,7 +13,7 @@ from lightning_distpart.order.keys import Ints
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
 from lightning_distpart.runtime.fingerprint import fingerprint
-from lightning_distpart.runtime.ids import TracedIds
+from lightning_distpart.runtime.ids import TaskIds, TracedIds
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
 from lightning_distpart.runtime.source import TaskName
@@ -27,7 +27,8 @@ from lightning_distpart.sources.stream.position import StreamPosition
 from lightning_distpart.sources.stream.status import RankStatus
 from lightning_distpart.sources.stream.whole import mismatch
 
-_BLOCK, _READ_AHEAD = 2**15, 2**13  # a rank's samples that are planned at once, and that may be read at once
+_READ_AHEAD = 2**13  # a rank's samples that may be read at once
+_FIRST_BLOCK, _LARGEST_BLOCK = 2**15, 2**17  # and that are planned at once
 
 
 class _Draws(NamedTuple):
@@ -132,12 +133,13 @@ class SampleMixer:
 
     def _results(self, calls: list[tuple[MixRequest, PendingCall]]) -> tuple[list[tuple[Batch, TracedIds]], Any]:
         """Return this rank's batches with their ids, and what it has to tell the others."""
-        by_device, statuses, replies = {}, [], []
+        by_device, statuses, replies, all_names = {}, [], [], self._names
         for request, call in calls:
             batches, reply = self._services.pool.result(call)
             for planned, batch, ids, traces in zip(request.batches, batches, reply.ids, reply.traces, strict=True):
-                names = [self._names[task] for task in planned.tasks]
-                traced = TracedIds(list(zip(names, ids, strict=True)), {self._names[t]: traces[t] for t in traces})
+                names = [all_names[task] for task in planned.tasks]
+                # A tuple, because the list goes into the batch, where the user may change it.
+                traced = TracedIds(TaskIds(tuple(names), ids), {all_names[t]: traces[t] for t in traces})
                 by_device[planned.device] = labelled(batch, names), traced
             statuses += reply.statuses
             replies.append(reply)
@@ -166,8 +168,7 @@ class SampleMixer:
         quota, layouts = self._quota, [own.layout for own in self._settings.of_devices()]
         step, size = layouts[0].global_batch_size, layouts[0].batch_size
         behind = self._bases + quota.counts_before(quota.done)
-        for first in range(quota.done, quota.total, block := max(_BLOCK // (size * len(layouts)), 1) * step):
-            starts = range(first, min(first + block, quota.total), step)
+        for starts in _blocks(range(quota.done, quota.total, step), size * len(layouts)):
             of_devices = [self._draws(layout, starts) for layout in layouts]
             rows = (self._rows(layout, starts, draws) for layout, draws in zip(layouts, of_devices, strict=True))
             for number, (start, *batches) in enumerate(zip(starts, *rows, strict=True)):
@@ -200,8 +201,16 @@ class SampleMixer:
         return _Draws(*(column.reshape(-1, layout.batch_size) for column in (tasks, indices, positions)))
 
     def _rows(self, layout: Layout, starts: range, draws: _Draws) -> Iterator[MixRows]:
-        readers, rows = self._readers_of_device or 1, (draws.tasks.tolist(), draws.indices.tolist(), draws.positions)
-        for start, row_tasks, row_indices, row_positions in zip(starts, *rows, strict=True):
-            step = (self._quota.epoch * self._quota.total + start) // starts.step  # over all epochs, to be fair to all
-            reader = layout.rank * readers + step % readers
-            yield MixRows(layout.rank, reader, row_tasks, row_indices, row_positions)
+        readers, rank = self._readers_of_device or 1, layout.rank
+        first = (self._quota.epoch * self._quota.total + starts[0]) // starts.step  # over all epochs, to be fair to all
+        for step, (tasks, indices, positions) in enumerate(zip(*draws, strict=True), first):
+            yield MixRows(rank, rank * readers + step % readers, tasks.tolist(), indices.tolist(), positions)
+
+
+def _blocks(starts: range, samples_in_a_step: int) -> Iterator[range]:
+    """Each task costs the same in any block, so later ones are large. A small first one gives the first batch soon."""
+    samples = _FIRST_BLOCK
+    while starts:
+        steps = max(samples // samples_in_a_step, 1)
+        yield starts[:steps]
+        starts, samples = starts[steps:], _LARGEST_BLOCK

@@ -1,7 +1,6 @@
 """Reading the samples of tasks that share a batch, in a worker."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_distpart.order.keys import Ints, derive_key
-from lightning_distpart.runtime.activity import Activity
 from lightning_distpart.runtime.feeds import ReadSettings
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.plan import Batch
@@ -17,7 +15,7 @@ from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.seeding import stream_seeds
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.index_feed import fetcher_for
-from lightning_distpart.sources.multitask.read_ahead import ReadAhead, reads_ahead_safely
+from lightning_distpart.sources.multitask.read_ahead import ReadAhead
 from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.marks import sample_digest
 from lightning_distpart.sources.stream.mixed_shards import OwnShards, ReaderShares
@@ -130,15 +128,14 @@ class MixReader:
         self._makers = {own.layout.rank: BatchMaker(job, own) for own in settings[0].of_devices()}
         self._seeded = any(fetcher.needs_seeds for fetcher in self._fetchers.values())
         self._plain: dict[int, Any] = {task: one.dataset for task, one in self._fetchers.items() if one.is_plain}
-        self._direct = self._plain
-        """The tasks whose samples are had by indexing this."""
-        self._ahead: list[ReadAhead] = []
+        self._ahead = ReadAhead({task: fetcher.dataset for task, fetcher in self._fetchers.items()})
+        self._index_directly({})
 
     def __call__(self, request: MixRequest) -> tuple[list[Batch], MixReply]:
         if request.coming is not None:
-            self._read_ahead(*request.coming)
-        elif any(map(ReadAhead.is_stale, self._ahead)):
-            self._direct, self._ahead = self._plain, []
+            self._index_directly(self._ahead.read(*request.coming))
+        elif self._ahead.is_stale():
+            self._index_directly({})
         reply, streamed = MixReply([], {}, []), {}
         for task, span in request.spans.items():
             rows = (pair for one in request.batches for pair in zip(one.tasks, one.indices, strict=True))
@@ -147,24 +144,24 @@ class MixReader:
             streamed[task] = iter(samples)
         return [self._batch(one, request.epoch, streamed, reply) for one in request.batches], reply
 
-    def _read_ahead(self, tasks: Ints, indices: Ints) -> None:
-        self._direct, self._ahead = dict(self._plain), []
-        with Activity("reading its tasks' next samples"):
-            for task, fetcher in self._fetchers.items():
-                if reads_ahead_safely(fetcher.dataset) and (own := indices[tasks == task].tolist()):
-                    with suppress(Exception):  # a bad sample is met again in its own batch, and named or replaced there
-                        self._direct[task] = ahead = ReadAhead(fetcher.dataset, own)
-                        self._ahead.append(ahead)
+    def _index_directly(self, read_ahead: Mapping[int, Any]) -> None:
+        direct = {**self._plain, **read_ahead}
+        self._direct: list[Any] = [direct.get(task) for task in range(len(self._jobs))]
+        """For each task, what its samples are had from by indexing, or None."""
+        self._all_are_direct = len(direct) == len(self._jobs)
 
     def _batch(self, planned: MixRows, epoch: int, streamed: Mapping[int, Iterator[Sample]], reply: MixReply) -> Batch:
         direct, pairs = self._direct, zip(planned.tasks, planned.indices, strict=True)
-        samples, ids = [direct[task][index] if task in direct else None for task, index in pairs], list(planned.indices)
+        maker, ids, first = self._makers[planned.device], list(planned.indices), planned.tasks[0]
         reply.traces.append({})
-        if not direct.keys() >= set(planned.tasks):
+        if self._all_are_direct:
+            samples = [direct[task][index] for task, index in pairs]
+        else:
+            samples = [None if direct[task] is None else direct[task][index] for task, index in pairs]
             self._read_the_rest(samples, ids, planned, epoch, streamed, reply)
         reply.ids.append(ids)
-        key, first = derive_key(planned.tasks[0], "mix", int(planned.positions[0])), self._names[planned.tasks[0]]
-        return self._makers[planned.device].collated(samples, ids, key, lambda one: f"sample {one} of task {first!r}")
+        key = derive_key(first, "mix", int(planned.positions[0])) if maker.collate_may_draw else 0
+        return maker.collated(samples, ids, key, lambda one: f"sample {one} of task {self._names[first]!r}")
 
     def _read_the_rest(
         self,
@@ -178,8 +175,10 @@ class MixReader:
         """Fill in the rows of the tasks that are not indexed directly."""
         rows_of: dict[int, list[int]] = {}
         for row, task in enumerate(planned.tasks):
-            if task not in self._direct:
+            if self._direct[task] is None:
                 rows_of.setdefault(task, []).append(row)
+        if not rows_of:
+            return
         seeds = stream_seeds(self._keys[planned.tasks][:, None], planned.positions) if self._seeded else None
         with self._makers[planned.device].apart_from_the_model(needed=self._seeded):
             for task, rows in rows_of.items():

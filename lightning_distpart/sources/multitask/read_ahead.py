@@ -1,18 +1,26 @@
 """Reading a task's samples of many steps in one call, where each call is slow and no code of the user's runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
+from lightning_distpart.order.keys import Ints
+from lightning_distpart.runtime.activity import Activity
 from lightning_distpart.runtime.source import Sample
 
 # A block of larger rows would take much memory, and gain little. As Python lists, numbers take up to 20 times the room.
 _LARGEST_ROW_BYTES, _LARGEST_NESTED_ROW_BYTES = 2048, 256
 
 
-def reads_ahead_safely(dataset: Any) -> bool:
-    """Whether it is a Hugging Face dataset of small rows, each of which is the same in any batch."""
+def _is_hugging_face(dataset: Any) -> bool:
     kind = type(dataset)
-    if (kind.__module__, kind.__name__) != ("datasets.arrow_dataset", "Dataset") or dataset.format["type"] is not None:
+    return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
+
+
+def _reads_ahead_safely(dataset: Any) -> bool:
+    """Whether a Hugging Face dataset has small rows, each of which is the same in any batch."""
+    if dataset.format["type"] is not None:
         return False
     from datasets.features.features import ClassLabel, Value, require_decoding
 
@@ -22,18 +30,42 @@ def reads_ahead_safely(dataset: Any) -> bool:
     return dataset.data.nbytes <= largest * dataset.data.num_rows and not any(map(require_decoding, features))
 
 
-class ReadAhead:
+class _Block:
     """Gives each of its samples once, since a ``collate_fn`` may change it. Any other is read by itself."""
 
     def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
         wanted = sorted(set(indices))
         self._dataset, self._samples = dataset, dict(zip(wanted, dataset.__getitems__(wanted), strict=True))
-        self._fingerprint = dataset._fingerprint
-
-    def is_stale(self) -> bool:
-        """Whether the dataset has been changed since, as by ``set_transform``."""
-        return self._dataset._fingerprint is not self._fingerprint
 
     def __getitem__(self, index: int) -> Sample:
         sample = self._samples.pop(index, None)
         return self._dataset[index] if sample is None else sample
+
+
+class ReadAhead:
+    """For those of the tasks' datasets that are Hugging Face's."""
+
+    def __init__(self, datasets: Mapping[int, Any]) -> None:
+        self._datasets = {task: dataset for task, dataset in datasets.items() if _is_hugging_face(dataset)}
+        self._fingerprints: list[str] = []
+        self._safe_tasks: list[int] = []
+
+    def read(self, tasks: Ints, indices: Ints) -> dict[int, _Block]:
+        """Return these samples by task, for the tasks that can be read ahead."""
+        if self.is_stale():
+            self._safe_tasks = [task for task, dataset in self._datasets.items() if _reads_ahead_safely(dataset)]
+            self._fingerprints = self._present_fingerprints()
+        blocks = {}
+        with Activity("reading its tasks' next samples"):
+            for task in self._safe_tasks:
+                if own := indices[tasks == task].tolist():
+                    with suppress(Exception):  # a bad sample is met again in its own batch, and named or replaced there
+                        blocks[task] = _Block(self._datasets[task], own)
+        return blocks
+
+    def is_stale(self) -> bool:
+        """Whether a dataset has been changed since the last `read`, as by ``set_transform``."""
+        return bool(self._datasets) and self._present_fingerprints() != self._fingerprints
+
+    def _present_fingerprints(self) -> list[str]:
+        return list(map(attrgetter("_fingerprint"), self._datasets.values()))

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate, get_worker_info
 from lightning_distpart.errors import StreamError
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.activity import Activity
+from lightning_distpart.runtime.collation import quick_default_collate
 from lightning_distpart.runtime.feeds import ReadSettings
 from lightning_distpart.runtime.lazy_seeding import LazySeeding
 from lightning_distpart.runtime.library_seeding import HeldTransforms
@@ -40,7 +41,6 @@ Locate = Callable[[int], tuple["AnyPass", int]]
 """Gives the shard that the sample with an id is from, and its position there."""
 _POSITION_BITS = 40
 _TRANSFORMING = "running its stream's transform"
-_COLLATES_WITHOUT_DRAWS = (default_collate, list, tuple)
 
 
 def sample_id(origin: int, position: int) -> int:
@@ -85,6 +85,7 @@ class BatchMaker:
         self._in_transform: HeldTransforms | None = None
         self._lazy: LazySeeding | None = None
         self._in_collate = HeldTransforms(job.collate)
+        self.collate_may_draw = job.collate not in (default_collate, list, tuple)
 
     def key(self, *numbers: int) -> int:
         return derive_key(self._settings.seed, "train stream" if self._settings.training else "eval stream", *numbers)
@@ -148,7 +149,9 @@ class BatchMaker:
     def _collated(self, samples: list[Sample], ids: Sequence[int], key: int) -> Batch:
         if type(samples[0]) is Group:
             samples = samples[0].samples
-        if self._job.collate in _COLLATES_WITHOUT_DRAWS:
+        if self._job.collate is default_collate:
+            return quick_default_collate(samples)
+        if not self.collate_may_draw:
             return self._job.collate(samples)
         seeds = seeds_from_key(derive_key(key, "collate", ids[0], self._settings.layout.rank))
         with self.apart_from_the_model():

@@ -14,7 +14,7 @@ from torch.utils.data._utils import worker
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.child import LookFailed, in_child, shared_channel
 from lightning_distpart.runtime.fingerprint import fingerprint
-from lightning_distpart.runtime.isolation import outside_any_worker
+from lightning_distpart.runtime.isolation import OutsideAnyWorker
 from lightning_distpart.runtime.seeding import generator_states, seed_generators, seeds_from_key, set_sample_key
 from lightning_distpart.sources.libraries import is_repeatable
 from lightning_distpart.sources.stream.kinds import PlainStream
@@ -128,7 +128,7 @@ def _head(
     stream: PlainStream, layout: Layout, count: int, first: tuple[str, ...] | None = None, *, seed: int = 0
 ) -> tuple[str, ...]:
     """Stop after one sample if that is not ``first``."""
-    with outside_any_worker():
+    with OutsideAnyWorker():
         seed_generators(seeds_from_key(seed))
         set_sample_key(None)
         digests = map(sample_digest, stream.open(0, None, 0, layout))

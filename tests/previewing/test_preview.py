@@ -267,7 +267,7 @@ def test_the_garbage_collector_is_left_as_it_was(threshold):
     usual, seen = gc.get_threshold(), set()
     gc.set_threshold(*threshold)
     try:
-        preview(Stream.from_shards(range(8), read), world_size=4, batch_size=2, max_samples=20).step(1)
+        preview(Stream.from_shards(range(8), read), world_size=4, batch_size=2, max_samples=20).samples(1)
         with pytest.raises(StreamError):
             preview(Stream.from_shards(range(96, 104), read), world_size=4, batch_size=2)
         assert gc.get_threshold() == threshold and seen == {threshold[0] > 0}

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -125,10 +125,6 @@ class Team:
         channel = _job_channel()
         _collective(channel, channel.broadcast, tensor, src)
 
-    def waiting_for(self, rank: int, limit: timedelta) -> AbstractContextManager[None]:
-        """Mark a wait by other means, so that it is announced and its `RuntimeError` diagnosed as ours are."""
-        return _Waiting(limit, awaited=rank, begins=False)
-
     def wait_for_all(self) -> None:
         """Wait for work that may take hours, unless the user has set a timeout."""
         if (channel := self._channel()) is not None:
@@ -218,6 +214,11 @@ class Team:
             ]
             if differences:
                 raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
+
+    def hang_up(self) -> None:
+        """End the other ranks' waits for this one, other than those in `gloo_group`."""
+        if (channel := self._channel()) is not None:
+            channel.hang_up()
 
     def gloo_group(self) -> "dist.ProcessGroup | None":
         return channel.group() if isinstance(channel := self._channel(), GlooChannel) else None

@@ -1,7 +1,6 @@
 """`SkipBadSteps` against stock Lightning on data that lacks the bad steps, and what happens without it."""
 
 import copy
-import itertools
 import logging
 import pickle
 import socket
@@ -20,8 +19,6 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule, SkipBadSteps, Stream, Uniform, token_weight
-from lightning_distpart.runtime import ballot
-from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer.skipping import votes
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Recorder, make_trainer
@@ -179,15 +176,16 @@ def test_two_ranks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_more_options_of_ddp_and_ranks_that_share_no_host(ranks):
+@pytest.mark.parametrize("share_a_host", [True, False])
+def test_more_options_of_ddp_and_ranks_that_share_no_host(ranks, share_a_host):
     options = [{"static_graph": True}, {"broadcast_buffers": False}, {"gradient_as_bucket_view": True}]
     cases = [Case({0: "none", 5: "none", 29: "nan", 70: "no batch"}, ddp=one) for one in options]
     cases += [Case({20: "nan"}, accumulate=2, ddp=one) for one in options[1:]]
 
     def job(rank):
-        results = [require_as_if_they_never_happened(case) for case in cases]
-        del socket.AF_UNIX
-        return results + [require_as_if_they_never_happened(case) for case in CASES[:3]]
+        if not share_a_host:
+            del socket.AF_UNIX
+        return [require_as_if_they_never_happened(case) for case in (cases if share_a_host else CASES[:3])]
 
     first, *others = run_ranks(ranks, job)
     assert all(other == first for other in others)
@@ -437,24 +435,6 @@ def test_bad_arguments():
         SkipBadSteps(max_in_a_row=-1)
     with pytest.raises(ValueError, match="more than one"):
         make_trainer(callbacks=[SkipBadSteps(), type("Own", (SkipBadSteps,), {})()]).fit(Recorder(), DataLoader([1]))
-
-
-def test_a_vote_outlasts_a_late_rank_and_gives_up_on_a_stuck_one(monkeypatch):
-    monkeypatch.setattr(ballot, "_PATIENCE_SECONDS", 0.05)
-
-    def job(rank):
-        voting, outcomes = ballot.Ballot(Team(3), 30), []
-        for late, highest in itertools.product(range(3), repeat=2):
-            time.sleep(0.1 if rank == late else 0)
-            outcomes.append(voting.highest(late + 1 if rank == highest else 0))
-        voting = ballot.Ballot(Team(3), 0.1)
-        if rank:
-            with pytest.raises(RuntimeError, match=r"Rank 0 has not said in 0\.1 s"):
-                voting.highest(0)
-        dist.barrier()
-        return outcomes
-
-    assert run_ranks(3, job) == [[1, 1, 1, 2, 2, 2, 3, 3, 3]] * 3
 
 
 LOADER_GAVE_NONE = "The train loader gave None on rank {}, in batch 1 of epoch 0, but not on all ranks"

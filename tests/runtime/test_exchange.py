@@ -1,22 +1,136 @@
-"""The small collective of each step: through rank 0 among a few ranks, and as an all_gather among many."""
+"""The small collectives of each step: over sockets on one host, and otherwise over gloo, in two ways."""
 
+import os
+import signal
+import socket
+import time
+from datetime import timedelta
+
+import numpy as np
 import pytest
+import torch.distributed as dist
 
+from lightning_distpart import PartitionAudit, PartitionedDataModule, Stream
+from lightning_distpart.runtime import agreement, timeouts
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.channels import gloo
+from lightning_distpart.runtime.channels import gloo, local
 from tests.ranks import run_ranks
+from tests.streams import numbered_shards
+from tests.toys import fit
 
 
-@pytest.mark.parametrize("most_through_first", [2, 3])
-def test_notes_of_any_size_and_errors_reach_every_rank(monkeypatch, most_through_first):
-    monkeypatch.setattr(gloo, "_MOST_RANKS_THROUGH_FIRST", most_through_first)
+def move_to_another_host():
+    """There, the other ranks' sockets do not exist."""
+    connect = socket.socket.connect
+    socket.socket.connect = lambda self, to: connect(self, f"{to}-elsewhere" if isinstance(to, str) else to)
+
+
+@pytest.fixture(params=["one host", "two hosts", "a rank without sockets", "many ranks"])
+def on_three_ranks(request, monkeypatch):
+    if request.param == "many ranks":
+        monkeypatch.setattr(local, "_MOST_RANKS", 2)
+        monkeypatch.setattr(gloo, "_MOST_RANKS_THROUGH_FIRST", 2)
+
+    def run(job):
+        def placed(rank):
+            if (request.param, rank) == ("two hosts", 2):
+                move_to_another_host()
+            if (request.param, rank) == ("a rank without sockets", 1):
+                del socket.AF_UNIX
+            result = job(rank)
+            assert isinstance(Team(3)._channel(), local.LocalChannel) == (request.param == "one host")
+            return result
+
+        return run_ranks(3, placed)
+
+    return run
+
+
+def test_notes_of_any_size_and_errors_reach_every_rank(on_three_ranks):
+    sizes = [(96, 500), (96, 10**6), (10**6, 10**5), (40_000, 15_000)]
 
     def job(rank):
         team = Team(3)
         small = [team.exchange(lambda step=step: (None, (rank, step)))[1] for step in range(20)]
         with pytest.raises(ZeroDivisionError):
             team.exchange(lambda: (None, 1 / (rank - 1)))
-        return small, team.exchange(lambda: (None, "x" * 500 * rank))[1]
+        large = [team.exchange(lambda n=size: (None, "x" * n * rank), room=room)[1] for room, size in sizes]
+        return small, [list(map(len, notes)) for notes in large]
 
-    expected = [[(0, step), (1, step), (2, step)] for step in range(20)], ["", "x" * 500, "x" * 1000]
-    assert run_ranks(3, job) == [expected] * 3
+    expected = [[(0, step), (1, step), (2, step)] for step in range(20)], [[0, size, 2 * size] for _, size in sizes]
+    assert on_three_ranks(job) == [expected] * 3
+
+
+def test_sums_that_are_under_way_keep_apart_from_later_collectives_and_outlast_a_late_rank(on_three_ranks):
+    def job(rank):
+        team, results = Team(3), []
+        for late in range(3):
+            time.sleep(0.1 * (rank == late))
+            team.start_combining(np.array([100], np.int32), dist.ReduceOp.SUM)  # nobody waits for it
+            wait = team.start_combining(np.array([rank + late], np.int32), dist.ReduceOp.SUM)
+            highest = team.combine(np.array([[rank, -rank]], np.int32), dist.ReduceOp.MAX).tolist()
+            bits = team.combine(np.full(10**6, 1 << rank, np.uint8), dist.ReduceOp.BOR)
+            results.append((highest, set(bits.tolist()), team.gather(rank), wait().item(), wait().item()))
+        return results
+
+    assert on_three_ranks(job) == [[([[2, 0]], {7}, [0, 1, 2], total, total) for total in (3, 6, 9)]] * 3
+
+
+def test_an_audited_fit_on_streams_takes_each_sample_once(on_three_ranks):
+    def job(rank):
+        sources = Stream(range(24)), numbered_shards([8, 8, 8])
+        runs = [fit(PartitionedDataModule(one, batch_size=2), callbacks=[PartitionAudit()]) for one in sources]
+        return [np.ravel(run.trained).tolist() for run in runs]
+
+    for of_ranks in zip(*on_three_ranks(job), strict=True):
+        assert np.shape(of_ranks) == (3, 8) and len(np.unique(of_ranks)) == 24
+
+
+def test_a_rank_that_gives_up_waiting_frees_the_one_that_comes_late():
+    def job(rank):
+        Team(2).gather(rank)
+        timeouts.of_strategy = timedelta(seconds=30 if rank else 0.2)
+        agreement.follow_timeouts()
+        if rank:
+            dist.barrier()
+            Team(2).gather(rank)  # rank 0 has sent its part of this one
+        with pytest.raises(RuntimeError) as raised:
+            Team(2).gather(rank)
+        if not rank:
+            dist.barrier()
+        return str(raised.value).partition("\n")[0]
+
+    faults = "Timed out waiting 0.2 s for rank 1.", "Connection closed by peer: rank 0 has ended or given up."
+    assert run_ranks(2, job) == list(faults)
+
+
+def test_a_wait_that_was_interrupted_does_not_shift_later_messages():
+    def job(rank):
+        team = Team(2)
+        team.gather(None)
+        if rank:
+            dist.barrier()
+            team.gather("first")
+        else:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(KeyboardInterrupt):
+                team.gather("first")
+            dist.barrier()
+        return team.gather(f"second of {rank}")
+
+    assert run_ranks(2, job) == [["second of 0", "second of 1"]] * 2
+
+
+def test_a_forked_worker_does_not_keep_a_dead_ranks_sockets_open():
+    def job(rank):
+        Team(2).gather(None)
+        if rank:
+            if os.fork() == 0:
+                time.sleep(60)  # it ends with the rank's process group
+                os._exit(0)
+            return Team(2)._channel()._notes.close()  # as the end of the process does
+        with pytest.raises(RuntimeError, match="rank 1 has ended"):
+            Team(2).gather(None)
+
+    run_ranks(2, job, timeout=30)

@@ -16,6 +16,7 @@ from lightning_distpart.runtime.timeouts import Timeouts
 
 Wait = Callable[[timedelta], object]
 """Waits at most so long for something that has been begun."""
+_OPERATIONS: dict[str, np.ufunc] = {"SUM": np.add, "MAX": np.maximum, "BOR": np.bitwise_or}
 
 
 class Channel(ABC):
@@ -54,8 +55,7 @@ class Channel(ABC):
 
     def start_combining(self, array: NDArray[Any], operation: "dist.ReduceOp.RedOpType") -> Callable[[], object]:
         """Reduce in place, at the latest when the returned function is called."""
-        operations = {dist.ReduceOp.SUM: np.add, dist.ReduceOp.MAX: np.maximum, dist.ReduceOp.BOR: np.bitwise_or}
-        array[...] = reduce(operations[operation], self.gather(array))
+        reduce_into(array, self.gather(array), operation)
         return tuple
 
     def meet(self, patience: timedelta) -> None:
@@ -68,12 +68,19 @@ class Channel(ABC):
     def receive(self, tensor: torch.Tensor, rank: int) -> Wait:
         raise NotImplementedError
 
+    def hang_up(self) -> None:
+        """End the other ranks' waits for this one outside any process group. The channel is of no use afterwards."""
+
     def set_timeouts(self, timeouts: Timeouts) -> None:
         self.timeouts = timeouts
 
     @property
     def is_open(self) -> bool:
         return True
+
+
+def reduce_into(array: NDArray[Any], of_ranks: list[NDArray[Any]], operation: "dist.ReduceOp.RedOpType") -> None:
+    array[...] = reduce(_OPERATIONS[operation.name], of_ranks)
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.runtime.channels.base import Channel
 from lightning_distpart.runtime.channels.gloo import GlooChannel
+from lightning_distpart.runtime.channels.local import local_if_possible
 from lightning_distpart.runtime.channels.store import StoreChannel
 from lightning_distpart.runtime.timeouts import Timeouts, can_set_timeout
 
@@ -24,7 +25,7 @@ def open_channel(timeouts: Timeouts) -> Channel:
         gloo, fault = _connect(timeouts, store.size)
         faults = store.gather(fault)
     if gloo is not None and not any(faults):
-        return gloo
+        return local_if_possible(gloo)
     if gloo is not None:
         dist.destroy_process_group(gloo.group())
     if store.rank == 0:

@@ -166,6 +166,7 @@ def _wait_for(condition: Callable[[], bool], seconds: float) -> bool:
 
 def _close_connections(team: Team) -> None:
     """Free the ranks that wait for this one in a collective. Gloo closes a group's connections when a wait runs out."""
+    team.hang_up()
     for group in filter(None, (dist.group.WORLD, team.gloo_group())):
         with suppress(RuntimeError):
             if "gloo" in dist.get_backend(group):

@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_distpart.loading.tokens import check_before_syncing
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.ballot import Ballot
 from lightning_distpart.runtime.ledger import log
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.patches import Patches
@@ -38,11 +39,9 @@ class StepVotes:
     """All ranks make it together, and vote on each training batch."""
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        team, self._rank = Team(trainer.world_size), trainer.global_rank
-        self._ballot = Ballot(team, 0 if team.is_alone else internals.seconds_to_wait(trainer))
+        self._team, self._rank = Team(trainer.world_size), trainer.global_rank
         self._has_met_batch_norm = False
-        patches.on_undo(self._ballot.close)
-        if team.is_alone:
+        if self._team.is_alone:
             return
         strategy, reduce = trainer.strategy, trainer.strategy.reduce
         collectives = Patches()
@@ -65,19 +64,19 @@ class StepVotes:
 
     def vote_good(self) -> bool:
         """Return whether all the other ranks have a usable loss too."""
-        while (outcome := self._ballot.highest(_DONE)) == _SYNCING:  # some ranks sync in a group of their own
+        while (outcome := self._highest(_DONE)) == _SYNCING:  # some ranks sync in a group of their own
             pass
         return outcome == _DONE
 
     def vote_bad(self) -> None:
-        self._ballot.highest(_BAD)
+        self._highest(_BAD)
 
     def before_syncing(self, module: torch.nn.Module | None) -> None:
         if isinstance(module, torch.nn.SyncBatchNorm):
             if self._has_met_batch_norm:  # a step returns before the network or after it, not between its layers
                 return
             self._has_met_batch_norm = True
-        if self._ballot.highest(_SYNCING) == _BAD:
+        if self._highest(_SYNCING) == _BAD:
             raise StepLeft
 
     @contextmanager
@@ -94,6 +93,9 @@ class StepVotes:
             yield
         finally:
             warning.cancel()
+
+    def _highest(self, vote: int) -> int:
+        return int(self._team.combine(np.array([vote], np.int32), dist.ReduceOp.MAX)[0])
 
 
 def _vote_before_syncing(module: torch.nn.Module | None = None, *_: object) -> None:

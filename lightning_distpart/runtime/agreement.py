@@ -169,13 +169,15 @@ class Team:
 
     def combine(self, array: Array, operation: "dist.ReduceOp.RedOpType") -> Array:
         """Reduce an array over all ranks, in place."""
-        return self.start_combining(array, operation)()
+        if (channel := self._channel()) is not None:
+            _collective(channel, lambda: channel.start_combining(array, operation)())
+        return array
 
-    def start_combining(self, array: Array, operation: "dist.ReduceOp.RedOpType") -> Callable[[], Array]:
-        """Begin `combine`, in the background if that can be done. Return the function that waits for its result."""
+    def start_vote(self, flags: int) -> Callable[[], int]:
+        """Give up to 8 flags, in the background if that can be done. Return the function that waits for all ranks'."""
         if (channel := self._channel()) is None:
-            return lambda: array
-        return partial(_when_done, channel, _collective(channel, channel.start_combining, array, operation), array)
+            return lambda: flags
+        return partial(_when_done, channel, _collective(channel, channel.start_vote, flags))
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -224,6 +226,9 @@ class Team:
         return channel.group() if isinstance(channel := self._channel(), GlooChannel) else None
 
     def _channel(self) -> Channel | None:
+        # A step may come here several times, and to ask PyTorch for the rank and the size is slow.
+        if not self._alone and in_process_group() and (channel := _channels.get(dist.group.WORLD)) and channel.is_open:
+            return channel
         return None if self.is_alone else _job_channel()
 
 
@@ -274,10 +279,9 @@ def _wait(channel: Channel, waits: list[Wait], rank: int) -> None:
             wait(patience)
 
 
-def _when_done(channel: Channel, wait: Callable[[], object], array: Array) -> Array:
+def _when_done(channel: Channel, wait: Callable[[], Value]) -> Value:
     with _Waiting(channel.timeouts.collective, begins=False):
-        wait()
-    return array
+        return wait()
 
 
 def _portable(error: Exception) -> Exception:

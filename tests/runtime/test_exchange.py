@@ -61,19 +61,19 @@ def test_notes_of_any_size_and_errors_reach_every_rank(on_three_ranks):
     assert on_three_ranks(job) == [expected] * 3
 
 
-def test_sums_that_are_under_way_keep_apart_from_later_collectives_and_outlast_a_late_rank(on_three_ranks):
+def test_votes_that_are_under_way_keep_apart_from_later_collectives_and_outlast_a_late_rank(on_three_ranks):
     def job(rank):
         team, results = Team(3), []
         for late in range(3):
             time.sleep(0.1 * (rank == late))
-            team.start_combining(np.array([100], np.int32), dist.ReduceOp.SUM)  # nobody waits for it
-            wait = team.start_combining(np.array([rank + late], np.int32), dist.ReduceOp.SUM)
-            highest = team.combine(np.array([[rank, -rank]], np.int32), dist.ReduceOp.MAX).tolist()
-            bits = team.combine(np.full(10**6, 1 << rank, np.uint8), dist.ReduceOp.BOR)
-            results.append((highest, set(bits.tolist()), team.gather(rank), wait().item(), wait().item()))
+            team.start_vote(128)  # nobody waits for it
+            wait = team.start_vote(1 << (rank + late))
+            later = team.start_vote(255 if rank == late else 0)()
+            highest = team.combine(np.array([rank, -rank], np.int32), dist.ReduceOp.MAX).tolist()
+            results.append((later, highest, team.gather(rank), wait(), wait()))
         return results
 
-    assert on_three_ranks(job) == [[([[2, 0]], {7}, [0, 1, 2], total, total) for total in (3, 6, 9)]] * 3
+    assert on_three_ranks(job) == [[(255, [2, 0], [0, 1, 2], flags, flags) for flags in (7, 14, 28)]] * 3
 
 
 def test_an_audited_fit_on_streams_takes_each_sample_once(on_three_ranks):

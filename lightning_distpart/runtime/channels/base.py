@@ -4,7 +4,7 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from lightning_distpart.runtime.timeouts import Timeouts
 
 Wait = Callable[[timedelta], object]
 """Waits at most so long for something that has been begun."""
-_OPERATIONS: dict[str, np.ufunc] = {"SUM": np.add, "MAX": np.maximum, "BOR": np.bitwise_or}
 
 
 class Channel(ABC):
@@ -55,8 +54,14 @@ class Channel(ABC):
 
     def start_combining(self, array: NDArray[Any], operation: "dist.ReduceOp.RedOpType") -> Callable[[], object]:
         """Reduce in place, at the latest when the returned function is called."""
-        reduce_into(array, self.gather(array), operation)
+        operations = {dist.ReduceOp.SUM: np.add, dist.ReduceOp.MAX: np.maximum, dist.ReduceOp.BOR: np.bitwise_or}
+        array[...] = reduce(operations[operation], self.gather(array))
         return tuple
+
+    def start_vote(self, flags: int) -> Callable[[], int]:
+        """Give up to 8 flags. Return the function that waits for those that any rank has set."""
+        array = np.array([flags], np.uint8)
+        return partial(_when_combined, self.start_combining(array, dist.ReduceOp.BOR), array)
 
     def meet(self, patience: timedelta) -> None:
         """Wait for all ranks."""
@@ -79,8 +84,9 @@ class Channel(ABC):
         return True
 
 
-def reduce_into(array: NDArray[Any], of_ranks: list[NDArray[Any]], operation: "dist.ReduceOp.RedOpType") -> None:
-    array[...] = reduce(_OPERATIONS[operation.name], of_ranks)
+def _when_combined(wait: Callable[[], object], array: NDArray[Any]) -> int:
+    wait()
+    return int(array[0])
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:

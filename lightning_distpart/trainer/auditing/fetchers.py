@@ -5,10 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-import torch.distributed as dist
 from lightning.pytorch import Trainer
-from numpy.typing import NDArray
 
 from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.auditor import AuditOptions, LoaderAuditor
@@ -21,18 +18,16 @@ from lightning_distpart.trainer.auditing.logged import LoggedNames
 Conclude = Callable[[LoaderReport, bool], None]
 """Takes a report, and whether its pass is over. It raises what has failed."""
 _FIRST_REVIEW = 4
+_HAS_BATCH, _HAS_RUN_OUT = 1, 2
 
 
 class _BatchPoll(NamedTuple):
-    """A count of the ranks that have a batch for a step. It may still be under way."""
+    """A vote on whether the ranks have a batch for a step. It may still be under way."""
 
-    wait: Callable[[], NDArray[np.int32]]
+    wait: Callable[[], int]
     has_batch: bool
     """Whether this rank has one."""
     step: int
-
-    def ranks_with_batch(self) -> int:
-        return int(self.wait()[0])
 
 
 class EvaluationFetcher:
@@ -128,20 +123,20 @@ class TrainingFetcher:
         except StopIteration:
             # In the form that a CombinedLoader yields: the batch, its index and its loader's index.
             batch, has_batch = (None, self._fetched, 0), False
-        wait = self._team.start_combining(np.array([has_batch], dtype=np.int32), dist.ReduceOp.SUM)
+        wait = self._team.start_vote(_HAS_BATCH if has_batch else _HAS_RUN_OUT)
         poll = self._poll = _BatchPoll(wait, has_batch, self._fetched)
-        all_ran_out = not has_batch and self._is_prefetched() and poll.ranks_with_batch() == 0
+        all_ran_out = not has_batch and self._is_prefetched() and poll.wait() == _HAS_RUN_OUT
         if not self._is_prefetched() or all_ran_out:
             self._finish_poll()
             if not has_batch:
                 raise StopIteration
-        # A prefetched batch is used only after the next fetch, so the count can travel while this step runs. A rank
+        # A prefetched batch is used only after the next fetch, so the vote can travel while this step runs. A rank
         # that has run out takes that step too, as if it had more, and all raise at the next fetch.
         return batch
 
     def _finish_poll(self) -> None:
         poll, self._poll = self._poll, None
-        if poll is not None and 0 < poll.ranks_with_batch() < self._trainer.world_size:
+        if poll is not None and poll.wait() == _HAS_BATCH | _HAS_RUN_OUT:
             self._fail(pass_checks.ran_out(poll.step, self._team.gather(poll.has_batch), self._settings))
 
     def __getstate__(self) -> dict[str, object]:

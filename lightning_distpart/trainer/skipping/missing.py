@@ -68,7 +68,7 @@ class _Watch:
         self.refusal: str | None = None
         self._trainer, self._ranks = trainer, trainer.world_size
         self._timeout = internals.seconds_to_wait(trainer)
-        name = Team(self._ranks).from_first(uuid.uuid4().hex)
+        name = Team(self._ranks).gather(uuid.uuid4().hex)[0]
         self._store = dist.PrefixStore(f"lightning_distpart/none/{name}", internals.default_store())
         self._batches = 0
         self._place = 0, 0

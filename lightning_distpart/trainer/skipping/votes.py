@@ -10,9 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_distpart.loading.tokens import check_before_syncing
@@ -95,7 +93,7 @@ class StepVotes:
             warning.cancel()
 
     def _highest(self, vote: int) -> int:
-        return int(self._team.combine(np.array([vote], np.int32), dist.ReduceOp.MAX)[0])
+        return self._team.start_vote(1 << vote)().bit_length() - 1
 
 
 def _vote_before_syncing(module: torch.nn.Module | None = None, *_: object) -> None:

@@ -44,6 +44,10 @@ class SavedState:
     def epoch_finished(self) -> bool:
         return self.cursor.ended or self.cursor.position >= float(self.data.get("num_samples", "inf"))
 
+    def at(self, cursor: Cursor) -> "SavedState":
+        """Return it with another cursor. Each optimiser step does this, and ``dataclasses.replace`` is slow."""
+        return SavedState(cursor, self.seed, self.data, self.shards, self.read_as, self.shortcut)
+
     def to_dict(self) -> dict[str, Any]:
         epoch, position, location, ended = self.cursor
         version = self.read_as or (2 if self.data["source"] in ("Stream", "MultiTask") else 1)

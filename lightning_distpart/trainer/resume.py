@@ -187,7 +187,7 @@ class ProgressTracker:
         if internals.used_last_batch(self.trainer):  # limit_train_batches may end the epoch early
             cursor = self._running.plan.at_end(cursor)
         total_batches = self._progress.total_batches + (used - self._committed_batches) // self._running.turns
-        self._progress = Progress(replace(before, cursor=cursor), total_batches)
+        self._progress = Progress(before.at(cursor), total_batches)
         self._global_step, self._committed_batches, self._has_stepped = step, used, False
 
     def note_validation(self, state: str) -> None:
@@ -214,7 +214,7 @@ class ProgressTracker:
             if running is not None and running.plan.runs_on:
                 # Only a restart loses half-accumulated gradients. This run goes on after its last batch.
                 cursor = running.cursor_after(self._entered_at, self._trained_batches - self._first_batch)
-                progress = replace(progress, state=replace(progress.state, cursor=cursor))
+                progress = replace(progress, state=progress.state.at(cursor))
             self._progress = _next_epoch(progress, loader.sampler)
 
     def stop(self) -> Progress | None:
@@ -284,4 +284,4 @@ class ProgressTracker:
 
 def _next_epoch(progress: Progress, schedule: Schedule) -> Progress:
     cursor = schedule.start_of(progress.state.cursor.epoch + 1, progress.state.cursor)
-    return Progress(replace(progress.state, cursor=cursor), progress.total_batches)
+    return Progress(progress.state.at(cursor), progress.total_batches)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,13 +138,12 @@ class SampleMixer:
         for request, call in calls:
             batches, reply = self._services.pool.result(call)
             for planned, batch, ids, traces in zip(request.batches, batches, reply.ids, reply.traces, strict=True):
-                names = [all_names[task] for task in planned.tasks]
-                # A tuple, because the list goes into the batch, where the user may change it.
-                traced = TracedIds(TaskIds(tuple(names), ids), {all_names[t]: traces[t] for t in traces})
-                by_device[planned.device] = labelled(batch, names), traced
+                names = itemgetter(*planned.tasks)(all_names) if len(ids) > 1 else (all_names[planned.tasks[0]],)
+                traced = TracedIds(TaskIds(names, ids), traces and {all_names[t]: traces[t] for t in traces})
+                by_device[planned.device] = labelled(batch, list(names)), traced
             statuses += reply.statuses
             replies.append(reply)
-        parts = [by_device[device] for device in sorted(by_device)]
+        parts = list(map(by_device.__getitem__, sorted(by_device)))
         return parts, (self._compare_workers(replies) if self.readers.places else b"", statuses)
 
     def _compare_workers(self, replies: list[MixReply]) -> bytes:
@@ -168,6 +168,8 @@ class SampleMixer:
         quota, layouts = self._quota, [own.layout for own in self._settings.of_devices()]
         step, size = layouts[0].global_batch_size, layouts[0].batch_size
         behind = self._bases + quota.counts_before(quota.done)
+        workers, together = self._services.pool.size, max(_READ_AHEAD // (size * len(layouts)), 1)
+        goes_to_its_reader = self._readers_of_device and workers > 1
         for starts in _blocks(range(quota.done, quota.total, step), size * len(layouts)):
             of_devices = [self._draws(layout, starts) for layout in layouts]
             rows = (self._rows(layout, starts, draws) for layout, draws in zip(layouts, of_devices, strict=True))
@@ -176,17 +178,9 @@ class SampleMixer:
                 if self.readers.places:
                     before, behind = behind, self._bases + quota.counts_before(start + step)
                     spans = {task: (int(before[task]), int(behind[task])) for task in self.readers.places}
-                yield MixRequest(batches, quota.epoch, spans, self._coming(of_devices, number))
-
-    def _coming(self, of_devices: list[_Draws], step: int) -> tuple[Ints, Ints] | None:
-        """Workers take steps in turn, so each is told of its own with the first of them."""
-        workers = self._services.pool.size
-        together = max(_READ_AHEAD // (self._settings.layout.batch_size * len(of_devices)), 1)
-        if step % together >= workers or (self._readers_of_device and workers > 1):  # or a batch goes to its reader
-            return None
-        own = slice(step, step - step % together + together, workers)
-        tasks = np.concatenate([draws.tasks[own] for draws in of_devices], axis=None)
-        return tasks, np.concatenate([draws.indices[own] for draws in of_devices], axis=None)
+                is_told = number % together < workers and not goes_to_its_reader
+                coming = _coming(of_devices, number, together, workers) if is_told else None
+                yield MixRequest(batches, quota.epoch, spans, coming)
 
     def _draws(self, layout: Layout, starts: range) -> _Draws:
         """Return one device's samples of the steps that begin at these turns."""
@@ -205,6 +199,13 @@ class SampleMixer:
         first = (self._quota.epoch * self._quota.total + starts[0]) // starts.step  # over all epochs, to be fair to all
         for step, (tasks, indices, positions) in enumerate(zip(*draws, strict=True), first):
             yield MixRows(rank, rank * readers + step % readers, tasks.tolist(), indices.tolist(), positions)
+
+
+def _coming(of_devices: list[_Draws], step: int, together: int, workers: int) -> tuple[Ints, Ints]:
+    """Workers take steps in turn. Of so many that are read together, each is told of its own with the first."""
+    own = slice(step, step - step % together + together, workers)
+    tasks = np.concatenate([draws.tasks[own] for draws in of_devices], axis=None)
+    return tasks, np.concatenate([draws.indices[own] for draws in of_devices], axis=None)
 
 
 def _blocks(starts: range, samples_in_a_step: int) -> Iterator[range]:

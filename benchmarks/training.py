@@ -1,6 +1,7 @@
 """A whole ``Trainer.fit`` of a small model on two ranks, set-up included."""
 
 from collections.abc import Iterator
+from itertools import cycle, islice, permutations
 from typing import Any
 
 import lightning as L
@@ -47,16 +48,22 @@ def ours(dataset: Any, *callbacks: L.Callback) -> float:
 
 
 def fits(name: str, dataset: Any, floor: float | None, turns: int) -> Iterator[Row]:
-    def job() -> list[Any]:
-        return [(ours(dataset), ours(dataset, PartitionAudit()), stock(dataset)) for _ in range(turns)]
+    kinds = lambda: ours(dataset), lambda: ours(dataset, PartitionAudit()), lambda: stock(dataset)
 
-    plain, audited, theirs = np.median(on_ranks(2, job), axis=0)
+    def job() -> list[Any]:
+        times: list[list[float]] = [[] for _ in kinds]
+        for order in islice(cycle(permutations(range(len(kinds)))), turns):  # so that none always follows another
+            for kind in order:
+                times[kind].append(kinds[kind]())
+        return times
+
+    plain, audited, theirs = np.median(on_ranks(2, job), axis=1)
     yield compared(f"Fit of {STEPS} steps, {name}", "stock Lightning", plain, theirs, floor)
     yield compared(f"Audited fit, {name}", "stock Lightning", audited, theirs)
 
 
 def rows(run: Run) -> Iterator[Row]:
-    size, turns = 2 * STEPS * BATCH * run.scale, 21 if run.scale == 1 else 5
+    size, turns = 2 * STEPS * BATCH * run.scale, 24 if run.scale == 1 else 6
     yield from fits("rows with an int", Pairs(size), 0.95, turns)
     yield from fits("those rows, from a dataset that a read changes", Counts(size), None, turns)
     yield from fits("TensorDataset", TensorDataset(torch.randn(size, 32), torch.arange(size) % 10), 1, turns)

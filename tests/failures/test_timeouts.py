@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -64,9 +65,11 @@ def shards():
     return Stream.from_shards([f"part-{number:04}" for number in range(4)], read_shard)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
-def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(workers):
+@pytest.mark.parametrize(("workers", "one_host"), [(0, True), (0, False), pytest.param(2, True, marks=slow)])
+def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(workers, one_host):
     def job(rank):
+        if not one_host:
+            del socket.AF_UNIX
         fit(PartitionedDataModule(shards(), batch_size=2, num_workers=workers), strategy=DDPStrategy(timeout=TIMEOUT))
 
     first, second = outcomes(2, job, stuck=[1], starts_group=False)
@@ -74,7 +77,7 @@ def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(
     shard = r"part-\d+" if workers else Path("stuck in").read_text()
     pattern = rf"rank 1 has been reading shard \d \({shard}\) for \d+ s, at step \d+ {where}"
     assert_gave_up(first, pattern)
-    assert f"{SECONDS}000ms" in str(first.error) and second == STUCK
+    assert (f"waiting {SECONDS} s" if one_host else f"{SECONDS}000ms") in str(first.error) and second == STUCK
     (line,) = (line for line in first.log if "has waited" in line)
     assert re.search(rf"Rank 0 has waited \d s, and gives up after {SECONDS} s.*{pattern}", line)
 

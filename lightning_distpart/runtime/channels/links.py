@@ -88,7 +88,7 @@ def connect(channel: Channel) -> Links | None:
     sockets: dict[int, socket.socket] = {}
     with ExitStack() as temporary, ExitStack() as unless_connected:
         path, room = None, 0
-        with suppress(OSError, AttributeError):  # Windows has no AF_UNIX
+        with suppress(Exception):  # Windows has no AF_UNIX, and a test runner may forbid sockets with any error
             listener = temporary.enter_context(socket.socket(socket.AF_UNIX))
             # Only this user can enter the folder, so no one else's message is ever unpickled.
             listener.bind(os.path.join(temporary.enter_context(tempfile.TemporaryDirectory()), "rank"))

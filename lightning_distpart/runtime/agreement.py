@@ -173,6 +173,11 @@ class Team:
             _collective(channel, lambda: channel.start_combining(array, operation)())
         return array
 
+    def renew_votes(self) -> None:
+        """Call it before a run's first vote. An earlier run may have been interrupted when only some had voted."""
+        if (channel := self._channel()) is not None:
+            _collective(channel, channel.renew_votes)
+
     def start_vote(self, flags: int) -> Callable[[], int]:
         """Give up to 8 flags, in the background if that can be done. Return the function that waits for all ranks'."""
         if (channel := self._channel()) is None:

@@ -21,6 +21,6 @@ def _collate_ints(values: Sequence[Any], *, collate_fn_map: object = None) -> to
         return torch.tensor(values)
     try:
         packed = bytearray(struct.pack(f"{len(values)}q", *values))
-    except struct.error:  # a float among them, or more than 64 bits
+    except (struct.error, TypeError):  # more than 64 bits, or a float among them, which may be a tensor
         return torch.tensor(values)
     return torch.asarray(packed, dtype=torch.int64, copy=True)

@@ -14,11 +14,12 @@ from lightning_distpart.runtime.collation import quick_default_collate
 
 Pair = namedtuple("Pair", "row label")
 Colour = IntEnum("Colour", "red green")
+OTHERS = True, 2.5, np.int32(2), np.float32(0.5), np.array(0.5), torch.tensor(2), torch.tensor(0.5)
 
 
 @pytest.mark.parametrize(
     "values",
-    [[3], [-(2**63), 2**63 - 1], [True, False], [1, True], [True, 2], [1, 2.5], [1, np.int32(2)], list(Colour)],
+    [[3], [-(2**63), 2**63 - 1], [True, False], [True, 2], list(Colour), *([1, other] for other in OTHERS)],
     ids=str,
 )
 @pytest.mark.parametrize("sample", [lambda n: n, lambda n: Pair(torch.ones(2), n), lambda n: {"a": [n, 0.5]}])

@@ -9,8 +9,9 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_distpart import PartitionAudit, PartitionedDataModule, Stream
+from lightning_distpart import PartitionAudit, PartitionedDataModule, SkipBadSteps, Stream
 from lightning_distpart.runtime import agreement, timeouts
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.channels import gloo, local
@@ -133,4 +134,33 @@ def test_a_forked_worker_does_not_keep_a_dead_ranks_sockets_open():
         with pytest.raises(RuntimeError, match="rank 1 has ended"):
             Team(2).gather(None)
 
+    run_ranks(2, job, timeout=30)
+
+
+class OwnShare(IterableDataset):
+    def __iter__(self):
+        return iter(range(dist.get_rank(), 12, 2))
+
+
+@pytest.mark.parametrize("callback", [SkipBadSteps, PartitionAudit])
+def test_a_vote_that_only_one_rank_gave_does_not_reach_the_next_fit(callback):
+    def job(rank):
+        Team(2).gather(None)
+        if rank:
+            Team(2).start_vote(255)  # as when Ctrl-C finds the other rank still in its step
+        return fit(DataLoader(OwnShare(), batch_size=2), callbacks=[callback()]).places
+
+    assert run_ranks(2, job, timeout=30) == [[(0, step, step) for step in range(3)]] * 2
+
+
+def test_a_rank_that_destroys_its_process_group_frees_the_others():
+    def job(rank):
+        Team(2).gather(None)
+        if rank:
+            still_held.append(dist.group.WORLD)  # as by a DDP model
+            return dist.destroy_process_group()
+        with pytest.raises(RuntimeError, match="rank 1 has ended"):
+            Team(2).gather(None)
+
+    still_held = []
     run_ranks(2, job, timeout=30)

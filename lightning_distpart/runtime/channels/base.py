@@ -73,6 +73,9 @@ class Channel(ABC):
     def receive(self, tensor: torch.Tensor, rank: int) -> Wait:
         raise NotImplementedError
 
+    def renew_votes(self) -> None:
+        """Forget any vote that only some ranks have given, as in a run that was interrupted."""
+
     def hang_up(self) -> None:
         """End the other ranks' waits for this one outside any process group. The channel is of no use afterwards."""
 

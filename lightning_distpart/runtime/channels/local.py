@@ -4,6 +4,7 @@ Gloo passes each message through threads of its own. Waking those can take longe
 """
 
 import pickle
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import reduce
@@ -26,6 +27,7 @@ class LocalChannel(GlooChannel):
         super().__init__(group, timeouts)
         self._notes, self._votes = notes, votes
         self.set_timeouts(timeouts)
+        weakref.finalize(group, self.hang_up)  # as gloo does at destroy_process_group()
 
     def gather_small(self, message: bytes, room: int) -> list[Any] | None:
         if room > self._notes.room:
@@ -36,6 +38,10 @@ class LocalChannel(GlooChannel):
     def start_vote(self, flags: int) -> Callable[[], int]:
         wait = self._votes.start_gather(flags.to_bytes(1, "little"))
         return lambda: reduce(or_, b"".join(wait()))
+
+    def renew_votes(self) -> None:
+        self._votes = connect(self) or self._votes
+        self._votes.set_timeout(self.timeouts.collective.total_seconds())
 
     def meet(self, patience: timedelta) -> None:
         try:

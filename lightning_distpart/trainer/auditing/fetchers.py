@@ -80,6 +80,7 @@ class TrainingFetcher:
             fetch = partial(self._beneath.step, fetch)
         polls = self._checks_steps and not self._known_equal
         if polls and not self._lengths_compared:
+            self._team.renew_votes()
             self._compare_lengths()
         batch = self._fetch_in_step(fetch) if polls else fetch()
         self._fetched += 1

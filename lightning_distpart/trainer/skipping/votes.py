@@ -41,6 +41,7 @@ class StepVotes:
         self._has_met_batch_norm = False
         if self._team.is_alone:
             return
+        self._team.renew_votes()
         strategy, reduce = trainer.strategy, trainer.strategy.reduce
         collectives = Patches()
         for name in ("reduce", "all_gather", "broadcast", "barrier"):

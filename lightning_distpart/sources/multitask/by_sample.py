@@ -202,14 +202,14 @@ class SampleMixer:
 
 
 def _coming(of_devices: list[_Draws], step: int, together: int, workers: int) -> tuple[Ints, Ints]:
-    """Workers take steps in turn. Of so many that are read together, each is told of its own with the first."""
+    """Return the tasks and indices of this step's worker, until the end of the ``together`` steps read at once."""
     own = slice(step, step - step % together + together, workers)
     tasks = np.concatenate([draws.tasks[own] for draws in of_devices], axis=None)
     return tasks, np.concatenate([draws.indices[own] for draws in of_devices], axis=None)
 
 
 def _blocks(starts: range, samples_in_a_step: int) -> Iterator[range]:
-    """Each task costs the same in any block, so later ones are large. A small first one gives the first batch soon."""
+    """Yield the steps to plan at once: few at first, to start soon, then many, since each task has a fixed cost."""
     samples = _FIRST_BLOCK
     while starts:
         steps = max(samples // samples_in_a_step, 1)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.runtime.activity import Activity
 from lightning_distpart.runtime.channels.base import Channel, Wait
-from lightning_distpart.runtime.channels.gloo import GlooChannel
+from lightning_distpart.runtime.channels.gloo import GlooChannel, close_connections
 from lightning_distpart.runtime.channels.opening import open_channel
 from lightning_distpart.runtime.ranks import in_process_group
 from lightning_distpart.runtime.timeouts import job_timeouts
@@ -223,9 +223,10 @@ class Team:
                 raise RankMismatchError(f"Ranks disagree on {subject}: {'; '.join(differences[:4])}. {remedy}")
 
     def hang_up(self) -> None:
-        """End the other ranks' waits for this one, other than those in `gloo_group`."""
+        """End the other ranks' waits for this one, in the job's own group too if that has gloo."""
         if (channel := self._channel()) is not None:
             channel.hang_up()
+            close_connections(dist.group.WORLD)
 
     def gloo_group(self) -> "dist.ProcessGroup | None":
         return channel.group() if isinstance(channel := self._channel(), GlooChannel) else None

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule, SkipBadSteps, Stream, Uniform, token_weight
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer.skipping import votes
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Recorder, make_trainer
@@ -461,6 +462,17 @@ def test_without_the_callback_none_is_refused_on_all_ranks(ranks, case, audited,
     errors = errors_on_ranks(ranks, lambda _: fit(case, data_of(case), *[PartitionAudit()] * audited), timeout=60)
     assert all(type(error) is RuntimeError and message in str(error) for error in errors), errors
     assert all("Add SkipBadSteps()" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_refusal_frees_the_rank_with_a_batch_whichever_of_the_others_ends_first(late):
+    case, hang_up = Case({12: "no batch", 16: "no batch"}, data="datamodule"), Team.hang_up
+
+    def job(rank):
+        Team.hang_up = lambda team: (time.sleep(0.5 * (rank == late)), hang_up(team))
+        fit(case, data_of(case))
+
+    assert all("but not on all ranks" in str(error) for error in errors_on_ranks(3, job, timeout=60))
 
 
 def test_without_the_callback_a_batch_of_none_on_all_ranks_is_passed_over():

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -164,3 +165,38 @@ def test_a_rank_that_destroys_its_process_group_frees_the_others():
 
     still_held = []
     run_ranks(2, job, timeout=30)
+
+
+@pytest.mark.parametrize("where", ["the job's group", "our group", "a vote"])
+@pytest.mark.parametrize("waiting", range(3))
+def test_hanging_up_frees_a_rank_though_the_third_has_already_hung_up(where, waiting):
+    late, early = (waiting + 1) % 3, (waiting + 2) % 3
+
+    def job(rank):
+        team, store = Team(3), dist.distributed_c10d._get_default_store()
+        team.gather(None)
+        if rank == waiting:
+            with pytest.raises(RuntimeError, match="by peer"):
+                if where == "a vote":
+                    team.start_vote(0)()
+                else:
+                    dist.recv(torch.zeros(1), late, team.gloo_group() if where == "our group" else None)
+            return
+        if rank == late:
+            store.wait([f"hung up {early}"])
+            time.sleep(0.1)  # for gloo to notice
+        team.hang_up()
+        store.set(f"hung up {rank}", "")
+
+    run_ranks(3, job, timeout=30)
+
+
+def test_a_meeting_that_fails_on_one_peer_frees_the_other():
+    def job(rank):
+        Team(3).gather(None)
+        if rank == 1:
+            return Team(3).hang_up()
+        with pytest.raises(RuntimeError, match="by peer"):
+            Team(3).wait_for_all()
+
+    run_ranks(3, job, timeout=30)

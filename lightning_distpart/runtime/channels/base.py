@@ -77,7 +77,7 @@ class Channel(ABC):
         """Forget any vote that only some ranks have given, as in a run that was interrupted."""
 
     def hang_up(self) -> None:
-        """End the other ranks' waits for this one outside any process group. The channel is of no use afterwards."""
+        """End the other ranks' waits for this one on this channel, which is of no use afterwards."""
 
     def set_timeouts(self, timeouts: Timeouts) -> None:
         self.timeouts = timeouts

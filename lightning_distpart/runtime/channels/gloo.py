@@ -4,6 +4,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning_distpart.runtime.timeouts import Timeouts, set_timeout
 _SHORTEST_WAIT_SECONDS = 0.1  # to gloo, none at all means its default
 _DATA_TAG = 1  # apart from the meetings, which a rank that has its data goes on to
 _NOTES_TAG = 2
+_UNUSED_TAG = 2**20
 _MOST_RANKS_THROUGH_FIRST = 16  # what rank 0 sends grows with the square of their number
 
 
@@ -90,9 +92,16 @@ class GlooChannel(Channel):
         else:
             turns = [(dist.isend, 0), (dist.irecv, 0)]
         deadline = time.monotonic() + patience.total_seconds()
-        for exchange, peer in turns:
-            request: Any = exchange(torch.zeros(1, device="cpu"), peer, self.group())
-            request.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT_SECONDS)))
+        try:
+            for exchange, peer in turns:
+                request: Any = exchange(torch.zeros(1, device="cpu"), peer, self.group())
+                request.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT_SECONDS)))
+        except RuntimeError:
+            self.hang_up()
+            raise
+
+    def hang_up(self) -> None:
+        close_connections(self.group())
 
     def send(self, tensor: torch.Tensor, rank: int) -> Wait:
         return dist.isend(tensor, rank, self.group(), _DATA_TAG).wait  # type: ignore[union-attr]
@@ -108,3 +117,17 @@ class GlooChannel(Channel):
     @property
     def is_open(self) -> bool:
         return self.group() is not None
+
+
+def close_connections(group: "dist.ProcessGroup | None") -> None:
+    """End the other ranks' waits for this one in a group of all ranks, if it has gloo.
+
+    Gloo closes all of a rank's connections when a wait runs out. A wait for a peer that has closed its own fails
+    before it can run out, so every peer is tried.
+    """
+    if group is None or "gloo" not in dist.get_backend(group):
+        return
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            request: Any = dist.irecv(torch.zeros(1, device="cpu"), peer, group, _UNUSED_TAG)
+            request.wait(timedelta(milliseconds=1))

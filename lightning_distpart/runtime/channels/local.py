@@ -6,7 +6,6 @@ Gloo passes each message through threads of its own. Waking those can take longe
 import pickle
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -27,7 +26,7 @@ class LocalChannel(GlooChannel):
         super().__init__(group, timeouts)
         self._notes, self._votes = notes, votes
         self.set_timeouts(timeouts)
-        weakref.finalize(group, self.hang_up)  # as gloo does at destroy_process_group()
+        weakref.finalize(group, self._hang_up_links)  # as gloo does at destroy_process_group()
 
     def gather_small(self, message: bytes, room: int) -> list[Any] | None:
         if room > self._notes.room:
@@ -43,14 +42,11 @@ class LocalChannel(GlooChannel):
         self._votes = connect(self) or self._votes
         self._votes.set_timeout(self.timeouts.collective.total_seconds())
 
-    def meet(self, patience: timedelta) -> None:
-        try:
-            super().meet(patience)
-        except RuntimeError:  # gloo has closed its connections, to free the ranks that wait for this one elsewhere
-            self.hang_up()
-            raise
-
     def hang_up(self) -> None:
+        super().hang_up()
+        self._hang_up_links()
+
+    def _hang_up_links(self) -> None:
         self._notes.hang_up()
         self._votes.hang_up()
 

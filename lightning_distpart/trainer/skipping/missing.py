@@ -10,11 +10,9 @@ import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 
@@ -26,7 +24,6 @@ from lightning_distpart.trainer.skipping.callback import SkipBadSteps
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_BE_HEARD = 5.0
-_UNUSED_TAG = 2**20
 _REMEDY = "Add SkipBadSteps() to the Trainer's callbacks, and all ranks skip such a step together."
 _watched: "weakref.WeakSet[Trainer]" = weakref.WeakSet()
 
@@ -48,7 +45,7 @@ def _fit(trainer: Trainer, fit: Callable[[], None]) -> None:
     except Exception as error:
         if watch.refusal is None:
             raise
-        _close_connections(Team(trainer.world_size))
+        Team(trainer.world_size).hang_up()
         if isinstance(error, _Refused):
             raise RuntimeError(watch.refusal) from None
         raise RuntimeError(watch.refusal) from error
@@ -162,13 +159,3 @@ def _wait_for(condition: Callable[[], bool], seconds: float) -> bool:
         time.sleep(pause)
         pause = min(2 * pause, 0.1)
     return True
-
-
-def _close_connections(team: Team) -> None:
-    """Free the ranks that wait for this one in a collective. Gloo closes a group's connections when a wait runs out."""
-    team.hang_up()
-    for group in filter(None, (dist.group.WORLD, team.gloo_group())):
-        with suppress(RuntimeError):
-            if "gloo" in dist.get_backend(group):
-                request: Any = dist.irecv(torch.zeros(1, device="cpu"), (team.rank + 1) % team.size, group, _UNUSED_TAG)
-                request.wait(timedelta(milliseconds=1))

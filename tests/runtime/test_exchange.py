@@ -66,6 +66,7 @@ def test_notes_of_any_size_and_errors_reach_every_rank(on_three_ranks):
 def test_votes_that_are_under_way_keep_apart_from_later_collectives_and_outlast_a_late_rank(on_three_ranks):
     def job(rank):
         team, results = Team(3), []
+        team.renew_votes()
         for late in range(3):
             time.sleep(0.1 * (rank == late))
             team.start_vote(128)  # nobody waits for it
@@ -146,7 +147,7 @@ class OwnShare(IterableDataset):
 @pytest.mark.parametrize("callback", [SkipBadSteps, PartitionAudit])
 def test_a_vote_that_only_one_rank_gave_does_not_reach_the_next_fit(callback):
     def job(rank):
-        Team(2).gather(None)
+        Team(2).renew_votes()
         if rank:
             Team(2).start_vote(255)  # as when Ctrl-C finds the other rank still in its step
         return fit(DataLoader(OwnShare(), batch_size=2), callbacks=[callback()]).places
@@ -174,7 +175,7 @@ def test_hanging_up_frees_a_rank_though_the_third_has_already_hung_up(where, wai
 
     def job(rank):
         team, store = Team(3), dist.distributed_c10d._get_default_store()
-        team.gather(None)
+        team.renew_votes()
         if rank == waiting:
             with pytest.raises(RuntimeError, match="by peer"):
                 if where == "a vote":

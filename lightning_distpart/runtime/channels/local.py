@@ -22,9 +22,11 @@ _MOST_RANKS = 16  # each sends to all the others
 class LocalChannel(GlooChannel):
     """Notes and votes have links of their own, so that ranks in different collectives never misread each other."""
 
-    def __init__(self, group: "dist.ProcessGroup", timeouts: Timeouts, notes: Links, votes: Links) -> None:
+    def __init__(self, group: "dist.ProcessGroup", timeouts: Timeouts, notes: Links) -> None:
         super().__init__(group, timeouts)
-        self._notes, self._votes = notes, votes
+        self._notes = notes
+        self._votes: Links | None = None
+        """Connected for each run that votes."""
         self.set_timeouts(timeouts)
         weakref.finalize(group, self._hang_up_links)  # as gloo does at destroy_process_group()
 
@@ -35,31 +37,33 @@ class LocalChannel(GlooChannel):
         return list(map(pickle.loads, messages)) if all(messages) else None
 
     def start_vote(self, flags: int) -> Callable[[], int]:
+        if self._votes is None:
+            return super().start_vote(flags)
         wait = self._votes.start_gather(flags.to_bytes(1, "little"))
         return lambda: reduce(or_, b"".join(wait()))
 
     def renew_votes(self) -> None:
-        self._votes = connect(self) or self._votes
-        self._votes.set_timeout(self.timeouts.collective.total_seconds())
+        self._votes = connect(self)
+        self.set_timeouts(self.timeouts)
 
     def hang_up(self) -> None:
         super().hang_up()
         self._hang_up_links()
 
     def _hang_up_links(self) -> None:
-        self._notes.hang_up()
-        self._votes.hang_up()
+        for links in filter(None, (self._notes, self._votes)):
+            links.hang_up()
 
     def set_timeouts(self, timeouts: Timeouts) -> None:
         super().set_timeouts(timeouts)
-        for links in (self._notes, self._votes):
+        for links in filter(None, (self._notes, self._votes)):
             links.set_timeout(timeouts.collective.total_seconds())
 
 
 def local_if_possible(gloo: GlooChannel) -> GlooChannel:
     """All ranks call it together, and get the same kind."""
-    if gloo.size > _MOST_RANKS or (notes := connect(gloo)) is None or (votes := connect(gloo)) is None:
+    if gloo.size > _MOST_RANKS or (notes := connect(gloo)) is None:
         return gloo
     group = gloo.group()
     assert group is not None
-    return LocalChannel(group, gloo.timeouts, notes, votes)
+    return LocalChannel(group, gloo.timeouts, notes)

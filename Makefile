@@ -25,7 +25,7 @@ test-ecosystem:
 
 # What make test runs on the CPU, on this machine's GPUs. Without any, it is skipped.
 test-gpu: $(VENV)/.test
-	$(BIN)/python -m pytest -rs tests/platforms/test_devices.py -k cuda $(ARGS)
+	$(BIN)/python -m pytest -rs --gpu tests/platforms/test_devices.py -k cuda $(ARGS)
 
 # torch_xla on its CPU runtime. It needs its own, older torch, which takes several GB, and Python's shared library.
 test-xla: $(XLA_VENV)/.xla

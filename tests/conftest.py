@@ -23,6 +23,16 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, d
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see this machine's GPUs, as make test-gpu does")
+
+
+def pytest_configure(config):
+    # Training here starts the driver of any visible GPU, even on the CPU, and forked ranks cannot use it after that.
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """Lightning writes into the current folder and the environment."""

@@ -35,11 +35,11 @@ ROWS = torch.linspace(-1, 1, 4 * 32).view(32, 4)
 
 @pytest.fixture(params=["cpu", "cuda"])
 def platform(request):
-    """Only the ranks may start CUDA, because they are forked."""
+    """Only the ranks may start CUDA or run a backward pass, because they are forked."""
     device = request.param
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     if not ranks:
-        pytest.skip("there is no GPU")
+        pytest.skip("it needs a GPU and make test-gpu")
     backend = "gloo" if device == "cpu" else "nccl"
     return SimpleNamespace(
         device=device,
@@ -175,14 +175,18 @@ def test_token_weight_gives_the_gradient_of_the_joined_batch(platform, compiled)
         platform.trainer(max_epochs=12).fit(trained, PartitionedDataModule(ROWS, global_batch_size=32))
         return model.weights, len(graphs)
 
-    reference, counted = Net(), ROWS[ROWS[:, 0] > -0.8]
-    optimizer = reference.configure_optimizers()
-    for _ in range(12):
-        optimizer.zero_grad()
-        reference.training_step(counted).backward()
-        optimizer.step()
+    def plain_loop(rank):
+        model, counted = Net(), ROWS[ROWS[:, 0] > -0.8]
+        optimizer = model.configure_optimizers()
+        for _ in range(12):
+            optimizer.zero_grad()
+            model.training_step(counted).backward()
+            optimizer.step()
+        return model.weights
+
+    (expected,) = run_ranks(1, plain_loop)
     for weights, graphs in platform.run(job):
-        assert weights == pytest.approx(reference.weights, abs=1e-5) and compiled <= graphs <= 3
+        assert weights == pytest.approx(expected, abs=1e-5) and compiled <= graphs <= 3
 
 
 def test_scattering_a_model_that_is_on_the_device_and_gathering_predictions(platform):

@@ -1,0 +1,82 @@
+"""Ids, random draws and saved states are those of the release 817df4b. Never record its fixtures again."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+from lightning_distpart import PartitionAudit
+from tests.released import cases, second_cases
+from tests.released.record_second import checkpoint_of, continued, resumed_from_first_release, runs_on, trained
+from tests.toys import make_trainer
+
+FOLDER = Path(__file__).parent.parent / "fixtures" / "817df4b"
+LAYOUTS = [
+    pytest.param(*layout, marks=[] if layout == (2, 0) else [pytest.mark.slow]) for layout in second_cases.LAYOUTS
+]
+CORRECTED = set()
+"""New runs of these have another order, for a reason that CHANGELOG.md gives. Saved runs go on in the old one."""
+
+
+def pinned(file):
+    return json.loads((FOLDER / file).read_text())
+
+
+def unpickled(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
+def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
+    assert runs_on(ranks, workers) == pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_released_states_go_on_with_the_same_samples(workers):
+    states = pinned("states.json")
+    for name in second_cases.NAMES:
+        entry = states[f"{name}, {workers} workers"]
+        assert continued(name, workers, entry["state"]) == entry["continued"], name
+
+
+def test_the_states_hold_ranks_that_are_in_different_passes():
+    state = pinned("states.json")["lopsided shards, 0 workers"]["state"]
+    assert state["version"] == 2 and len({rank.get("ahead", 0) for rank in state["location"]["ranks"]}) == 2
+
+
+@pytest.mark.parametrize("name", [name for name in second_cases.IN_A_TRAINER if name not in CORRECTED])
+def test_a_trainer_gives_the_released_ids_and_draws(name):
+    assert trained(name) == pinned("trainers.json")[name]["unbroken"]
+
+
+@pytest.mark.parametrize("name", second_cases.IN_A_TRAINER)
+def test_a_released_checkpoint_goes_on_as_it_did(name):
+    assert trained(name, ckpt_path=checkpoint_of(FOLDER, name)) == pinned("trainers.json")[name]["resumed"]
+
+
+@pytest.mark.parametrize("name", cases.IN_A_TRAINER)
+def test_so_does_a_checkpoint_of_the_first_release(name):
+    assert resumed_from_first_release(name) == pinned("first_release.json")[name]
+
+
+def test_a_source_that_the_release_pickled_still_runs():
+    for name, source in unpickled("sources").items():
+        old, new = second_cases.make_loader(name, 0, source=source), second_cases.make_loader(name, 0)
+        assert cases.run_loader(old, 2) == cases.run_loader(new, 2), name
+
+
+def test_a_loader_that_the_release_pickled_goes_on_with_its_next_epoch():
+    for name, old in unpickled("loaders").items():
+        list(new := second_cases.make_loader(name, 0))
+        assert cases.run_loader(old, 1, with_states=False) == cases.run_loader(new, 1, with_states=False), name
+
+
+def test_the_other_objects_that_the_release_pickled_still_work():
+    old, new = unpickled("others"), second_cases.objects_of_a_run()
+    assert list(old["sampler"]) == list(new["sampler"])
+    assert isinstance(old["audit"], PartitionAudit) and len(old["audit"].report.passes) == 2
+    models = second_cases.Noting(), second_cases.Noting()
+    for model, objects in zip(models, (old, new), strict=True):
+        make_trainer(callbacks=[objects["audit"]]).fit(model, objects["DataModule"])
+    assert models[0].runs == models[1].runs and len(old["audit"].report.passes) == 4

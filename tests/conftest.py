@@ -37,6 +37,7 @@ def pytest_configure(config):
 def _isolated(tmp_path, monkeypatch):
     """Lightning writes into the current folder and the environment."""
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)  # a run that is given no seed takes torch's
     before = dict(os.environ)
     yield
     os.environ.clear()

@@ -7,6 +7,9 @@ from lightning_distpart.audit.results import listed
 
 _SPLIT_BY_RANK = "make the stream keep its own share, by rank and get_worker_info()"
 _ONE_SHUFFLE = "shuffle with the global generators, or with one seed on all ranks"
+_IF_THE_MODEL_SPLITS = (
+    ' If the model itself takes its rank\'s part of each batch, all is well: pass PartitionAudit(skip=("overlap",)).'
+)
 
 
 def either(*options: str | None) -> str:
@@ -135,6 +138,8 @@ def _for_sampler(setups: Sequence[RankSetup], *, identical: bool) -> tuple[str, 
     first, settings = samplings[0], setups[0].settings
     # The Strategy leaves alone a sampler that gives the ranks different samples, unless Lightning would deal it out.
     cured = first.stock_split or (first.wrapped and not first.split_twice) or (identical and first.place is None)
+    # With Lightning's samplers off, it takes a default one to mean that the data is not to be split.
+    cured &= settings.injects_samplers or first.name not in ("RandomSampler", "SequentialSampler")
     others = (use_strategy(settings) if cured else None, use_datamodule(setups[0]))
     if first.place is not None and len({sampling.place for sampling in samplings}) < len(samplings):
         return (
@@ -160,7 +165,7 @@ def _for_sampler(setups: Sequence[RankSetup], *, identical: bool) -> tuple[str, 
         injection = None if settings.injects_samplers else "leave use_distributed_sampler on"
         return (
             f"Nothing splits the data: each rank runs its own {first.name}, and their samples are not disjoint.",
-            either("use PartitionedSampler", injection, *others),
+            either("use PartitionedSampler", injection, *others) + (_IF_THE_MODEL_SPLITS if identical else ""),
         )
     return (
         f"{first.name} does not split by rank, or each rank shuffles with its own seed or epoch before it does.",

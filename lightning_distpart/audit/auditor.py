@@ -12,7 +12,7 @@ from lightning_distpart.audit.contents import ContentSketches
 from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, Sketch
 from lightning_distpart.audit.observations import COMPARABLE, Consumed, IdComparison, Probes, RankSetup, Settings, Shard
 from lightning_distpart.audit.overlap import check_overlap
-from lightning_distpart.audit.probes import probe_loader, unread
+from lightning_distpart.audit.probes import Keyed, probe_loader, unread
 from lightning_distpart.audit.recording import CountedLoader, IndexRecorder
 from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict, warning
 from lightning_distpart.audit.sampling import (
@@ -169,14 +169,15 @@ class LoaderAuditor:
         tasks = indexed_tasks(self.loader)
         ours = isinstance(self.loader, PartitionedLoader)
         tolerant = ours and self.loader.max_bad_samples > 0
+        keyed: Keyed = "key alone" if ours and self.loader.seed_samples is False else ours
         if tasks and needed:
-            return probe_loader(self.loader, keyed=True, tasks=tasks, tolerant=tolerant)
+            return probe_loader(self.loader, keyed=keyed, tasks=tasks, tolerant=tolerant)
         if not is_map_style(self.loader) or not self.sampling.size:
             unprobed = Probes(failure="only a map-style dataset with a length can be probed")
             return unprobed, unprobed
         if not needed:
             return unread(self.loader.dataset, "skipped")
-        return probe_loader(self.loader, keyed=ours, tolerant=tolerant)
+        return probe_loader(self.loader, keyed=keyed, tolerant=tolerant)
 
     def _empty_id_set(self) -> Bitmap | Sketch | None:
         if self.identification == "contents":

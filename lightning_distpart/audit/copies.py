@@ -13,23 +13,26 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset
 
-from lightning_distpart.audit.generators import owned_generators
 from lightning_distpart.runtime import child
 from lightning_distpart.runtime.agreement import settle_before_fork
 from lightning_distpart.runtime.child import LookFailed, in_child, shared_channel
 from lightning_distpart.runtime.datasets import beneath_subsets
 from lightning_distpart.runtime.fetch import start_worker, unchanged
+from lightning_distpart.runtime.own_generators import find_generators
 from lightning_distpart.runtime.reachable import reachable
 
 Value = TypeVar("Value")
 _LARGEST_COPY = 2**26  # bytes
 _CHANGEABLE = (list, dict, set, deque, Iterator)
-_SECONDS_FOR_A_READ = 20
-_is_watched = False
+_seconds_for_a_read = 0
+"""Set in a forked process alone."""
 
 
-def on_copy(look: Callable[[Any], Value], dataset: Any, loader: DataLoader[Any]) -> Value:
-    """Return ``look`` of a copy of the loader's dataset. Raise `LookFailed` if there is no safe way to have one."""
+def on_copy(look: Callable[[Any], Value], dataset: Any, loader: DataLoader[Any], *, seconds: int = 20) -> Value:
+    """Return ``look`` of a copy of the loader's dataset. Raise `LookFailed` if there is no safe way to have one.
+
+    A forked process is given so many seconds for each read.
+    """
     if is_plain(dataset):
         return look(dataset)
     if channel := shared_channel(dataset):
@@ -41,10 +44,10 @@ def on_copy(look: Callable[[Any], Value], dataset: Any, loader: DataLoader[Any])
         # A forked worker moves its parent's place in an open file, which in_child puts back.
         return in_child(in_worker, dataset) if has_files and child.CAN_FORK else in_worker()
     try:
-        return in_child(partial(_watched, look, dataset), dataset)
+        return in_child(partial(_watched, look, dataset, seconds), dataset)
     except LookFailed as failure:
         if str(failure).endswith("died"):
-            raise LookFailed(f"a read in a forked process crashed, or took over {_SECONDS_FOR_A_READ} s") from None
+            raise LookFailed(f"a read in a forked process crashed, or took over {seconds} s") from None
         if child.CAN_FORK and "CUDA" not in str(failure):  # a forked process cannot use CUDA
             raise
     return look(_copied(dataset))
@@ -52,13 +55,13 @@ def on_copy(look: Callable[[Any], Value], dataset: Any, loader: DataLoader[Any])
 
 def begin_read() -> None:
     """Give a forked process time for one more read. It would wait for ever on a library's threads, which it lacks."""
-    if _is_watched:
-        signal.alarm(_SECONDS_FOR_A_READ)
+    if _seconds_for_a_read:
+        signal.alarm(_seconds_for_a_read)
 
 
-def _watched(look: Callable[[Any], Value], dataset: Any) -> Value:
-    global _is_watched
-    _is_watched = True
+def _watched(look: Callable[[Any], Value], dataset: Any, seconds: int) -> Value:
+    global _seconds_for_a_read
+    _seconds_for_a_read = seconds
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process even inside native code
     return look(dataset)
 
@@ -119,8 +122,8 @@ def _copied(dataset: object) -> object:
             copy = pickle.loads(buffer.getvalue())
             # A pickle leaves out globals and class attributes, so the copy shares those with the run.
             changeable: list[object] = [part for part in originals if isinstance(part, _CHANGEABLE)]
-            changeable += owned_generators(dataset)
-            in_copy = [*reachable(copy), *owned_generators(copy)]
+            changeable += find_generators(dataset)
+            in_copy = [*reachable(copy), *find_generators(copy)]
             if set(map(id, changeable)).isdisjoint(map(id, in_copy)):
                 return copy
     raise LookFailed("it cannot be read in a forked process, and is too large to copy or cannot be copied whole")

@@ -49,7 +49,7 @@ def check_overlap(
 
 
 def _is_whole_on_purpose(shards: Sequence[Shard]) -> bool:
-    """The user has turned Lightning's samplers off, or the Strategy has found that the project needs this."""
+    """The user has turned Lightning's samplers off, or the Strategy has left a stream whole, as plain DDP does."""
     sampling, settings = shards[0].setup.sampling, shards[0].setup.settings
     is_chosen = settings.has_strategy or not settings.injects_samplers
     are_alike = len(shards) > 1 and all(shard.consumed.head == shards[0].consumed.head for shard in shards)

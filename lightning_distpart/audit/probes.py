@@ -4,30 +4,33 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import DataLoader
 
 from lightning_distpart.audit.copies import begin_read, is_plain, on_copy
-from lightning_distpart.audit.generators import owned_generators, seed_all
 from lightning_distpart.audit.observations import Probes
 from lightning_distpart.audit.reseeding import Read, read_from_seed, reseeded_generators
 from lightning_distpart.order.keys import random_bits
 from lightning_distpart.runtime.child import LookFailed
 from lightning_distpart.runtime.datasets import Indexable, beneath_subsets, subset_indices
 from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
-from lightning_distpart.runtime.library_seeding import library_is_imported, transforms_seeded
+from lightning_distpart.runtime.generator_kinds import set_seed
+from lightning_distpart.runtime.own_generators import find_generators, seeded_for_read
 from lightning_distpart.runtime.seeding import sample_seed
 from lightning_distpart.runtime.source import TaskName
 
+Keyed = bool | Literal["key alone"]
+"""Whether reads are seeded as our loaders do it. With ``seed_samples=False`` only `sample_seed` has a key."""
 _PROBES = 16
+_SECONDS_FOR_A_GLANCE = 3
 
 
 def probe_loader(
-    loader: DataLoader[Any], *, keyed: bool, tasks: Mapping[TaskName, Indexable] | None = None, tolerant: bool = False
+    loader: DataLoader[Any], *, keyed: Keyed, tasks: Mapping[TaskName, Indexable] | None = None, tolerant: bool = False
 ) -> tuple[Probes, Probes]:
-    """Probe the loader's dataset, and the one beneath its Subsets. ``keyed`` says that `sample_seed` has a key.
+    """Probe the loader's dataset, and the one beneath its Subsets.
 
     Only copies are read, so the run is as it would be without the probes. With ``tolerant``, samples that cannot
     be read are passed over.
@@ -53,6 +56,20 @@ def probe_loader(
         return failed, failed
 
 
+def glance_at(loader: DataLoader[Any], dataset: Any, *, tolerant: bool) -> Probes:
+    """Probe only four samples, and give up soon, since every run pays for it. A failure gives no samples."""
+
+    def look(copy: Any) -> Probes:
+        indices = spread_indices(len(copy))
+        indices = indices[:: max(len(indices) // 3, 1)]
+        return probe(copy, keyed=True, indices=_readable(copy, indices, keyed=True) if tolerant else indices)
+
+    try:
+        return on_copy(look, dataset, loader, seconds=_SECONDS_FOR_A_GLANCE)
+    except Exception as error:
+        return Probes(size=len(dataset), failure=_could_not_read(error))
+
+
 def unread(dataset: Any, reason: str) -> tuple[Probes, Probes]:
     """Return what is known, without a read, of a dataset and of the one beneath its Subsets."""
     probes = Probes(size=len(dataset), failure=reason, unread=True)
@@ -70,7 +87,7 @@ def spread_indices(size: int) -> list[int]:
     return sorted({0, size - 1, *inner}) if size else []
 
 
-def probe(dataset: Any, *, keyed: bool = False, indices: Iterable[Any] | None = None) -> Probes:
+def probe(dataset: Any, *, keyed: Keyed = False, indices: Iterable[Any] | None = None) -> Probes:
     """Probe in this process. That seeds the dataset's own generators, so it must be a copy."""
     selection = subset_indices(dataset)
     probes = Probes(size=len(dataset), selection=None if selection is None else fingerprint(selection))
@@ -113,12 +130,13 @@ class _Reader:
     equal datasets look different, even where its draws are rare or are cached.
     """
 
-    def __init__(self, dataset: Any, keyed: bool) -> None:
+    def __init__(self, dataset: Any, keyed: Keyed) -> None:
         self._dataset, self._keyed = dataset, keyed
-        self.generators = [] if is_plain(dataset) else owned_generators(dataset)
+        self.generators: list[Any] = []
+        self.find_new_generators()
 
     def find_new_generators(self) -> bool:
-        known, self.generators = self.generators, [] if is_plain(self._dataset) else owned_generators(self._dataset)
+        known, self.generators = self.generators, [] if is_plain(self._dataset) else find_generators(self._dataset)
         return len(self.generators) > len(known)
 
     def read(
@@ -126,8 +144,8 @@ class _Reader:
     ) -> Read[Fields]:
         """``seed`` is for `sample_seed` and the dataset's generators, and by default for the global ones."""
         begin_read()
-        if seed_owned:
-            seed_all(self.generators, seed)
+        for generator in self.generators if seed_owned else ():
+            set_seed(generator, seed)  # all alike, so that the order in which they were found does not matter
         key = seed if self._keyed else None
         return read_from_seed(
             partial(self._fields, index), seed if global_seed is None else global_seed, key=key, vary=vary
@@ -135,10 +153,10 @@ class _Reader:
 
     def _fields(self, index: Any) -> Fields:
         """Read as the loader would. Every probe comes here, with the global generators and `sample_seed` set."""
-        if not (self._keyed and library_is_imported()):
+        if self._keyed is not True or not self.generators:
             return field_fingerprints(self._dataset[index])
         dataset, index = self._dataset.locate(index) if isinstance(self._dataset, _ByTask) else (self._dataset, index)
-        with transforms_seeded(dataset, index, sample_seed()):
+        with seeded_for_read(dataset, index, sample_seed()):
             return field_fingerprints(dataset[index])
 
 
@@ -162,7 +180,7 @@ class _ByTask:
         return [(name, i) for name, dataset in self._datasets.items() for i in spread_indices(len(dataset))[::5]]
 
 
-def _probe_with_root(dataset: Any, *, keyed: bool, rotated: bool, tolerant: bool) -> tuple[Probes, Probes]:
+def _probe_with_root(dataset: Any, *, keyed: Keyed, rotated: bool, tolerant: bool) -> tuple[Probes, Probes]:
     """With ``rotated``, each read asks for the next index in place of its own."""
     indices: list[Any] = dataset.keys() if isinstance(dataset, _ByTask) else spread_indices(len(dataset))
     if tolerant:
@@ -184,7 +202,7 @@ def _probe_with_root(dataset: Any, *, keyed: bool, rotated: bool, tolerant: bool
         return probes, Probes(failure=_could_not_read(error))
 
 
-def _readable(dataset: Any, indices: list[Any], keyed: bool) -> list[Any]:
+def _readable(dataset: Any, indices: list[Any], keyed: Keyed) -> list[Any]:
     """Return them all if none can be read, so that the probe says why."""
     reader, readable = _Reader(dataset, keyed), list[Any]()
     for index in indices:

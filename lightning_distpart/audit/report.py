@@ -37,7 +37,7 @@ class AuditReport(Tabular):
     """What a `PartitionAudit` found: counts for each epoch, loader and rank, and each check's verdict.
 
     Get it as the callback's ``report``. It prints as tables, renders in a notebook, and is the same on all ranks. Under
-    a spawn or notebook strategy, it comes back to the launching process if the run ends without an error.
+    a spawn or notebook strategy, it comes back to the launching process, also after an error of the audit's.
 
     Attributes:
         passes: A `LoaderReport` for each pass over a loader, with its ``loader``, ``epoch``, ``checks`` by name, and

@@ -44,9 +44,8 @@ def describe(loader: Any, unwrap: Unwrap) -> tuple[Sampling, Sized | None]:
         sampling, chosen = _describe_feed(loader.sampler.plan, basics["length"])
         if isinstance(source := loader.sampler.source, OwnLoader):  # its workers' turns are the stream's own
             name, own = type(source.dataset).__name__, source.loader
-            sampling = replace(
-                sampling, name=name, is_users_own=True, workers=own.num_workers, batch_size=own.batch_size
-            )
+            workers = 0 if source.is_dealt else own.num_workers
+            sampling = replace(sampling, name=name, is_users_own=True, workers=workers, batch_size=own.batch_size)
         return sampling, chosen
     own_iterator = has_own_iterator(loader)
     if not is_map_style(loader):
@@ -109,8 +108,10 @@ def _describe_sampler(sampler: Any, size: int | None, unwrap: Unwrap) -> tuple[S
     name, place = type(sampler).__name__, place_of(sampler)
     if isinstance(sampler, Schedule):
         sampling, chosen = _describe_source(sampler.source)
-        options = {"training": sampler.training, "drop_last": sampler.drop_last, "pad": sampler.plan.context.pads}
-        steps = checked_steps(sampler.plan.layout(), sampling.draws or 0, start=0, **options)
+        layout, pad = sampler.plan.layout(), sampler.plan.context.pads
+        steps = checked_steps(
+            layout, sampling.draws or 0, start=0, training=sampler.training, drop_last=sampler.drop_last, pad=pad
+        )
         place = (steps.layout.rank, sampler.plan.devices().step)
         return replace(
             sampling, place=place, turns=sampler.turns, padding=steps.repeated, drops_tail=steps.dropped > 0

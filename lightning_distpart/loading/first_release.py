@@ -1,6 +1,7 @@
-"""Opening a `PartitionedLoader` that the first release pickled, as ``save_hyperparameters`` does into a checkpoint.
+"""Opening what earlier releases pickled, as ``save_hyperparameters`` does into a checkpoint.
 
-Such a pickle names modules that no longer exist. They are stood in for, and the loader is made anew from its arguments.
+Such a pickle names modules that no longer exist. They are stood in for. A `PartitionedLoader` of the first release is
+made anew from its arguments.
 """
 
 import sys
@@ -54,13 +55,14 @@ def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stand_in(name: str, **classes: type) -> None:
-    module = sys.modules[f"{__package__}.{name}"] = ModuleType(f"{__package__}.{name}")
+    module = sys.modules[f"lightning_distpart.{name}"] = ModuleType(f"lightning_distpart.{name}")
     vars(module).update(classes)
 
 
-_stand_in("ledger", Ledger=Ledger)
-_stand_in("ranks", Placement=Placement)
-_stand_in("state", Cursor=Cursor)
-_stand_in("scatter.transfer", Samples=Samples)
+_stand_in("runtime.library_seeding", DatasetTransforms=_Attributes, HeldTransforms=_Attributes, _Pipeline=_Attributes)
+_stand_in("loading.ledger", Ledger=Ledger)
+_stand_in("loading.ranks", Placement=Placement)
+_stand_in("loading.state", Cursor=Cursor)
+_stand_in("loading.scatter.transfer", Samples=Samples)
 for _module, _names in _SCHEDULES.items():
-    _stand_in(_module, **dict.fromkeys(_names, _Attributes))
+    _stand_in(f"loading.{_module}", **dict.fromkeys(_names, _Attributes))

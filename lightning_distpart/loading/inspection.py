@@ -23,6 +23,11 @@ def is_map_style(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset | AnySource)
 
 
+def is_over_a_stream(loader: object) -> bool:
+    """WebDataset's loader is itself an ``IterableDataset``."""
+    return isinstance(getattr(loader, "dataset", loader), IterableDataset)
+
+
 def has_own_iterator(loader: DataLoader[Any]) -> bool:
     """Such an iterator may skip, reorder or checkpoint the sampler's indices."""
     kind = PartitionedLoader if isinstance(loader, PartitionedLoader) else DataLoader

@@ -14,6 +14,7 @@ from lightning_distpart.loading import first_release
 from lightning_distpart.loading.driver import Driver
 from lightning_distpart.loading.outline import outline
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.order.steps import Padding
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, Collate, SeedSamples
 from lightning_distpart.runtime.plan import Batch, Context
@@ -175,7 +176,7 @@ class PartitionedLoader(DataLoader[Any]):
                 drop_last=flag("drop_last", drop_last),
                 workers=whole_number("num_workers", num_workers, minimum=0),
                 frozen=rebuilt,  # for overfit_batches
-                pads=self._as_ddp,
+                pads=Padding.EQUAL if self._as_ddp else Padding.NONE,
                 may_be_empty=self._as_ddp,
                 idle_ranks=self._idle_ranks,
                 max_bad_samples=self.max_bad_samples,

@@ -3,12 +3,14 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    SequentialSampler,
     SubsetRandomSampler,
 )
 
@@ -19,7 +21,7 @@ from lightning_distpart.loading.samplers import DistributedWeightedSampler, Part
 from lightning_distpart.runtime.fetch import Collate
 from lightning_distpart.runtime.source import AnySource, Source
 from lightning_distpart.runtime.workers import WORKER_OPTIONS
-from lightning_distpart.sources.libraries import is_hugging_face_stream
+from lightning_distpart.sources.libraries import splits_by_rank
 from lightning_distpart.sources.samplers import SamplerWeights
 from lightning_distpart.sources.stock import runs_as, source_of_sampler
 from lightning_distpart.sources.uniform import Uniform
@@ -34,6 +36,26 @@ def sampler_of(loader: DataLoader[Any]) -> Any:
     if batches is None:
         return loader.sampler
     return batches.sampler if runs_as(batches, BatchSampler) else batches
+
+
+def has_default_sampler(loader: DataLoader[Any]) -> bool:
+    """Whether its order is one that ``shuffle`` chooses."""
+    sampler = sampler_of(loader)
+    if runs_as(sampler, RandomSampler):
+        return not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return runs_as(sampler, SequentialSampler)
+
+
+def own_seed_of(loader: DataLoader[Any]) -> int | None:
+    """Return the seed that the user gave to the loader's ``generator``, or to its sampler."""
+    sampler = sampler_of(loader)
+    for generator in (loader.generator, getattr(sampler, "generator", None)):
+        if isinstance(generator, torch.Generator):
+            return generator.initial_seed()
+    is_distributed = runs_as(sampler, DistributedSampler) or isinstance(
+        sampler, PartitionedSampler | DistributedWeightedSampler
+    )
+    return (sampler.seed or None) if is_distributed else None
 
 
 def why_not_upgraded(loader: object, world_size: int, stage: str) -> str | None:
@@ -62,7 +84,7 @@ def says_it_splits_by_rank(loader: DataLoader[Any]) -> bool:
     """Whether it would on more ranks, in a way that cannot be replaced."""
     dataset = loader.dataset
     if isinstance(dataset, AnySource | IterableDataset):
-        return is_hugging_face_stream(dataset) and bool(getattr(dataset, "_distributed", None))
+        return splits_by_rank(dataset)
     sampler = sampler_of(loader)
     is_stock = runs_as(sampler, DistributedSampler) or isinstance(
         sampler, PartitionedSampler | DistributedWeightedSampler
@@ -109,7 +131,6 @@ def options_not_kept(loader: DataLoader[Any]) -> list[str]:
     given = {
         "in_order=False has no effect: batches come in order": not getattr(loader, "in_order", True),
         "pin_memory_device has no effect: memory is pinned for the current device": loader.pin_memory_device,
-        "generator is not drawn from: the Strategy's seed takes its place": loader.generator is not None,
     }
     return [sentence for sentence, is_given in given.items() if is_given]
 

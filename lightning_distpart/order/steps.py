@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import chain
 from typing import TypeVar
 
@@ -12,6 +13,17 @@ from lightning_distpart.order.keys import Ints
 Item = TypeVar("Item")
 _FIRST_BLOCK = 2**10
 _LARGEST_BLOCK = 2**15
+
+
+class Padding(IntEnum):
+    """Which samples a short last training step repeats."""
+
+    NONE = 0
+    """One for each rank that would have none."""
+    SPARING = 1
+    """Also those that fill a batch which ``drop_last`` would drop, or save a rank from a batch of one."""
+    EQUAL = 2
+    """As many as give all ranks batches of one size, as a ``DistributedSampler`` does."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +45,10 @@ class Layout:
         """What a batch has ids for."""
         return "samples" if self.unit == "batches" else self.unit
 
-    def own_positions(self, start: int, steps: int) -> Ints:
+    def own_positions(self, start: int, steps: int, *, strided: bool = False) -> Ints:
         """Return this rank's part of full steps that begin at ``start``, of shape (steps, batch)."""
-        first_batch = start + self.rank * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
+        own = share(self, start, self.global_batch_size, strided=strided)
+        first_batch = np.arange(own.start, own.stop, own.step, dtype=np.int64)
         return np.arange(steps, dtype=np.int64)[:, None] * self.global_batch_size + first_batch
 
     def too_few_for_a_batch(self, size: int) -> ValueError:
@@ -94,6 +107,8 @@ class Steps:
     repeated: int = 0
     uneven: bool = False
     """Whether some ranks take one step more than the others."""
+    strided: bool = False
+    """Whether a rank has every R-th position of a step, and not neighbouring ones."""
 
     def __len__(self) -> int:
         return self.full + len(self.short)
@@ -118,14 +133,14 @@ class Steps:
         if count >= len(self):
             return self.size
         if count > self.full:
-            return self.size - self.layout.world_size
+            return _last_step_start(self.layout, self.size, strided=self.strided)
         return self.start + count * self.layout.global_batch_size
 
     def positions(self, step: int) -> range:
         if step >= self.full:
             return self.short[step - self.full]
-        first = self.start + step * self.layout.global_batch_size + self.layout.rank * self.layout.batch_size
-        return range(first, first + self.layout.batch_size)
+        size = self.layout.global_batch_size
+        return share(self.layout, self.start + step * size, size, strided=self.strided)
 
     def blocks(self) -> Iterator[Ints]:
         """Yield this rank's positions, several steps at a time, each block of shape (steps, batch)."""
@@ -133,25 +148,21 @@ class Steps:
         step, block_size = 0, _FIRST_BLOCK
         while step < self.full:
             stop = min(step + max(block_size // layout.batch_size, 1), self.full)
-            yield layout.own_positions(self.start + step * layout.global_batch_size, stop - step)
+            yield layout.own_positions(self.start + step * layout.global_batch_size, stop - step, strided=self.strided)
             # Blocks start small, so that the first batch is quick, and grow to what the cache holds.
             step, block_size = stop, min(4 * block_size, _LARGEST_BLOCK)
         for positions in self.short:
-            yield np.arange(positions.start, positions.stop, dtype=np.int64)[None, :]
+            yield np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)[None, :]
 
 
-def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool, pad: bool = False) -> Steps:
-    """Cut positions ``start`` to ``size``. A short last step repeats a position only for a rank that has none.
-
-    A ``DistributedSampler`` pads every rank's last batch to the longest. With ``pad`` that is done where a project may
-    rely on it: where it fills a batch that ``drop_last`` would else drop, or saves a rank from a batch of one.
-    """
+def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool, pad: Padding = Padding.NONE) -> Steps:
+    """Cut positions ``start`` to ``size`` into steps that every rank has a part in."""
     full, tail = divmod(max(size - start, 0), layout.global_batch_size)
     longest = -(-tail // layout.world_size)
     is_filled = pad and longest == layout.batch_size
     if not tail or (drop_last and not is_filled):
         return Steps(layout, size, start, full, dropped=tail)
-    is_padded = longest == 1 or (pad and (drop_last or longest == 2))
+    is_padded = longest == 1 or pad == Padding.EQUAL or (pad and (drop_last or longest == 2))
     last = share(layout, size - tail, tail)
     if not last:
         borrowed = (layout.rank - tail) % size
@@ -161,28 +172,44 @@ def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool
     return Steps(layout, size, start, full, (last,), repeated=longest * layout.world_size - tail if is_padded else 0)
 
 
-def evaluation_steps(layout: Layout, size: int, *, start: int = 0) -> Steps:
+def evaluation_steps(layout: Layout, size: int, *, start: int = 0, strided: bool = False) -> Steps:
     """Cut positions ``start`` to ``size`` with no padding, into equal step counts wherever that is possible."""
     full, tail = divmod(max(size - start, 0), layout.global_batch_size)
     if not tail:
-        return Steps(layout, size, start, full)
+        return Steps(layout, size, start, full, strided=strided)
     if tail >= layout.world_size or layout.batch_size == 1 or not full:
-        last = share(layout, size - tail, tail)
-        return Steps(layout, size, start, full, (last,) if last else (), uneven=tail < layout.world_size)
+        last = share(layout, size - tail, tail, strided=strided)
+        return Steps(
+            layout, size, start, full, (last,) if last else (), uneven=tail < layout.world_size, strided=strided
+        )
     # The tail cannot feed every rank, so it takes what it lacks from the step before.
-    before_start, last_start = size - tail - layout.global_batch_size, size - layout.world_size
-    before = share(layout, before_start, last_start - before_start)
-    return Steps(layout, size, start, full - 1, (before, share(layout, last_start, layout.world_size)))
+    before_start = size - tail - layout.global_batch_size
+    last_start = _last_step_start(layout, size, strided=strided)
+    before = share(layout, before_start, last_start - before_start, strided=strided)
+    last = share(layout, last_start, size - last_start, strided=strided)
+    return Steps(layout, size, start, full - 1, (before, last), strided=strided)
+
+
+def _last_step_start(layout: Layout, size: int, *, strided: bool) -> int:
+    """A strided step borrows one position from every rank, so that each keeps every R-th."""
+    return size - layout.world_size - (size % layout.world_size if strided else 0)
 
 
 def checked_steps(
-    layout: Layout, size: int, *, start: int, training: bool, drop_last: bool, pad: bool = False
+    layout: Layout,
+    size: int,
+    *,
+    start: int,
+    training: bool,
+    drop_last: bool,
+    pad: Padding = Padding.NONE,
+    strided: bool = False,
 ) -> Steps:
     """Cut an epoch for training or evaluation, and refuse one that is too small."""
     if not training:
         if size < layout.world_size:
             raise layout.too_few_to_evaluate(size)
-        return evaluation_steps(layout, size, start=start)
+        return evaluation_steps(layout, size, start=start, strided=strided)
     if size < layout.global_batch_size and not training_steps(layout, size, drop_last=drop_last, pad=pad):
         raise layout.too_few_for_a_batch(size)
     return training_steps(layout, size, start=start, drop_last=drop_last, pad=pad)
@@ -193,8 +220,10 @@ def in_turn(of_devices: list[Iterator[Item]]) -> Iterator[Item]:
     return of_devices[0] if len(of_devices) == 1 else chain.from_iterable(zip(*of_devices, strict=True))
 
 
-def share(layout: Layout, start: int, count: int) -> range:
+def share(layout: Layout, start: int, count: int, *, strided: bool = False) -> range:
     """Return this rank's part of ``count`` positions."""
+    if strided:
+        return range(start + layout.rank, start + count, layout.world_size)
     each, extra = divmod(count, layout.world_size)
     first = start + layout.rank * each + min(layout.rank, extra)
     return range(first, first + each + (layout.rank < extra))

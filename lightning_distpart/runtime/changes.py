@@ -31,7 +31,7 @@ def resume_cursor(saved: SavedState, plan: Plan, policy: OnDataChange, ledger: L
     is_mid_pass = location is not None and (plan.runs_on or (position > 0 and not saved.epoch_finished))
     if saved.read_as == 1 and is_mid_pass and plan.source._reordered_since_version_1():
         warnings.warn(
-            "This position was saved in format version 1, when the stream's WebDataset or Hugging Face shuffle was "
+            "This position was saved in format version 1, when the stream's shuffle or its own generator was "
             "seeded otherwise. The rest of this pass may repeat or miss samples; later passes are whole. "
             "To avoid that, start from the weights alone.",
             PartitionWarning,

@@ -1,15 +1,13 @@
 """Map-style datasets: what counts as one, and seeing through PyTorch's wrappers."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from lightning_distpart.runtime.foreign import is_from
 from lightning_distpart.runtime.source import AnySource, Source
@@ -139,26 +137,3 @@ def subset_indices(dataset: Any) -> NDArray[Any] | None:
         indices = chosen if indices is None or not len(indices) else chosen[indices]
         dataset = dataset.dataset
     return indices
-
-
-def takes_epoch(target: object) -> bool:
-    """Whether it has a ``set_epoch`` that needs the epoch alone. One that needs more is the user's to call."""
-    if not callable(set_epoch := getattr(target, "set_epoch", None)):
-        return False
-    with suppress(ValueError):  # a built-in has no signature
-        try:
-            inspect.signature(set_epoch).bind(0)
-        except TypeError:
-            return False
-    return True
-
-
-def announce_epoch(dataset: Any, epoch: int) -> None:
-    """Call the dataset's ``set_epoch``, or that of the datasets it wraps."""
-    if takes_epoch(dataset):
-        dataset.set_epoch(epoch)
-    elif isinstance(dataset, Subset | DatasetView):
-        announce_epoch(dataset.dataset, epoch)
-    elif isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            announce_epoch(part, epoch)

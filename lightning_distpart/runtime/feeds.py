@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from lightning_distpart.order.steps import Layout
+from lightning_distpart.order.steps import Layout, Padding
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
 from lightning_distpart.runtime.ledger import Ledger
@@ -30,7 +30,7 @@ class ReadSettings:
     """Whether a pass that ends is followed at once by the next."""
     job: Hashable = None
     """The key of the source's job in the pool."""
-    pads: bool = False
+    pads: Padding = Padding.NONE
     may_be_empty: bool = False
     idle_ranks: bool = False
     """These three as in `Context`."""

@@ -20,17 +20,16 @@ from lightning_distpart.runtime.datasets import (
     DatasetView,
     Indexable,
     WholeBatches,
-    announce_epoch,
     beneath_subsets,
     indices_beneath_subsets,
 )
+from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.lazy_seeding import LazySeeding
-from lightning_distpart.runtime.library_seeding import DatasetTransforms, HeldTransforms
+from lightning_distpart.runtime.own_generators import DatasetGenerators, OwnGenerators
 from lightning_distpart.runtime.reads import Collating, IndexReads
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
     reading,
-    seed_generators,
     seeds_from_key,
     set_key_alone,
 )
@@ -39,6 +38,7 @@ from lightning_distpart.runtime.tolerance import Failure, Patch, Tolerance, coll
 SeedSamples = bool | Literal["auto"]
 SEEDING_CHOICES = ("auto", True, False)
 Collate = Callable[[list[Any]], Any]
+_UNINDEXABLE = {"torch.uint16", "torch.uint32", "torch.uint64"}  # index_select lacks them
 
 
 class Request(NamedTuple):
@@ -98,11 +98,19 @@ class Fetcher(Dataset[Any]):
         self.seeds_reads = seed_samples is not False and runs_user_code and not self.reads_whole_batches
         self._seeds_collate = seed_samples is not False and self.has_own_collate
         self.needs_seeds = runs_user_code or self.has_own_collate
-        self._transforms, self._collate_transforms = DatasetTransforms(leaf), HeldTransforms(collate_fn)
+        self._generators, self._collate_generators = DatasetGenerators(leaf), OwnGenerators(collate_fn)
         self.is_plain = leaf is dataset and not runs_user_code and not hasattr(leaf, "set_epoch")
         """Whether ``dataset[index]`` is all that there is to reading a sample."""
         self._lazy = LazySeeding(leaf) if self.seeds_reads and seed_samples == "auto" and not self._batched else None
         self._tolerance = tolerance if runs_user_code and not self.reads_whole_batches else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What has been found in the dataset is known by ids that hold only in this process."""
+        return {**vars(self), "_generators": None, "_collate_generators": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._generators, self._collate_generators = DatasetGenerators(self._leaf), OwnGenerators(self._collate)
 
     def __getitem__(self, request: Request) -> Any:
         if self._tensors is not None and not self.has_own_collate:
@@ -216,7 +224,7 @@ class Fetcher(Dataset[Any]):
     def _beneath(self, indices: list[int], epoch: int) -> list[Any]:
         if epoch != self._told.epoch and not self._told.fixed:  # a persistent worker has its own copy of the dataset
             self._told.epoch = epoch
-            announce_epoch(self.dataset, epoch)
+            tell_epoch(self.dataset, epoch)
         return indices if self._leaf is self.dataset else indices_beneath_subsets(self.dataset, indices)
 
     def _read(self, reads: IndexReads, request: Request, *, as_batch: bool = False, is_lazy: bool = False) -> Any:
@@ -239,15 +247,11 @@ class Fetcher(Dataset[Any]):
             samples += [leaf[index] for index in reads.one_by_one()]
         elif self._lazy is not None and not samples and (is_lazy or self._seeds_lazily(request)):
             self._lazy.read(samples, lambda: (leaf[index] for index in reads.one_by_one()), lambda: seeds)
-        elif self.seeds_reads and self._transforms.may_exist:
-            return self._read_with_transforms(samples, reads, request.epoch, seeds)
-        elif self._batched:
-            (seed_generators if self.seeds_reads else set_key_alone)(seeds[0].tolist())
-            return leaf.__getitems__(reads.all_at_once())
         elif self.seeds_reads:
-            for index, sample_seeds in zip(reads.one_by_one(), seeds.tolist(), strict=True):
-                seed_generators(sample_seeds)
-                samples.append(leaf[index])
+            return self._read_seeded(samples, reads, request.epoch, seeds)
+        elif self._batched:
+            set_key_alone(seeds[0].tolist())
+            return leaf.__getitems__(reads.all_at_once())
         else:
             # Looked up only if it is asked for, so that reading costs what it does in a stock loader.
             reading.key = lambda: int(seeds[reads.row or 0, -1])
@@ -258,23 +262,20 @@ class Fetcher(Dataset[Any]):
     def _seeds_lazily(self, request: Request) -> bool:
         return self._lazy is not None and self._lazy.applies(len(request.indices))
 
-    def _read_with_transforms(
-        self, samples: list[Any], reads: IndexReads, epoch: int, seeds: NDArray[np.uint32]
-    ) -> Any:
-        """Seed the transforms of Albumentations and MONAI too."""
-        held = self._transforms.of_batch(reads.keys, epoch)
+    def _read_seeded(self, samples: list[Any], reads: IndexReads, epoch: int, seeds: NDArray[np.uint32]) -> Any:
+        held = self._generators.of_batch(reads.keys, epoch)
         if self._batched:
             return held[0].call(self._leaf.__getitems__, reads.all_at_once(), seeds[0].tolist())
         read = partial(getitem, self._leaf)
-        for transforms, index, sample_seeds in zip(held, reads.one_by_one(), seeds.tolist(), strict=True):
-            samples.append(transforms.call(read, index, sample_seeds))
+        for generators, index, sample_seeds in zip(held, reads.one_by_one(), seeds.tolist(), strict=True):
+            samples.append(generators.call(read, index, sample_seeds))
         return samples
 
     def _collated(self, samples: Any, request: Request) -> Any:
         if self._seeds_collate:
-            self._collate_transforms.refresh(request.epoch)
+            self._collate_generators.refresh(request.epoch)
             seeds = seeds_from_key(request.collate_key)
-            return self._collate_transforms.call(self._collate, samples, seeds, repeatable=False)
+            return self._collate_generators.call(self._collate, samples, seeds, repeatable=False)
         if self.has_own_collate:
             set_key_alone(seeds_from_key(request.collate_key))
         return self._collate(samples)
@@ -317,4 +318,4 @@ def plain_tensors(dataset: Any) -> tuple[torch.Tensor, ...] | None:
     is_tensor_dataset = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
     tensors = dataset.tensors if is_tensor_dataset and not hasattr(dataset, "__getitems__") else (dataset,)
     plain = all(type(t) is torch.Tensor and t.layout is torch.strided and not t.is_nested for t in tensors)
-    return tuple(tensors) if plain else None
+    return tuple(tensors) if plain and _UNINDEXABLE.isdisjoint(str(t.dtype) for t in tensors) else None

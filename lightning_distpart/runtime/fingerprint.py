@@ -33,6 +33,13 @@ def field_fingerprints(value: object) -> Fields:
     return {path: digest for path, digest in digests if digest is not None}
 
 
+def is_readable(value: object) -> bool:
+    """Whether `fingerprint` covers all of it. If not, equal fingerprints prove nothing."""
+    return all(
+        isinstance(leaf, torch.Tensor | np.ndarray) or _leaf_digest(leaf) is not None for _, leaf in leaves(value)
+    )
+
+
 def differing_fields(first: Fields, other: Fields) -> list[str]:
     return sorted({path for path, _ in first.items() ^ other.items()})
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from lightning_distpart.order.keys import Order
-from lightning_distpart.order.steps import Layout
+from lightning_distpart.order.steps import Layout, Padding
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.ranks import Placement
@@ -38,8 +38,7 @@ class Context:
     """For a task that was a DataLoader: what that does with the samples that do not fill a last batch."""
     in_shared_batches: bool = False
     """Whether the task's samples are mixed with other tasks' in a batch."""
-    pads: bool = False
-    """Whether a last training step is padded where a project may rely on that. See `training_steps`."""
+    pads: Padding = Padding.NONE
     may_be_empty: bool = False
     """Whether an epoch in which a stream gives no batch is skipped, as under plain DDP, and not refused."""
     idle_ranks: bool = False
@@ -49,6 +48,11 @@ class Context:
     team: Team | None = None
     """The ranks to agree with, where they are not those of the process group."""
     max_bad_samples: int = 0
+
+    @property
+    def as_ddp(self) -> bool:
+        """Whether it follows the Strategy's present rules, by which evaluation takes every R-th sample."""
+        return self.pads == Padding.EQUAL
 
 
 @dataclass(frozen=True)

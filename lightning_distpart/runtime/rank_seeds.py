@@ -14,6 +14,10 @@ def are_seeded_apart(team: Team) -> bool:
 
     This goes by the seeds, not by the generators' states, so that a resumed run finds the same.
     """
-    torch_seed = torch.initial_seed()
-    given = os.environ.get("PL_GLOBAL_SEED"), torch_seed if torch_seed < _MOST_GIVEN_SEED else None
+    given = os.environ.get("PL_GLOBAL_SEED"), given_torch_seed()
     return len(set(team.gather(given))) > 1
+
+
+def given_torch_seed() -> int | None:
+    """Return what the user gave to ``torch.manual_seed``, if anything."""
+    return seed if (seed := torch.initial_seed()) < _MOST_GIVEN_SEED else None

@@ -76,6 +76,10 @@ class Schedule(DistributedSampler[int]):
         """Go on with another `Context`."""
         self.plan = self.source._plan(replace(self.plan.context, **changes))
 
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        self.replan(seed=seed)
+
     def run(
         self,
         options: LoadOptions,
@@ -160,7 +164,14 @@ class Schedule(DistributedSampler[int]):
     def saved_state(self, cursor: Cursor) -> SavedState:
         self.plan.prepare()
         source, shortcut = self.source, self.source._shortcut(0 if self.plan.context.frozen else cursor.epoch)
-        return SavedState(cursor, self.seed, source._identity(), source._shard_lists(), shortcut=shortcut)
+        return SavedState(
+            cursor,
+            self.seed,
+            source._identity(),
+            source._shard_lists(),
+            shortcut=shortcut,
+            as_ddp=self.plan.context.as_ddp,
+        )
 
     def cursor_from(self, saved: SavedState, on_data_change: OnDataChange) -> Cursor:
         """Return where to go on with the present data."""

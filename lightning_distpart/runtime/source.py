@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lightning_distpart.order.keys import Ints
 
 if TYPE_CHECKING:
+    from lightning_distpart.runtime.agreement import Team
     from lightning_distpart.runtime.plan import Context, Plan
 
 Sample = Any
@@ -151,6 +152,9 @@ class Source(AnySource, ABC):
 
     def _reread_sampler(self) -> None:
         """Have the next pass draw from the user's sampler as it is now. See `Facts.follows_sampler`."""
+
+    def _follow_length(self, team: "Team") -> None:
+        """Give the next epoch the length that the user's sampler has now. All ranks call it together."""
 
     def _classes(self) -> Classes | None:
         """Return the samples' classes, if the source has them."""

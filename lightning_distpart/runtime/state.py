@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.runtime.source import Identity, Shortcut
 
-FORMAT_VERSIONS = (1, 2)
-"""Version 2 is for streams and mixtures, whose locations the first release would misread. The rest is still 1."""
+FORMAT_VERSIONS = (1, 2, 3)
+"""A state has the oldest that holds it. Version 2 is for streams and mixtures, and 3 for `SavedState.as_ddp`."""
 Location = Mapping[str, Any]
 """A place in the data as plain values. Only the plan that made it can read it."""
 
@@ -39,6 +39,8 @@ class SavedState:
     """The format version of the dict that it was read from, if any."""
     shortcut: Shortcut | None = field(default=None, compare=False)
     """See `Source._shortcut`. A release that ignores it goes on with the same samples."""
+    as_ddp: bool = False
+    """Whether the Strategy made the loader by its present rules. Earlier releases shuffled and padded less."""
 
     @property
     def epoch_finished(self) -> bool:
@@ -46,16 +48,19 @@ class SavedState:
 
     def at(self, cursor: Cursor) -> "SavedState":
         """Return it with another cursor. Each optimiser step does this, and ``dataclasses.replace`` is slow."""
-        return SavedState(cursor, self.seed, self.data, self.shards, self.read_as, self.shortcut)
+        return SavedState(cursor, self.seed, self.data, self.shards, self.read_as, self.shortcut, self.as_ddp)
 
     def to_dict(self) -> dict[str, Any]:
         epoch, position, location, ended = self.cursor
-        version = self.read_as or (2 if self.data["source"] in ("Stream", "MultiTask") else 1)
+        oldest = 2 if self.data["source"] in ("Stream", "MultiTask") else 1
+        version = self.read_as or (3 if self.as_ddp else oldest)
         state: dict[str, Any] = {"version": version, "epoch": epoch, "position": position, "seed": self.seed}
         if "num_samples" not in self.data:
             state |= {"location": None if location is None else copy.deepcopy(dict(location)), "ended": ended}
         if self.shards:
             state["shards"] = copy.deepcopy(dict(self.shards))
+        if self.as_ddp:
+            state["as_ddp"] = True
         if self.shortcut is not None:
             state["shortcut"] = copy.deepcopy(dict(self.shortcut))
         return {**state, "data": dict(self.data)}
@@ -82,7 +87,8 @@ class SavedState:
             raise damaged(f"position {cursor.position} lies beyond its epoch of {data['num_samples']} samples")
         shards = read_field(state, "shards", Mapping) if "shards" in state else {}
         shortcut = read_field(state, "shortcut", Mapping) if "shortcut" in state else None
-        return cls(cursor, read_field(state, "seed", int), dict(data), shards, version, shortcut)
+        as_ddp = state.get("as_ddp") is True
+        return cls(cursor, read_field(state, "seed", int), dict(data), shards, version, shortcut, as_ddp)
 
 
 def damaged(fault: str) -> ResumeError:

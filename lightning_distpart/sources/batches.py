@@ -114,13 +114,12 @@ class BatchSource(MapSource):
         if this_pass.training and start < total:
             stop = start if this_pass.drop_last else start + layout.world_size
         line = f"So that all ranks take equal steps, {abs(real - stop)} of {self._facts().name}'s batches are"
-        remedy = "" if real == total else " Its length has changed: set reload_dataloaders_every_n_epochs=1."
         affected = self._batches(this_pass, np.arange(min(real, stop), max(real, stop), dtype=np.int64))
         samples = sum(len(batch.indices) for batch in affected)
         if samples and stop < real:
-            ledger.say(f"{line} left out.{remedy}", rank=layout.rank, dropped=samples)
+            ledger.say(f"{line} left out.", rank=layout.rank, dropped=samples)
         elif samples:
-            ledger.say(f"{line} repeated.{remedy}", rank=layout.rank, repeated=samples)
+            ledger.say(f"{line} repeated.", rank=layout.rank, repeated=samples)
         return Tail(self._batches(this_pass, np.arange(start, stop, dtype=np.int64)), start + layout.world_size)
 
 

@@ -13,7 +13,8 @@ from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
 from lightning_distpart.order.keys import Ints, Order, derive_key
 from lightning_distpart.order.steps import Steps, checked_steps, evaluation_steps, in_turn, training_steps
 from lightning_distpart.order.substitutes import some_draws
-from lightning_distpart.runtime.datasets import Indexable, announce_epoch
+from lightning_distpart.runtime.datasets import Indexable
+from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.fetch import Fetcher, Request, ToldEpoch, step_key
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
@@ -55,6 +56,10 @@ class IndexedSource(MapSource):
     def _plan(self, context: Context) -> Plan:
         return EpochPlan(self, context) if context.task is None else TaskPlan(self, context)
 
+    def _resize(self, num_samples: int) -> None:
+        self._num_samples = num_samples
+        vars(self).pop("_known_facts", None)
+
     def _sizes(self) -> Identity:
         """Return the part of the identity that all such sources have."""
         return {"size": self._size, "num_samples": self._num_samples, **self._selection}
@@ -70,7 +75,7 @@ class EpochPlan(Plan):
     def steps_from(self, position: int) -> Steps:
         context, size = self.context, self.source.num_samples
         if context.idle_ranks:
-            return evaluation_steps(self.layout(), size, start=position)
+            return evaluation_steps(self.layout(), size, start=position, strided=context.as_ddp)
         return checked_steps(
             self.layout(),
             size,
@@ -78,6 +83,7 @@ class EpochPlan(Plan):
             training=context.training,
             drop_last=context.drop_last,
             pad=context.pads,
+            strided=context.as_ddp,
         )
 
     def length(self) -> int | None:
@@ -129,7 +135,7 @@ class EpochPlan(Plan):
         dataset, options, steps = self.source.dataset, runtime.options, self.steps_from(start.position)
         # A peek must not reset a dataset that training shares, and neither must evaluation unless it is asked to.
         if not self.context.peek and (self.context.training or runtime.epoch_was_set):
-            announce_epoch(dataset, start.epoch)
+            tell_epoch(dataset, start.epoch)
         self.source._require_unchanged_size()
         self.report_tail(start, runtime.ledger)
         if not self.context.training and not runtime.exact_means:

@@ -1,36 +1,83 @@
-"""A user's DataLoader over a stream, run just as it is, except that all ranks end together."""
+"""A user's DataLoader over a stream, read by its own iterator and workers. All ranks end together."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
-from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.feeds import StepPlan
-from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
+from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.own_generators import OwnGenerators
 from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
+from lightning_distpart.runtime.seeding import seed_generators, seeds_from_key, set_sample_key
 from lightning_distpart.runtime.source import Facts, Identity, Source, digest_of_text, source_repr
-from lightning_distpart.runtime.state import Cursor, read_field
+from lightning_distpart.runtime.state import Cursor, read_count, read_field
 from lightning_distpart.sources.stream.lengths import longer_than_stated, shorter_than_stated
+from lightning_distpart.sources.stream.reading import EMPTY_EPOCH
+from lightning_distpart.sources.stream.whole import mismatch
 
 _END = object()
+_UNREADABLE = "unreadable"
 _INEXACT = (
-    "The resume is not exact: the train loader does not give the batches that it gave before the checkpoint, so the "
-    "rest of this epoch may repeat some samples and miss others. An exact one needs the same devices and workers, and "
-    "a stream that repeats itself."
+    "The resume is not exact: the train loader is not seen to give the batches that it gave before the checkpoint, so "
+    "the rest of this epoch may repeat some samples and miss others. An exact one needs the same devices and workers, "
+    "and a stream that repeats itself."
 )
 
 
-class OwnLoader(Source):
-    """For a stream that each rank has to itself, and that cannot be read in any other way than the user's."""
+class WorkerStart:
+    """Runs the user's ``worker_init_fn``, then reseeds the stream's own generators, which the worker has copied."""
 
-    def __init__(self, loader: DataLoader[Any], steps: int | None) -> None:
-        self.loader, self.dataset, self.steps = loader, loader.dataset, steps
+    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
+        self.worker_init_fn = worker_init_fn
+        self.key: int | None = None
+
+    def prepare(self, seed: int, epoch: int) -> None:
+        self.key = derive_key(seed, "own loader", epoch)
+
+    def __call__(self, worker: int) -> None:
+        dataset = getattr(get_worker_info(), "dataset", None)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+        if self.key is not None:
+            generators = OwnGenerators(dataset)
+            generators.refresh()
+            generators.reseed(self.key, worker=worker)
+
+
+class OwnLoader(Source):
+    """For a stream that cannot be read in any other way than the user's.
+
+    Args:
+        batches: The loader's length, if it has one.
+        is_dealt: Whether it gives the same batches on all ranks, which then take them in turn.
+        begun: The first pass, if that has been begun.
+    """
+
+    is_dealt = False
+    begun: Iterator[Batch] | None = None
+
+    def __init__(
+        self, loader: DataLoader[Any], batches: int | None, *, is_dealt: bool, begun: Iterator[Batch] | None
+    ) -> None:
+        self.loader = copy.copy(loader)
+        self.dataset = loader.dataset
+        self.batches = batches
+        self.is_dealt = is_dealt
+        self.begun = begun
 
     def __repr__(self) -> str:
         return source_repr(self, f"<{type(self.dataset).__name__}>")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "begun": None}
 
     def _facts(self) -> Facts:
         return Facts(
@@ -45,31 +92,37 @@ class OwnLoader(Source):
         )
 
     def _identity(self) -> Identity:
-        return {"source": "DataLoader"}
+        return {"source": "DataLoader", "dealt": True} if self.is_dealt else {"source": "DataLoader"}
 
     def _plan(self, context: Context) -> Plan:
         return OwnLoaderPlan(self, context)
+
+    def _for_peek(self) -> Source:
+        return OwnLoader(self.loader, self.batches, is_dealt=self.is_dealt, begun=None)
 
     def _without_data(self) -> Source:
         return self
 
 
 class OwnLoaderPlan(StepPlan):
-    """A resume takes the epoch's steps again without training, as long as they prove the same.
+    """A resume reads the epoch's batches again without training, as long as they prove the same.
 
-    The proof is a digest of all ranks' batches at steps 1, 2, 4, 8 and so on, since a large batch is slow to digest.
-    A stream that never repeats itself fails at the first, so none of its samples are skipped.
+    The proof is a digest of all ranks' batches 1, 2, 4, 8 and so on, since a large batch is slow to digest. A stream
+    that never repeats itself fails at the first, so none of its samples are skipped.
     """
 
     source: OwnLoader
 
     def length(self) -> int | None:
-        return self.source.steps
+        return self.steps_left(Cursor(0, 0))
 
     def steps_left(self, cursor: Cursor) -> int | None:
         if cursor.ended:
             return 0
-        return None if self.source.steps is None else max(self.source.steps - cursor.position, 0)
+        if self.source.batches is None:
+            return None
+        whole, rest = divmod(max(self.source.batches - _batches_read(cursor), 0), self._batches_in_a_step())
+        return whole + 1 if rest and not self.context.drop_last else whole
 
     def why_uneven(self) -> str | None:
         return None
@@ -78,54 +131,105 @@ class OwnLoaderPlan(StepPlan):
         return None
 
     def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any], Cursor]]:
-        if self.steps_left(start) == 0:
+        if (left := self.steps_left(start)) == 0:
             return
-        loader, ledger, length = self.source.loader, runtime.ledger, self.source.steps
-        if loader.worker_init_fn is None:  # Lightning has given its seeding to the loader that it sees
-            loader.worker_init_fn = runtime.options.worker_init_fn
-        batches = self._common_batches(iter(loader), ledger)
-        saved = [] if start.location is None else read_field(start.location, "digests", list)
-        position, skipped, is_exact = start.position, 0, True
+        source, ledger, rank = self.source, runtime.ledger, self.layout().rank
         digests: list[str] = []
-        for batch, digest in batches:
-            digests = digests if digest is None else [*digests, digest]
-            if is_exact and skipped < start.position:
-                if is_exact := digests == saved[: len(digests)]:
-                    skipped += 1
-                    continue
-                ledger.warn(_INEXACT, rank=self.layout().rank, dropped=0)
-            position += 1
+        batches = self._unread(self._agreed(self._new_pass(start), digests, ledger), start, digests, ledger)
+        cursor, read = start, _batches_read(start)
+        for taken, step in enumerate(self._steps(batches, ledger), 1):
             # Workers have read ahead anyway. Without them, a batch that is read and not used could be lost for good.
-            if position == length and is_exact and loader.num_workers and next(batches, None) is not None:
-                ledger.warn(
-                    longer_than_stated(loader.dataset), rank=self.layout().rank, dropped=0, loss_is_unknown=True
-                )
-            yield batch, (), Cursor(start.epoch, position, {"digests": digests if is_exact else []}, position == length)
-            if position == length:
+            may_look_on = source.loader.num_workers and not start.position and not source.is_dealt
+            if taken == left and may_look_on and next(batches, _END) is not _END:
+                ledger.warn(longer_than_stated(source.dataset), rank=rank, dropped=0, loss_is_unknown=True)
+            for batch in step[:-1]:
+                yield batch, (), cursor
+            read += self._batches_in_a_step()
+            location = {"digests": list(digests), **({"batches": read} if source.is_dealt else {})}
+            cursor = Cursor(start.epoch, start.position + taken, location, taken == left)
+            yield step[-1], (), cursor
+            if taken == left:
                 return
-        if length is not None:
-            ledger.warn(shorter_than_stated(loader.dataset), rank=self.layout().rank, dropped=0)
+        if left is not None:
+            ledger.warn(shorter_than_stated(source.dataset), rank=rank, dropped=0)
+        elif not read:
+            ledger.warn(EMPTY_EPOCH, rank=rank, dropped=0)
 
-    def _common_batches(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[tuple[Batch, str | None]]:
-        """Yield this rank's batches until any rank has run out, some with a digest of all the ranks' batches."""
-        team: Team = self.team()
-        step = 0
-        while True:
-            step += 1
-            is_digested = step.bit_count() == 1
-            batch, notes = team.exchange(partial(_next_batch, batches, is_digested))
+    def _batches_in_a_step(self) -> int:
+        return self.layout().world_size if self.source.is_dealt else 1
+
+    def _new_pass(self, start: Cursor) -> Iterator[Batch]:
+        source, number = self.source, self.first_pass(start)
+        begun, source.begun = source.begun, None
+        if isinstance(worker_start := source.loader.worker_init_fn, WorkerStart):
+            worker_start.prepare(self.context.seed, number)
+        if not source.is_dealt:
+            return begun or iter(source.loader)
+        return isolated(self._seeded_pass(number, begun), at_once=1)
+
+    def _seeded_pass(self, number: int, begun: Iterator[Batch] | None) -> Iterator[Batch]:
+        """The ranks' generators must stay alike, whatever the model draws. A DataLoader seeds its workers from them."""
+        seed_generators(seeds_from_key(derive_key(self.context.seed, "dealt loader", number)))
+        set_sample_key(None)
+        tell_epoch(self.source.dataset, number)
+        yield from begun or self.source.loader
+
+    def _agreed(self, batches: Iterator[Batch], digests: list[str], ledger: Ledger) -> Iterator[Batch]:
+        """Yield this rank's batches until any rank has run out, and add to ``digests`` on the way."""
+        team, is_dealt = self.team(), self.source.is_dealt
+        for number in count(1):
+            is_saved = number.bit_count() == 1
+            is_compared = is_dealt and number % self._batches_in_a_step() == 0 and not team.is_alone
+            batch, notes = team.exchange(partial(_next_batch, batches, is_saved or is_compared))
+            if is_dealt and len(set(notes)) > 1:
+                raise mismatch("The ranks", (number - 1) * (self.source.loader.batch_size or 1))
             if None in notes:
                 break
-            yield batch, digest_of_text(notes) if is_digested else None
+            if is_saved:
+                digests.append(
+                    _UNREADABLE if _UNREADABLE in notes else digest_of_text(notes[:1] if is_dealt else notes)
+                )
+            yield batch
         if going := [rank for rank, note in enumerate(notes) if note is not None]:
             line = (
                 f"All ranks stop when the first runs out, which leaves out the rest of the stream on {len(going)} of "
-                f"{len(notes)} ranks. To see all the data, give the ranks equal shares."
+                f"{len(notes)} ranks. To see all the data, give the ranks equal shares, or pass "
+                "DataLoader(Stream(dataset, presplit=True, on_exhausted='repeat'))."
             )
             ledger.warn(line, rank=self.layout().rank, dropped=0, loss_is_unknown=True)
 
+    def _unread(self, batches: Iterator[Batch], start: Cursor, digests: list[str], ledger: Ledger) -> Iterator[Batch]:
+        """Pass over the batches that were trained on before the checkpoint, up to the first that differs."""
+        saved = [] if start.location is None else read_field(start.location, "digests", list)
+        for batch in islice(batches, _batches_read(start)):
+            if digests != saved[: len(digests)] or _UNREADABLE in digests:
+                ledger.warn(_INEXACT, rank=self.layout().rank, dropped=0)
+                digests[:] = [_UNREADABLE]  # a later checkpoint of this epoch cannot be exact either
+                yield batch
+                break
+        yield from batches
 
-def _next_batch(batches: Iterator[Batch], is_digested: bool) -> tuple[Batch, bytes | None]:
+    def _steps(self, batches: Iterator[Batch], ledger: Ledger) -> Iterator[list[Batch]]:
+        """Yield this rank's batches of each step: one, or one for each of its virtual devices."""
+        size, rank = self._batches_in_a_step(), self.layout().rank
+        while step := list(islice(batches, size)):
+            if len(step) < size and self.context.drop_last:
+                ledger.say(f"drop_last=True leaves out the last {len(step)} batches, too few for a step.", rank=rank)
+                return
+            if len(step) < size:
+                ledger.say(f"So that all ranks take equal steps, {size - len(step)} batches are repeated.", rank=rank)
+            yield [step[device % len(step)] for device in self.devices()] if self.source.is_dealt else step
+
+
+def _batches_read(cursor: Cursor) -> int:
+    """Where they are dealt, the count is saved, so that it holds on any number of ranks."""
+    is_saved = cursor.location is not None and "batches" in cursor.location
+    return read_count(cursor.location, "batches") if is_saved else cursor.position
+
+
+def _next_batch(batches: Iterator[Batch], is_digested: bool) -> tuple[Batch, bytes | str | None]:
     if (batch := next(batches, _END)) is _END:
         return None, None
-    return batch, fingerprint(batch) if is_digested else b""
+    if not is_digested:
+        return batch, b""
+    return batch, fingerprint(batch) if is_readable(batch) else _UNREADABLE

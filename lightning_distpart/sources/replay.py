@@ -2,18 +2,29 @@
 
 import copy
 from collections.abc import Mapping
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.datasets import takes_epoch
+from lightning_distpart.runtime.epochs import takes_epoch, tell_epoch
 from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.generator_kinds import get_state
 from lightning_distpart.runtime.ids import as_ids
-from lightning_distpart.runtime.seeding import generators_preserved, seed_generators, seeds_from_key, set_sample_key
+from lightning_distpart.runtime.own_generators import find_generators
+from lightning_distpart.runtime.seeding import (
+    generator_states,
+    generators_preserved,
+    generators_unused_since,
+    seed_generators,
+    seeds_from_key,
+    set_sample_key,
+)
 from lightning_distpart.runtime.state import damaged, read_count, read_field
 
 _NONE = object()
@@ -28,7 +39,7 @@ class SamplerRecord(NamedTuple):
     digest: str
     """Of that epoch's order."""
     length: int
-    """That the loader keeps in every epoch."""
+    """Of that epoch."""
     has_state: bool
     """Whether two runs from the same seeds and epoch were seen to differ."""
 
@@ -52,9 +63,15 @@ class _Listing(NamedTuple):
 class Replay:
     """Lists an epoch of a sampler. It keeps the last, since running a sampler again may move a state of its own."""
 
-    def __init__(self, sampler: Any, earlier: "Replay | None" = None) -> None:
-        """``earlier`` is that of the loader which this one replaces. A reload may have kept the sampler."""
+    _shuffle_seed: int | None = None
+
+    def __init__(self, sampler: Any, earlier: "Replay | None" = None, shuffle_seed: int | None = None) -> None:
+        """``earlier`` is that of the loader which this one replaces. A reload may have kept the sampler.
+
+        With ``shuffle_seed``, a sampler that does not shuffle by itself is shuffled, as plain DDP would do.
+        """
         self.sampler, self.name, self.length = sampler, type(sampler).__name__, 0
+        self._shuffle_seed = shuffle_seed
         self._runs: list[int] = []
         self._has_state = False
         if earlier is not None and earlier.sampler is sampler:
@@ -79,7 +96,16 @@ class Replay:
             self._runs, self._has_state, self._unchecked = earlier, saved.has_state, saved
         listing = self._listing(seed, epoch)
         self._is_restored = saved is not None and listing.digest == saved.digest
-        self.length = saved.length if saved is not None and self._is_restored else len(listing.items)
+        self.length = len(listing.items) if saved is None else saved.length
+
+    def parts(self) -> list[Any]:
+        return _parts_of(self.sampler)
+
+    def follow_length(self) -> None:
+        assert self._last is not None
+        if not self._last.items:
+            raise ValueError(f"{self.name} gives no indices in this epoch. It must give at least one.")
+        self.length = len(self._last.items)
 
     def follow_first_rank(self, team: Team, seed: int, epoch: int) -> None:
         self._last, self.length = team.from_first((self._listing(seed, epoch), self.length))
@@ -127,7 +153,7 @@ class Replay:
     def _run(self, seed: int, epoch: int) -> list[Any]:
         key = derive_key(seed, "user's sampler", epoch)
         tell_sampler_epoch(self.sampler, epoch)
-        owned = [getattr(part, "generator", None) for part in (self.sampler, getattr(self.sampler, "sampler", None))]
+        owned = [getattr(part, "generator", None) for part in self.parts()]
         generators = [generator for generator in owned if isinstance(generator, torch.Generator)]
         states = [generator.get_state() for generator in generators]
         with generators_preserved():
@@ -135,17 +161,45 @@ class Replay:
                 seed_generators(seeds_from_key(key))
                 for generator in generators:
                     generator.manual_seed(key >> 1)
-                return listed(self.sampler)
+                return listed(self.sampler) if self._shuffle_seed is None else self._shuffled(epoch)
             finally:
                 set_sample_key(None)
                 for generator, state in zip(generators, states, strict=True):
                     generator.set_state(state)
 
+    def _shuffled(self, epoch: int) -> list[Any]:
+        """An order that the sampler has drawn is kept, since its batches may have to hold certain samples."""
+        sampler, key = self.sampler, derive_key(self._shuffle_seed or 0, "as ddp", epoch)
+        if isinstance(sampler, BatchSampler) and isinstance(inner := sampler.sampler, SequentialSampler):
+            sampler.sampler = _in_random_order(list(inner), key)  # where Lightning would put its own
+            try:
+                return listed(sampler)
+            finally:
+                sampler.sampler = inner
+        own = find_generators(sampler)
+        global_states, own_states = generator_states(), fingerprint(list(map(get_state, own)))
+        items = listed(sampler)
+        has_drawn = not generators_unused_since(global_states) or own_states != fingerprint(list(map(get_state, own)))
+        is_random = (has_drawn or any(map(takes_epoch, self.parts()))) and not _is_sorted(items)
+        return items if is_random else _in_random_order(items, key)
+
 
 def tell_sampler_epoch(sampler: Any, epoch: int) -> None:
-    for part in (sampler, getattr(sampler, "sampler", None)):
-        if takes_epoch(part):
-            part.set_epoch(epoch)  # type: ignore[union-attr]
+    for part in _parts_of(sampler):
+        tell_epoch(part, epoch)
+
+
+def _parts_of(sampler: Any) -> list[Any]:
+    return [sampler, getattr(sampler, "sampler", None)]
+
+
+def _is_sorted(items: list[Any]) -> bool:
+    return all(type(before) is type(after) is int and before <= after for before, after in pairwise(items))
+
+
+def _in_random_order(items: list[Any], key: int) -> list[Any]:
+    places = Permutation(len(items), key)(np.arange(len(items), dtype=np.int64)).tolist() if items else []
+    return [items[place] for place in places]
 
 
 def listed(sampler: Any) -> list[Any]:

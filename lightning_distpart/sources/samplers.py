@@ -1,13 +1,12 @@
 """A user's own sampler or batch sampler, run from one seed on all ranks and dealt out."""
 
 import copy
-import warnings
 
 import numpy as np
 from torch.utils.data import SubsetRandomSampler
 
-from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import Ints, Order
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.datasets import Indexable
 from lightning_distpart.runtime.ids import as_ids
 from lightning_distpart.runtime.source import Facts, Identity, Source
@@ -55,25 +54,21 @@ class Sampled(Replayed, IndexedSource):
     def _identity(self) -> Identity:
         return {"source": self.replay.name, **self._sizes()}
 
+    def _follow_length(self, team: Team) -> None:
+        self.replay.follow_length()
+        self._resize(self.replay.length)
+
     def _evaluation_order(self, seed: int) -> Order:
         return self._order(seed, 0)
 
     def _order(self, seed: int, epoch: int) -> Order:
         keys = self.replay(seed, epoch)
-        if len(keys) != self._num_samples:
-            fault = f"{self.replay.name} gave {self._num_samples} indices at first, and now gives"
-            remedy = "For a length that changes, set Trainer(reload_dataloaders_every_n_epochs=1)."
-            if not keys:
-                raise ValueError(f"{fault} none. {remedy}")
-            outcome = "more. The rest are left out" if len(keys) > self._num_samples else "fewer. Some are repeated"
-            warnings.warn(
-                f"{fault} {outcome}, since every epoch has one length. {remedy}", PartitionWarning, stacklevel=2
-            )
+        # Only an inexact resume or an extra pass of a cycled loader can have another length.
         return np.resize(np.fromiter(keys, object, len(keys)), self._num_samples).take
 
 
 class SampledBatches(Replayed, BatchSource):
-    """The batches of a batch sampler. An epoch has as many as the one that it was made in."""
+    """The batches of a batch sampler."""
 
     def __init__(self, dataset: Indexable, replay: Replay) -> None:
         super().__init__(dataset)
@@ -87,6 +82,10 @@ class SampledBatches(Replayed, BatchSource):
 
     def _identity(self) -> Identity:
         return {"source": self.replay.name, "size": self._size, **self._selection}
+
+    def _follow_length(self, team: Team) -> None:
+        self.replay.follow_length()
+        self._count = self.replay.length
 
     def _num_batches(self) -> int:
         return self._count
@@ -130,7 +129,9 @@ class SamplerWeights(IndexedSource):
         return self._weighted._order(seed, epoch)
 
     def _reread_sampler(self) -> None:
-        weighted = source_of_sampler(self.dataset, self._sampler) or self._weighted
-        if weighted.num_samples != self._num_samples:
-            raise ValueError("The sampler's num_samples has changed. Set reload_dataloaders_every_n_epochs=1.")
-        self._weighted = weighted
+        self._weighted = source_of_sampler(self.dataset, self._sampler) or self._weighted
+
+    def _follow_length(self, team: Team) -> None:
+        facts = {"num_samples": self._weighted.num_samples}
+        team.require_agreement("the sampler", facts, "Give it the same length on every rank.")
+        self._resize(self._weighted.num_samples)

@@ -75,6 +75,17 @@ class Uniform(IndexedSource):
         return order
 
 
+class ShuffledAlike(Uniform):
+    """Has the order of another loader's seed. Plain DDP shuffles unshuffled loaders so, and their rows stay paired."""
+
+    def __init__(self, dataset: Indexable, seed: int) -> None:
+        super().__init__(dataset)
+        self._seed = seed
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        return super()._order(self._seed, epoch)
+
+
 class UniformSubset(Uniform):
     """Draws each of some indices once. The user knows the samples by those indices."""
 

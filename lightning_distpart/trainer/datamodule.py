@@ -1,6 +1,7 @@
 """The DataModule."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,10 @@ from lightning_distpart.trainer.loaders import flatten, for_each_source, single_
 from lightning_distpart.trainer.namespaces import EitherDataModule
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.resume import ProgressTracker
+from lightning_distpart.trainer.same_data import SAME_DATA_REMEDY
 from lightning_distpart.trainer.saved import STATE_KEY, Progress
-from lightning_distpart.trainer.supervisor import SAME_DATA_REMEDY, Supervisor, lightning_seed
+from lightning_distpart.trainer.seeds import RunSeeds, lightning_seed
+from lightning_distpart.trainer.supervisor import Supervisor
 from lightning_distpart.trainer.virtual.run import SeedModel, VirtualRun
 
 _SPLITS_USED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -53,8 +56,8 @@ class PartitionedDataModule(EitherDataModule):
         virtual_devices: Train exactly as so many devices would, on any number of real ones that divides it. Each real
             device takes the batches of several in turn, and accumulates their gradients. ``batch_size`` is then for
             each virtual device.
-        seed: The seed for shuffling and augmentation. It defaults to the seed that rank 0 gave to ``seed_everything``,
-            else 0.
+        seed: The seed for shuffling and augmentation. It defaults to the seed that rank 0 gave to ``seed_everything``.
+            Without that it is the checkpoint's, or else rank 0's ``torch.initial_seed()``.
         seed_model: Whether the generators that the model draws from, as for dropout, are seeded before each training
             batch: True, False or ``"auto"``, which means only with ``virtual_devices``. They are seeded from the seed,
             the step and the rank or virtual device.
@@ -109,6 +112,8 @@ class PartitionedDataModule(EitherDataModule):
     seed_model: SeedModel = "auto"
     max_bad_samples = 0
     __virtual: VirtualRun | None = None
+    __seeds: RunSeeds | None = None
+    __is_set_up = False
 
     def __init__(
         self,
@@ -169,7 +174,6 @@ class PartitionedDataModule(EitherDataModule):
         self.__loaded: Progress | None = None
         self.__loader_without_trainer: PartitionedLoader | None = None
         self.__patches: Patches | None = None
-        self.__shared_seed: int | None = None
         self.__logged: set[str] = set()
         self.__check_given_data()
 
@@ -283,9 +287,9 @@ class PartitionedDataModule(EitherDataModule):
         fitting = internals.entry_point(trainer) == "fit"
         if fitting and not (self.__tracker and self.__tracker.follows(trainer)):
             self.__tracker = ProgressTracker(trainer)
-        self.__shared_seed = None
+        self.__is_set_up = False
         supervisor = Supervisor(trainer, self.__tracker if fitting else None)
-        self.__patches, self.__virtual = supervisor.patches, supervisor.virtual
+        self.__patches, self.__virtual, self.__seeds = supervisor.patches, supervisor.virtual, supervisor.seeds
         supervisor.virtual.configure(self.virtual_devices, self.seed_model)
         internals.use_default_hooks_of(supervisor.patches, trainer, self)
         supervisor.patches.wrap(self, "setup", self._set_up_together)
@@ -297,15 +301,15 @@ class PartitionedDataModule(EitherDataModule):
     def _set_up_together(self, setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Run the user's ``setup``, then make sure that all ranks have the same data, before any step."""
         trainer = self.trainer
-        if trainer is None or self.__shared_seed is not None:  # the user's own call, later in the run
+        if trainer is None or self.__seeds is None or self.__is_set_up:  # the user's own call, later in the run
             return setup(*args, **kwargs)
-        self.__shared_seed, team = lightning_seed(), Team(trainer.world_size)
+        self.__is_set_up, team = True, Team(trainer.world_size)
         with team.failing_together():
             if trainer.training and (devices := self.__virtual_devices()):  # before a long setup
                 require_divisible(devices, internals.data_parallel_rank(trainer)[1])
             with Activity("in setup"):
                 setup(*args, **kwargs)
-        self.__shared_seed = team.gather(lightning_seed())[0]
+        self.__seeds.agree()
         if trainer.training and self.__lacks("val"):
             internals.hide_val_dataloader(trainer)
         if (
@@ -374,7 +378,10 @@ class PartitionedDataModule(EitherDataModule):
             sizes = -(-sizes[1] // devices), None
         collate_fn = self.collate_fn if self.eval_collate_fn is None else self.eval_collate_fn
         kind = PredictionLoader if split == "predict" and self.trainer is not None else PartitionedLoader
-        return for_each_source(split, data, lambda source: self.__loader(source, "eval", *sizes, collate_fn, kind))
+        numbers = itertools.count()
+        return for_each_source(
+            split, data, lambda source: self.__loader(source, "eval", *sizes, collate_fn, kind, next(numbers))
+        )
 
     def __loader(
         self,
@@ -384,9 +391,12 @@ class PartitionedDataModule(EitherDataModule):
         global_batch_size: int | None,
         collate_fn: Any,
         kind: type[PartitionedLoader] = PartitionedLoader,
+        number: int = 0,
     ) -> PartitionedLoader:
         rank, world_size = (None, None) if self.trainer is None else internals.data_parallel_rank(self.trainer)
-        default_seed = lightning_seed() if self.__shared_seed is None else self.__shared_seed
+        seeds, given = self.__seeds or RunSeeds(), self.seed
+        if given is None and lightning_seed() is None and self.trainer is None and self.__loaded is not None:
+            given = self.__loaded.state.seed
         loader = kind(
             single_source(source) if mode == "train" else source,
             mode=mode,
@@ -395,7 +405,7 @@ class PartitionedDataModule(EitherDataModule):
             rank=rank,
             world_size=world_size,
             virtual_devices=self.__virtual_devices(),
-            seed=default_seed if self.seed is None else self.seed,
+            seed=seeds.of_loader(number, training=mode == "train", given=given),
             drop_last=self.drop_last,
             num_workers=self.num_workers,
             collate_fn=collate_fn,

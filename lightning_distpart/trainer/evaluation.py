@@ -3,7 +3,8 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -30,11 +31,15 @@ def reduce_without_truncating(reduce: Callable[..., Any], tensor: Any, *args: An
     Lightning divides a logged sum by the ranks' mean sample count, and truncates that count: 1.0 logged over 5 samples
     on 2 ranks would come out as 1.25.
     """
-    operation = kwargs.get("reduce_op", args[1] if len(args) > 1 else "mean")
+    _, operation = _reduce_options(*args, **kwargs)
     is_mean = isinstance(operation, str) and operation.lower() in ("mean", "avg")
     if is_mean and isinstance(tensor, torch.Tensor) and not (tensor.is_floating_point() or tensor.is_complex()):
         tensor = tensor.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
     return reduce(tensor, *args, **kwargs)
+
+
+def _reduce_options(group: object = None, reduce_op: object = "mean", *_: object, **__: object) -> tuple[Any, Any]:
+    return group, reduce_op
 
 
 def _padded(tensor: torch.Tensor, shapes: list[tuple[int, ...]]) -> torch.Tensor | None:
@@ -46,6 +51,24 @@ def _padded(tensor: torch.Tensor, shapes: list[tuple[int, ...]]) -> torch.Tensor
         return None
     dim, sizes = uneven[0]
     return tensor.index_select(dim, torch.arange(max(sizes), device=tensor.device) % tensor.shape[dim])
+
+
+@contextmanager
+def _counting_for_nothing(trainer: Trainer) -> Iterator[None]:
+    """Take back what the block adds to the epoch's logged values, and to the model's metrics."""
+    restore_totals = internals.save_epoch_totals(trainer)
+    metrics = [module for module in trainer.lightning_module.modules() if isinstance(module, Metric)]
+    states = [{name: _copied(value) for name, value in vars(metric).items()} for metric in metrics]
+    yield
+    restore_totals()
+    for metric, state in zip(metrics, states, strict=True):
+        vars(metric).update(state)
+
+
+def _copied(state: object) -> object:
+    if isinstance(state, torch.Tensor):
+        return state.clone()
+    return list(state) if isinstance(state, list) else state
 
 
 def _names_torch_distributed(method: Callable[..., Any]) -> bool:
@@ -77,8 +100,9 @@ class UnevenStepsGuard:
         self._announced: set[str] = set()
         self._own_steps: int | None = None
         """This rank's steps in the pass under way, if it may be padded."""
-        self._missing_steps: int | None = None
-        """Those that it lacks, once a step of the pass has synced."""
+        self._steps_of_ranks: list[int] = []
+        """Those of all ranks, once a step of the pass has synced."""
+        self._batch_idx = 0
         self._syncing_hooks: dict[str, str] = {}
         """For each stage, a hook that has synced in a step."""
 
@@ -117,13 +141,33 @@ class UnevenStepsGuard:
     def _warn_of_padding(self, what: str, remedy: str) -> None:
         if self._trainer.is_global_zero and not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{what}. As under plain DDP, those count twice. {remedy}", PartitionWarning, stacklevel=2)
+            warnings.warn(
+                f"{what}. As under plain DDP, what you collect yourself has those twice. {remedy}",
+                PartitionWarning,
+                stacklevel=2,
+            )
 
     def _step(self, step: Callable[..., None], batch: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        self._batch_idx = batch_idx
         step(batch, batch_idx, *args, **kwargs)
-        if self._missing_steps and batch_idx + 1 == self._own_steps:
-            for extra in range(1, self._missing_steps + 1):
-                step(batch, batch_idx + extra, *args, **kwargs)
+        if batch_idx + 1 == self._own_steps and max(self._steps_of_ranks, default=0) > self._own_steps:
+            with _counting_for_nothing(self._trainer):
+                for extra in range(self._own_steps, max(self._steps_of_ranks)):
+                    self._batch_idx = extra
+                    step(batch, extra, *args, **kwargs)
+
+    def reduce(self, reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leave the ranks that repeat a batch out of a step's value."""
+        group, reduce_op = _reduce_options(*args, **kwargs)
+        real = [steps > self._batch_idx for steps in self._steps_of_ranks]
+        operation = str(getattr(reduce_op, "name", reduce_op)).lower()
+        is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+        if not all(real) and self._step_hook() and group is None and is_float and operation in _NEUTRAL:
+            if not real[self._trainer.global_rank]:
+                tensor.fill_(_NEUTRAL[operation])
+            elif operation in ("mean", "avg"):
+                tensor.mul_(len(real) / sum(real))
+        return reduce(tensor, *args, **kwargs)
 
     def check_model(self, schedule: Schedule) -> None:
         if (why := schedule.why_uneven()) and internals.shards_the_model(self._trainer):
@@ -189,7 +233,8 @@ class UnevenStepsGuard:
 
     def watch(self, schedule: Schedule | None, steps: int | float) -> None:
         """``steps`` are those that this rank will take from the loader."""
-        self._own_steps, self._missing_steps = int(steps) if self._pads and math.isfinite(steps) else None, None
+        self._own_steps = int(steps) if self._pads and math.isfinite(steps) else None
+        self._steps_of_ranks = []
         self._schedule = schedule
         self._why_uneven = None if schedule is None else schedule.why_uneven()
         for module in self._trainer.lightning_module.modules() if self._why_uneven else ():
@@ -254,13 +299,13 @@ class UnevenStepsGuard:
         remedy = f"{self._why_uneven} at the epoch's end alone (on_step=False)."
         if self._own_steps is None:
             raise RuntimeError(f"{hook} syncs across ranks, which could hang at the last step: {remedy}")
-        if self._missing_steps is None:
-            steps = Team(self._trainer.world_size).gather(self._own_steps)
-            self._missing_steps = max(steps) - self._own_steps
+        if not self._steps_of_ranks:
+            steps = self._steps_of_ranks = Team(self._trainer.world_size).gather(self._own_steps)
             if min(steps) < max(steps):
                 self._warn_of_padding(f"{hook} syncs across ranks, so some ranks repeat their last batch", remedy)
 
 
+_NEUTRAL = {"mean": 0.0, "avg": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 _GATHER_REMEDY = (
     "Collect values with torchmetrics, as in CatMetric, or with torchmetrics.utilities.distributed.gather_all_tensors."
 )

@@ -12,12 +12,18 @@ from lightning_distpart.loading.joining import Single, join_in_order
 from lightning_distpart.loading.loader import bad_samples_of
 from lightning_distpart.loading.upgrade import is_unbatched
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ranks import in_process_group
 from lightning_distpart.runtime.source import facts_of
 from lightning_distpart.runtime.tolerance import in_order, listed
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.xla import agree_through_strategy
+
+_NO_OUTPUTS = (
+    "There are no outputs to gather. Pass what trainer.predict() returned. It returns none with "
+    "return_predictions=False, or under a spawn or notebook strategy; use a BasePredictionWriter there."
+)
 
 
 def gather_predictions(trainer: Trainer, outputs: Any, *, return_missing: bool = False) -> Any:
@@ -60,6 +66,8 @@ def gather_predictions(trainer: Trainer, outputs: Any, *, return_missing: bool =
         >>> gather_predictions(trainer, outputs)
         {'double': tensor([0, 2, 4, 6, 8])}
     """
+    if outputs is None and not in_process_group():  # the ranks of a spawn or notebook strategy are gone
+        raise ValueError(_NO_OUTPUTS)
     agree_through_strategy(trainer, patches := Patches())
     try:
         return _gathered(trainer, outputs, return_missing)
@@ -71,10 +79,7 @@ def _gathered(trainer: Trainer, outputs: Any, return_missing: bool) -> Any:
     team = Team(trainer.world_size)
     with team.failing_together():
         if outputs is None or trainer.predict_dataloaders is None:
-            raise ValueError(
-                "There are no outputs to gather. Pass what trainer.predict() returned. It returns none with "
-                "return_predictions=False, or under a spawn or notebook strategy; use a BasePredictionWriter there."
-            )
+            raise ValueError(_NO_OUTPUTS)
         loaders = flatten(trainer.predict_dataloaders)
         by_loader = [outputs] if len(loaders) == 1 else outputs
         mine = [_with_ids(loader, batches) for loader, batches in zip(loaders, by_loader, strict=True)]
@@ -115,7 +120,8 @@ def _with_ids(loader: Any, batches: list[Any]) -> list[tuple[Any, list[Any]]]:
     if ids is None:
         raise ValueError(
             f"The order of a {type(getattr(loader, 'dataset', loader)).__name__}'s samples is not known from this "
-            "loader. Predict with a PartitionedDataModule, or with strategy='ddp_partitioned'."
+            "loader. Predict with a PartitionedDataModule, or with strategy='ddp_partitioned' and, for a stream, "
+            "DataLoader(Stream(dataset))."
         )
     if len(batches) > len(ids):
         raise ValueError(f"Got {len(batches)} outputs for {len(ids)} batches. Pass what trainer.predict() returned.")

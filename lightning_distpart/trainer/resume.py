@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.order.steps import Padding
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import cursor_after_reload
 from lightning_distpart.runtime.schedule import Schedule
@@ -44,10 +45,12 @@ class ProgressTracker:
         """Whether DeepSpeed has been told to update after the epoch's last batch, which Lightning may not count."""
         self._last_loader: PartitionedLoader | None = None
         self._sampler: SamplerRecord | None = None
-        self.pads: bool | None = None
-        """Whether the run pads an epoch's last step, once a checkpoint or a loader has settled that."""
-        self.loaded: Progress | None = None
-        """From a checkpoint, until the training loader has been made."""
+        self.pads: Padding | None = None
+        """How the run pads an epoch's last step, once a checkpoint or a loader has settled that."""
+        self.saved_states: list[SavedState] = []
+        """Those of the training loaders, in the checkpoint that the run has come from."""
+        self._is_restoring = False
+        """Whether the training loaders have yet to be made for that checkpoint."""
 
     def follows(self, trainer: Trainer) -> bool:
         """Whether ``trainer`` is still where this tracker last saw it."""
@@ -62,15 +65,34 @@ class ProgressTracker:
             global_step=self.trainer.global_step,
             loaded_in_epoch=self._loaded_in_epoch,
             sampler=self._sampler,
-            padded=self.pads is True,
+            padded=bool(self.pads),
         )
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         with Team(self.trainer.world_size).failing_together():
-            self._progress, self._running = find_progress(checkpoint), None
-        self._from_foreign_checkpoint = self._progress is None
-        self.loaded, self._sampler = self._progress, self._progress.sampler if self._progress else None
-        self.pads = self._progress.padded if self._progress else None
+            progress = find_progress(checkpoint)
+            of_several = list(map(SavedState.from_dict, internals.our_loader_states(checkpoint)))
+        self._progress, self._running = progress, None
+        self._from_foreign_checkpoint = progress is None
+        self._sampler = progress.sampler if progress else None
+        self.saved_states, self._is_restoring = [progress.state] if progress else of_several, True
+        if not self.saved_states:
+            self.pads = None
+        elif self.saved_states[0].as_ddp:
+            self.pads = Padding.EQUAL
+        else:
+            self.pads = Padding.SPARING if progress is None or progress.padded else Padding.NONE
+
+    def loaded_position(self, number: int) -> tuple[SavedState | None, SamplerRecord | None]:
+        """Return what the checkpoint holds of this training loader, until the loaders have been made."""
+        if self._is_restoring and number < len(self.saved_states):
+            return self.saved_states[number], self._sampler
+        return None, None
+
+    def resumes_inside_epoch(self) -> bool:
+        """Whether the epoch that is about to start has been begun before."""
+        cursors = [self._progress.state.cursor] if self._progress else [state.cursor for state in self.saved_states]
+        return any(cursor.epoch == self.trainer.current_epoch and cursor.position for cursor in cursors)
 
     def before_fit(self) -> None:
         """Set the Trainer's epoch from the position, after a restore or an earlier fit."""
@@ -88,7 +110,7 @@ class ProgressTracker:
             reloads = internals.reloads_loaders(trainer)
             self._enter_epoch(saved.loaded_in_epoch if reloads else saved.state.cursor.epoch, counted)
         internals.load_training_data(trainer, restored_elsewhere=PartitionedLoader)
-        self.loaded = None
+        self._is_restoring = False
         if (loader := self._loader()) is None or (saved is None and not trainer.global_step):
             if loader is None and trainer.global_step and trainer.train_dataloader is not None:
                 self._warn(
@@ -135,9 +157,7 @@ class ProgressTracker:
             cursor, loader.sampler
         )
         if internals.skipped_epoch_start(trainer):
-            for callback in internals.callbacks_of(trainer):
-                if isinstance(callback, _SAFE_TO_REPEAT):
-                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
+            repeat_epoch_start(trainer)
         internals.start_epoch_at(trainer, reset, self._first_batch, ended=cursor.ended)
         if validation == "running":
             internals.run_due_validation(trainer)
@@ -280,6 +300,13 @@ class ProgressTracker:
     def _warn(self, message: str) -> None:
         if self.trainer.is_global_zero:
             warnings.warn(message, PartitionWarning, stacklevel=3)
+
+
+def repeat_epoch_start(trainer: Trainer) -> None:
+    """Have those of Lightning's own callbacks start the epoch for which that does no harm a second time."""
+    for callback in internals.callbacks_of(trainer):
+        if isinstance(callback, _SAFE_TO_REPEAT):
+            callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
 def _next_epoch(progress: Progress, schedule: Schedule) -> Progress:

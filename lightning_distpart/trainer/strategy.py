@@ -10,9 +10,16 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_distpart.arguments import flag, one_of, virtual_device_count, whole_number
 from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.loading.inspection import is_map_style
+from lightning_distpart.loading.inspection import is_map_style, is_over_a_stream
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.loading.upgrade import options_not_kept, says_it_splits_by_rank, upgraded, why_not_upgraded
+from lightning_distpart.loading.upgrade import (
+    options_not_kept,
+    own_seed_of,
+    says_it_splits_by_rank,
+    upgraded,
+    why_not_upgraded,
+)
+from lightning_distpart.order.steps import Padding
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
 from lightning_distpart.runtime.fetch import SEEDING_CHOICES, SeedSamples
@@ -23,12 +30,11 @@ from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.namespaces import NAMESPACES, EitherCallback
 from lightning_distpart.trainer.resume import ProgressTracker
 from lightning_distpart.trainer.saved import STATE_KEY, find_progress
-from lightning_distpart.trainer.supervisor import Supervisor, lightning_seed
+from lightning_distpart.trainer.supervisor import Supervisor
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion, on_all_ranks
 from lightning_distpart.trainer.upgrading.common_end import CommonEnd
 from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
 from lightning_distpart.trainer.upgrading.streams import choose_for_stream
-from lightning_distpart.trainer.upgrading.whole_evaluation import WholeEvaluation
 from lightning_distpart.trainer.virtual.run import SeedModel
 
 _ONLY_ON_REAL_DEVICES = (
@@ -78,7 +84,8 @@ class _Partitioning:
         self._is_tolerant = max_bad_samples > 0
         self._tracker: ProgressTracker | None = None
         self._supervisor: Supervisor | None = None
-        self._whole_evaluation: WholeEvaluation | None = None
+        self._seeds_of_stage: list[int] = []
+        """Those of the loaders that have been upgraded since Lightning last asked for some."""
         self._common_end: CommonEnd | None = None
         self._said: set[str] = set()
 
@@ -103,7 +110,8 @@ class _Partitioning:
         internals.set_callbacks(trainer, callbacks)
         self._supervisor.virtual.configure(self._virtual_devices, self._seed_model)
         self._supervisor.pad_where_ranks_sync()
-        self._whole_evaluation = WholeEvaluation(trainer, self._supervisor.patches)
+        self._seeds_of_stage = []
+        internals.on_loaders_ready(self._supervisor.patches, trainer, self._end_stage)
         self._common_end = CommonEnd(trainer, self._supervisor.patches)
         internals.wrap_loader_preparation(self._supervisor.patches, trainer, self._prepare)
 
@@ -124,27 +132,36 @@ class _Partitioning:
             try:
                 loader = self._upgrade(trainer, original)
             except LeftAlone as reason:
-                if (devices := self._devices_to_stand_for(trainer)) not in (None, trainer.world_size):
-                    raise ValueError(
-                        f"virtual_devices={devices} needs a train loader that can be split among so many, but "
-                        f"{reason}. Use {devices} devices, or leave virtual_devices out."
-                    ) from None
-                tolerance = " max_bad_samples does not apply to it." if self._is_tolerant else ""
-                self._warn(
-                    trainer,
-                    f"The {internals.loader_prefix(trainer)} loader is left to Lightning, because {reason}. "
-                    f"It gets no exact evaluation, resume or seeded augmentation.{tolerance}",
-                )
-                if devices is not None:
-                    self._warn(trainer, _ONLY_ON_REAL_DEVICES)
-                if internals.loader_prefix(trainer) == "train" and self._common_end is not None:
-                    self._common_end.require()
+                self._leave_alone(trainer, original, reason)
         if (facts := facts_of(loader)) and facts.tasks and loader.mode == "train" and self._supervisor:
             internals.find_unused_parameters(self._supervisor.patches, trainer)
         prepared = prepare(loader, *args, **kwargs)
         if loader is not original:  # only now, because Lightning rebuilds a loader for predict
             prepared._stand_in_for(original)
         return prepared
+
+    def _leave_alone(self, trainer: Trainer, loader: Any, reason: LeftAlone) -> None:
+        stage = internals.loader_prefix(trainer)
+        if (devices := self._devices_to_stand_for(trainer)) not in (None, trainer.world_size):
+            raise ValueError(
+                f"virtual_devices={devices} needs a train loader that can be split among so many, but {reason}. "
+                f"Use {devices} devices, or leave virtual_devices out."
+            ) from None
+        tolerance = " max_bad_samples does not apply to it." if self._is_tolerant else ""
+        if tolerance or not reason.is_expected:
+            self._warn(
+                trainer,
+                f"The {stage} loader is left to Lightning, because {reason}. "
+                f"It gets no exact evaluation, resume or seeded augmentation.{tolerance}",
+            )
+        if devices is not None:
+            self._warn(trainer, _ONLY_ON_REAL_DEVICES)
+        if stage == "train" and self._common_end is not None:
+            is_trusted = self._presplit or not internals.injects_samplers(trainer) or trainer.ckpt_path is not None
+            self._common_end.require(type(loader).__name__ if is_over_a_stream(loader) and not is_trusted else None)
+
+    def _end_stage(self, _: object) -> None:
+        self._seeds_of_stage = []
 
     def _devices_to_stand_for(self, trainer: Trainer) -> int | None:
         is_training = internals.loader_prefix(trainer) == "train"
@@ -155,44 +172,67 @@ class _Partitioning:
         rank, world_size = internals.data_parallel_rank(trainer)
         if devices := self._devices_to_stand_for(trainer):
             require_divisible(devices, world_size)
-        seeds, reasons = zip(*team.gather((lightning_seed(), why_not_upgraded(loader, world_size, stage))), strict=True)
-        if reason := next(filter(None, reasons), None):
+        if reason := next(filter(None, team.gather(why_not_upgraded(loader, world_size, stage))), None):
             raise LeftAlone(reason)
-        if devices not in (None, world_size) and says_it_splits_by_rank(
-            loader
-        ):  # one rank has no other to compare with
+        stands_for_others = devices not in (None, world_size)
+        if stands_for_others and says_it_splits_by_rank(loader):  # one rank has no other to compare with
             raise LeftAlone("it takes its share from the real rank")
-        saved = self._supervisor.loaded_progress() if self._supervisor and stage == "train" else None
-        seed = seeds[0] if self._seed is None else self._seed
-        choice = self._choose(
-            loader, Occasion(trainer, team, stage, rank, world_size, devices, seed, saved, self._is_tolerant)
-        )
-        options: dict[str, Any] = {"seed": seed, "rank": rank, "world_size": world_size, **self._loader_options}
-        if choice.restarts and options["on_data_change"] == "raise":
-            options["on_data_change"] = "restart"
-        if choice.was_whole and stage in ("val", "test") and world_size > 1 and self._whole_evaluation is not None:
-            self._whole_evaluation.add(stage)
-        if choice.source._facts().presplit and devices not in (None, world_size):
-            raise LeftAlone("its stream takes its share from the real rank, or cannot be read again")
+        occasion = self._occasion(trainer, loader, devices)
+        choice = self._choose(loader, occasion)
+        if stands_for_others and choice.follows_real_rank:
+            raise LeftAlone("its stream takes its share from the real rank, or is not seen to be the same on all ranks")
+        options: dict[str, Any] = {
+            "seed": occasion.seed,
+            "rank": rank,
+            "world_size": world_size,
+            **self._loader_options,
+        }
+        if is_over_a_stream(loader) and options["on_data_change"] == "raise":
+            options["on_data_change"] = "restart"  # as plain DDP does, where the saved position is of no use
         make = partial(upgraded, loader, choice.source, stage, virtual_devices=devices, **options)
         if isinstance(loader.dataset, AnySource):  # Lightning could not run it
             with team.failing_together():
                 ours = make()
         else:
             ours = on_all_ranks(team, make)
+        self._seeds_of_stage.append(occasion.seed)
         ours.sampler.ledger.share_lines(self._said)
-        if stage == "train" and self._supervisor and self._supervisor.runs_unpadded():
-            ours.sampler.replan(pads=False)
+        if occasion.is_from_earlier_release and self._supervisor:
+            ours.sampler.replan(pads=self._supervisor.saved_padding())
         if internals.overfits(trainer):
             ours.sampler.replan(frozen=True)
         ours.sampler.ledger.say(f"ddp_partitioned: the {stage} loader {choice.description}.", rank=rank)
         for sentence in options_not_kept(loader):
             ours.sampler.ledger.say(f"ddp_partitioned: the {stage} loader's {sentence}.", rank=rank)
-        if devices and world_size > 1 and choice.source._facts().presplit and not self._presplit:
+        if devices and world_size > 1 and choice.follows_real_rank and not self._presplit:
             self._warn(trainer, _ONLY_ON_REAL_DEVICES)
         if choice.warning:
             self._warn(trainer, choice.warning)
         return ours
+
+    def _occasion(self, trainer: Trainer, loader: Any, virtual_devices: int | None) -> Occasion:
+        assert self._supervisor is not None
+        supervisor, number = self._supervisor, len(self._seeds_of_stage)
+        team, stage = Team(trainer.world_size), internals.loader_prefix(trainer)
+        rank, world_size = internals.data_parallel_rank(trainer)
+        supervisor.seeds.agree()
+        own_seed = team.gather(own_seed_of(loader))[0]
+        seed = supervisor.seeds.of_loader(number, training=stage == "train", given=self._seed, own=own_seed)
+        saved, saved_sampler = supervisor.loaded_position(number) if stage == "train" else (None, None)
+        return Occasion(
+            trainer=trainer,
+            team=team,
+            stage=stage,
+            rank=rank,
+            world_size=world_size,
+            virtual_devices=virtual_devices,
+            seed=seed,
+            first_seed=self._seeds_of_stage[0] if number else seed,
+            saved=saved,
+            saved_sampler=saved_sampler,
+            is_from_earlier_release=stage == "train" and supervisor.saved_padding() not in (None, Padding.EQUAL),
+            tolerant=self._is_tolerant,
+        )
 
     def _choose(self, loader: Any, occasion: Occasion) -> Choice:
         if isinstance(loader.dataset, AnySource):
@@ -224,11 +264,12 @@ class PartitionedDDPStrategy(_Partitioning, DDPStrategy):
             device takes the batches of several in turn, and accumulates their gradients. A loader's batch size is then
             for each virtual device.
         seed: The seed for shuffling and augmentation, which replaces a sampler's own. It defaults to the seed that rank
-            0 gave to ``seed_everything``, else 0.
+            0 gave to ``seed_everything``. Without that it is the checkpoint's, or else that of the loader's
+            ``generator``, or else rank 0's ``torch.initial_seed()``.
         seed_model: Whether the generators that the model draws from, as for dropout, are seeded before each training
             batch: True, False or ``"auto"``, which means only with ``virtual_devices``.
         presplit: Whether each ``IterableDataset`` of the project already yields only this rank's share. Without it, one
-            that differs between the ranks is taken to do so, with a warning.
+            that is not seen to be the same on all ranks is read as under plain DDP, with a warning.
         seed_samples: Whether the global generators of torch, NumPy and ``random`` are seeded for each sample: True,
             False or ``"auto"``. ``"auto"`` does so, but seeds a dataset with a batched ``__getitems__`` once for each
             batch.

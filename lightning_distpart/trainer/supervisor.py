@@ -1,7 +1,6 @@
 """The callback that the DataModule or the Strategy adds to a Trainer for the length of one run."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,27 +9,27 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.tokens import check_before_syncing
+from lightning_distpart.order.steps import Padding
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.bad_samples import BadSampleLog
 from lightning_distpart.runtime.schedule import Schedule
+from lightning_distpart.runtime.state import SavedState
+from lightning_distpart.sources.replay import SamplerRecord
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.driver import TrainerDriver
+from lightning_distpart.trainer.epochs import AnnouncedEpoch
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.namespaces import EitherCallback
 from lightning_distpart.trainer.patches import Patches
-from lightning_distpart.trainer.resume import ProgressTracker
-from lightning_distpart.trainer.saved import Progress
+from lightning_distpart.trainer.resume import ProgressTracker, repeat_epoch_start
+from lightning_distpart.trainer.same_data import SAME_DATA_REMEDY, require_same_samples
+from lightning_distpart.trainer.seeds import RunSeeds, lightning_seed
 from lightning_distpart.trainer.skipping.missing import refuse_lone_skips
 from lightning_distpart.trainer.upgrading.following import follow_samplers
 from lightning_distpart.trainer.virtual.run import VirtualRun
 from lightning_distpart.trainer.watching import RunWatch
 from lightning_distpart.trainer.xla import DirectReads, agree_through_strategy, check_shared_process
-
-SAME_DATA_REMEDY = (
-    "Every rank must be given the same whole dataset, weights, labels and seed; the splitting is done for you. "
-    "Look for an unseeded split, files listed in no fixed order, or a seed or other value that depends on the rank."
-)
 
 
 class Supervisor(EitherCallback):
@@ -43,6 +42,10 @@ class Supervisor(EitherCallback):
         self._position_is_pending = False
         """Lightning fetches ahead before the position has been restored. Until then, a feed's pass is empty."""
         self.virtual = VirtualRun(trainer, self.patches)
+        self.seeds = RunSeeds(trainer, tracker)
+        self._training_epoch, self._evaluation_epoch = AnnouncedEpoch(), AnnouncedEpoch()
+        self.patches.on_undo(self._training_epoch.withdraw)
+        self.patches.on_undo(self._evaluation_epoch.withdraw)
         self._watch = RunWatch(trainer, self.patches)
         self._loaders_checked: Counter[object] = Counter()
         self._bad_samples: dict[object, BadSampleLog] = {}
@@ -55,6 +58,7 @@ class Supervisor(EitherCallback):
         DirectReads(trainer, self.patches, PartitionedLoader)
         self.patches.wrap(strategy, "process_dataloader", self._check_loader)
         self.patches.wrap(strategy, "reduce", reduce_without_truncating)
+        self.patches.wrap(strategy, "reduce", self._guard.reduce)
         self.patches.wrap(strategy, "all_gather", self._guard.all_gather)
         for collective in ("reduce", "all_gather", "broadcast"):
             self.patches.wrap(strategy, collective, self._guard.collective)
@@ -66,15 +70,15 @@ class Supervisor(EitherCallback):
             internals.wrap_fit(self.patches, trainer, self._fit)
             internals.wrap_epoch_reset(self.patches, trainer, self._start_epoch)
             internals.wrap_fetch_start(self.patches, trainer, self._start_fetching)
+            internals.on_loaders_ready(self.patches, trainer, self._follow_validation_samplers)
             refuse_lone_skips(trainer, self.patches)
 
-    def loaded_progress(self) -> Progress | None:
-        """Return the position in the checkpoint, until the training loader has been made."""
-        return None if self._tracker is None else self._tracker.loaded
+    def loaded_position(self, number: int) -> tuple[SavedState | None, SamplerRecord | None]:
+        return (None, None) if self._tracker is None else self._tracker.loaded_position(number)
 
-    def runs_unpadded(self) -> bool:
-        """Whether the run began without the Strategy's padding, which would change its samples and its steps."""
-        return self._tracker is not None and self._tracker.pads is False
+    def saved_padding(self) -> Padding | None:
+        """Return the padding that the run began with. Another would change its samples and its steps."""
+        return None if self._tracker is None else self._tracker.pads
 
     def pad_where_ranks_sync(self) -> None:
         """For a project that was written for Lightning's padded evaluation: pad where we would otherwise refuse."""
@@ -112,6 +116,9 @@ class Supervisor(EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.virtual.start_fit()
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training_epoch.announce(trainer.train_dataloader)
+
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.virtual.start_batch()
 
@@ -127,19 +134,26 @@ class Supervisor(EitherCallback):
             self._tracker.end_batch()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training_epoch.withdraw()
         if self._tracker is not None:
             self._tracker.end_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        follow_samplers(trainer, trainer.val_dataloaders)
+        self._evaluation_epoch.announce(trainer.val_dataloaders)
         self.virtual.start_validation()
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluation_epoch.withdraw()
         self.virtual.end_validation()
         if self._tracker is not None:
             self._tracker.note_validation("done")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluation_epoch.announce(getattr(trainer, f"{internals.loader_prefix(trainer)}_dataloaders"))
+
+    on_predict_start = on_test_start
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -169,11 +183,12 @@ class Supervisor(EitherCallback):
         )
         if ours:
             check_shared_process(self._trainer, loader)
+            require_same_samples(self._trainer, loader, name)
         if ours and name != "train":
             self._guard.check_model(loader.sampler)
             self._guard.check_limit(loader.sampler, getattr(self._trainer, f"limit_{name}_batches"))
         if name == "train" and self._tracker is not None:
-            self.virtual.add_training_loader(loader, lightning_seed())
+            self.virtual.add_training_loader(loader, lightning_seed() or 0)
         processed = process(given)
         if name != "train" and (hint := self._guard.announce_uneven_steps(loader, name)):
             self._watch.hints[name] = hint
@@ -220,18 +235,31 @@ class Supervisor(EitherCallback):
 
     def _fit(self, run: Callable[[], None]) -> None:
         if tracker := self._active_tracker():
+            loader = self._trainer.train_dataloader
+            # Sharded strategies restore a checkpoint only after configure_optimizers, which may have made the loader.
+            if isinstance(loader, PartitionedLoader) and self.seeds.was_guessed and tracker.saved_states:
+                loader.sampler.reseed(tracker.saved_states[0].seed)
             tracker.before_fit()
             if not self._trainer.lightning_module.automatic_optimization:
                 self.patches.on_undo(tracker.count_raw_steps())
         run()
 
     def _start_epoch(self, reset: Callable[[], None]) -> None:
-        follow_samplers(self._trainer, self._trainer.train_dataloader)
+        trainer, tracker = self._trainer, self._active_tracker()
+        self._training_epoch.restart_outdated_workers()
+        is_resumed = tracker is not None and tracker.resumes_inside_epoch()
+        if lengths := follow_samplers(trainer, trainer.train_dataloader, keeps_lengths=is_resumed):
+            internals.set_training_lengths(trainer, lengths)
+            repeat_epoch_start(trainer)  # so that the progress bar has the new length
         self.virtual.start_epoch()
-        if tracker := self._active_tracker():
+        if tracker is not None:
             tracker.start_epoch(reset)
         else:
             reset()
+
+    def _follow_validation_samplers(self, loaders: object) -> None:
+        if internals.loader_prefix(self._trainer) == "val":
+            internals.set_validation_lengths(self._trainer, follow_samplers(self._trainer, loaders))
 
 
 def _evaluation_steps(trainer: Trainer, dataloader_idx: int) -> int | float:
@@ -239,7 +267,3 @@ def _evaluation_steps(trainer: Trainer, dataloader_idx: int) -> int | float:
         return math.inf
     name = "sanity_val" if trainer.sanity_checking else internals.loader_prefix(trainer)
     return getattr(trainer, f"num_{name}_batches")[dataloader_idx]  # type: ignore[no-any-return]
-
-
-def lightning_seed() -> int:
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))

@@ -182,7 +182,7 @@ FAULTS = {
     "one shared index": (
         lambda r: audited(load(Rows(), sampler=SubsetRandomSampler(range(30 * r, 30 * r + 32))), **NO_INJECTION),
         ShardOverlapError,
-        r"2 repeats \(e\.g\. 30, 31\)",
+        r"2 repeats \(e\.g\. (30, 31|31, 30)\)",
         8,
     ),
     "no splitting": (lambda r: audited(load(Rows(1000)), **NO_INJECTION), ShardOverlapError, "Nothing splits", 4),

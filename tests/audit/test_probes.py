@@ -172,7 +172,9 @@ def test_rare_draws_from_each_ranks_seed_do_not_make_datasets_differ():
 
 
 def test_unstable_fields_include_generators_and_queues():
-    assert list(probes_of(Rows(value=Noise(random.Random(0)))).unstable) == ["['x']"]
+    rows = Rows(value=Noise(random.Random(0)))
+    assert list(probe_loader(load(rows), keyed=False)[0].unstable) == ["['x']"]
+    assert not probes_of(rows).unstable  # our loaders seed it
     queue = probes_of(Patches())
     assert set(queue.unstable) == {"['x']", "['subject']"} and queue.signature is None
 
@@ -246,5 +248,5 @@ def test_a_dataset_that_a_fork_cannot_read_is_copied_if_it_is_small():
 def test_a_dataset_that_would_hang_in_a_fork_is_given_up(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         assert "SimpleQueue" in probes_of(Rows(value=lambda index: pool.submit(float, index).result())).failure
-    monkeypatch.setattr(copies, "_SECONDS_FOR_A_READ", 1)
+    monkeypatch.setitem(copies.on_copy.__kwdefaults__, "seconds", 1)
     assert "took over 1 s" in probes_of(Rows(value=lambda _: threading.Event().wait())).failure

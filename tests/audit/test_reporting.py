@@ -2,20 +2,25 @@
 
 import contextlib
 import copy
+import csv
 import io
+import os
 import pickle
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch.multiprocessing import ProcessRaisedException
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DistributedSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_distpart import PartitionAudit, PartitionedDataModule, Stream
+from lightning_distpart import PartitionAudit, PartitionedDataModule, ShardOverlapError, Stream, gather_predictions
 from lightning_distpart.audit.replicas import checksum
 from tests.audit.projects import NO_INJECTION, AnyBatch, Flow, Listed, Rows, audited, load, on_two_ranks, shuffled
 from tests.ranks import run_ranks
-from tests.toys import make_trainer
+from tests.toys import Recorder, make_trainer
 
 STRATEGY = {"strategy": "ddp_partitioned"}
 
@@ -190,3 +195,49 @@ def test_an_audit_that_the_first_release_pickled_loads_and_runs():
     assert audit.report.passes[-1].ranks[0].seen == 16
     with pytest.raises(AssertionError, match="strict=True"):
         make_trainer(callbacks=[audit]).fit(AnyBatch(), load(Rows(16, lambda _: torch.rand(()))))
+
+
+def test_the_totals_are_logged_at_lightnings_own_step():
+    class Logging(Recorder):
+        def training_step(self, batch, batch_idx):
+            self.log("trained", 1.0, on_step=False, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch):
+            self.log("validated", 1.0)
+
+    trainer = make_trainer(logger=(logger := CSVLogger(".")), callbacks=[PartitionAudit()], max_epochs=2)
+    trainer.fit(Logging(), load(range(16)), load(range(20, 28)))
+    with open(logger.experiment.metrics_file_path) as file:
+        rows = list(csv.DictReader(file))
+    steps = {name: [row["step"] for row in rows if row[name]] for name in rows[0]}
+    assert steps["audit/train/seen"] == steps["trained"] == steps["audit/val/seen"] == steps["validated"] == ["3", "7"]
+
+
+def test_an_error_shows_its_cause_at_a_glance():
+    def job(rank):
+        try:
+            make_trainer(callbacks=[PartitionAudit()], **NO_INJECTION).fit(Recorder(), load(range(64)))
+        except ShardOverlapError:
+            return traceback.format_exc().splitlines()
+
+    assert all(len(lines) <= 15 and "same samples" in lines[-3] for lines in run_ranks(2, job))
+
+
+def test_in_a_notebook_the_report_comes_back_with_an_error_and_no_predictions_do():
+    def job(rank):
+        del os.environ["LOCAL_RANK"]
+        options = {"devices": 2, "strategy": "ddp_notebook"}
+        with pytest.raises(ProcessRaisedException, match="same samples") as raised:
+            make_trainer(callbacks=[audit := PartitionAudit()], **options, **NO_INJECTION).fit(
+                Recorder(), load(range(64))
+            )
+        trainer = make_trainer(**options)
+        with pytest.raises(ValueError, match="no outputs to gather"):
+            gather_predictions(
+                trainer, trainer.predict(Recorder(), PartitionedDataModule(predict=range(8), batch_size=2))
+            )
+        return str(raised.value).splitlines(), str(audit.report), str(audit.report)
+
+    ((error, report, again),) = run_ranks(1, job)
+    assert len(error) <= 35 and "Failed: Ranks 0 and 1 drew the same samples" in report == again

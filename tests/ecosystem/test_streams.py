@@ -415,3 +415,17 @@ def test_a_version_1_position_in_an_order_that_was_corrected_gives_a_warning(row
     assert not any(
         map(warns, [lambda: shuffled(rows), lambda: rows.skip(16), lambda: web(tars, shardshuffle=9, seed=1)])
     )
+
+
+def test_a_web_loader_over_a_stream_that_is_not_split_is_refused_with_a_remedy_that_works():
+    urls = write_tars(4, 8)
+
+    def job(rank, wrap):
+        dataset = (
+            wds.WebDataset(urls, shardshuffle=False, nodesplitter=None).decode().map(lambda sample: sample["json"])
+        )
+        return flat(fit(wrap(dataset, batch_size=4), strategy="ddp_partitioned").trained)
+
+    errors = errors_on_ranks(2, lambda rank: job(rank, wds.WebLoader))
+    assert all("gives all ranks the same batches" in str(error) for error in errors)
+    assert sorted(flat(run_ranks(2, lambda rank: job(rank, DataLoader)))) == list(range(32))

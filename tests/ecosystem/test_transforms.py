@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from lightning_distpart import PartitionedLoader, Stream
 from tests.toys import flat
@@ -142,3 +142,43 @@ def test_a_smart_cache_shuffles_as_it_would_have():
     used, unused = SOURCES["SmartCacheDataset"](), SOURCES["SmartCacheDataset"]()
     epochs_of(used)
     assert used.R.permutation(16).tolist() == unused.R.permutation(16).tolist()
+
+
+class InLargeDict(Views):
+    def __init__(self):
+        self.settings = {**dict.fromkeys(range(100), 0), "augment": albumentations(137)}
+
+    def __getitem__(self, index):
+        return view(self.settings["augment"])
+
+
+class InClass(Views):
+    pipeline = albumentations(137)
+
+    def __getitem__(self, index):
+        return view(self.pipeline)
+
+
+PIPELINE = albumentations(137)
+
+
+class ThroughHelper(Views):
+    def augmented(self):
+        return view(PIPELINE)
+
+    def __getitem__(self, index):
+        return self.augmented()
+
+
+class Iterated(IterableDataset):
+    def __init__(self, seed=None):
+        self.pipeline = albumentations(seed)
+
+    def __iter__(self):
+        return (view(self.pipeline) for _ in range(8))
+
+
+@pytest.mark.parametrize("make", [InLargeDict, InClass, ThroughHelper, Iterated, partial(Iterated, 137)])
+def test_a_pipeline_is_found_wherever_it_is_kept(make):
+    epochs = epochs_of(make(), num_workers=2)
+    assert len(set(map(tuple, flat(flat(epochs))))) == 16 and epochs_of(make()) == epochs

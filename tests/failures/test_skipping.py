@@ -101,7 +101,7 @@ def data_of(case):
     if case.data == "stock":
         return stock_loader(case, range(SIZE))
     if case.data == "strategy":
-        return DataLoader(range(SIZE), BATCH, collate_fn=case.collate)
+        return DataLoader(range(SIZE), BATCH, sampler=range(SIZE), collate_fn=case.collate)
     source = Stream(range(SIZE)) if case.data == "stream" else Uniform(range(SIZE), shuffle=False)
     return PartitionedDataModule(source, batch_size=BATCH, collate_fn=case.collate, virtual_devices=case.virtual)
 

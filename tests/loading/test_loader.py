@@ -199,7 +199,7 @@ def test_changed_data(saved, current, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state | {"version": 3}, "format version 3.*Upgrade"),
+        (lambda state: state | {"version": 4}, "format version 4.*Upgrade"),
         (lambda state: {}, "'version' is missing"),
         (lambda state: None, "found NoneType"),
         (lambda state: state | {"position": -1}, "negative"),
@@ -268,3 +268,11 @@ def test_unequal_evaluation_shares_are_pointed_out(caplog):
     for size in (4, 5):
         list(PartitionedLoader(range(size), mode="eval", batch_size=2, rank=0, world_size=2))
     assert len(caplog.messages) == 1 and "unequal shares of 5 samples" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_tensors_of_unsigned_ints_load(dtype):
+    tokens = torch.arange(8).to(dtype)
+    (batch,) = PartitionedLoader(torch.utils.data.TensorDataset(tokens), mode="eval", batch_size=8)
+    assert batch[0].dtype == dtype and batch[0].tolist() == list(range(8))
+    assert next(iter(PartitionedLoader(tokens, mode="eval", batch_size=8))).tolist() == list(range(8))

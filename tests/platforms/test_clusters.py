@@ -2,7 +2,6 @@
 
 import lightning as L
 import pytest
-import torch
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
@@ -47,8 +46,8 @@ def test_the_manuals_arguments_give_tensor_parallel_peers_one_batch_under_fabric
 @pytest.mark.filterwarnings("ignore")
 def test_the_strategy_says_which_options_have_no_effect():
     def job(rank):
-        loader = DataLoader(range(8), in_order=False, pin_memory_device="cuda", generator=torch.Generator())
+        loader = DataLoader(range(8), in_order=False, pin_memory_device="cuda")
         fit(loader, strategy="ddp_partitioned")
 
     said = [line.split()[4] for line in outcomes(2, job)[0].log if "loader's" in line]
-    assert said == ["in_order=False", "pin_memory_device", "generator"]
+    assert said == ["in_order=False", "pin_memory_device"]

@@ -158,8 +158,10 @@ def as_version_1(value):
     if not isinstance(value, dict):
         return value
     added = ADDED_IN_VERSION_2 - {"place"} if "turns" in value or "task" in value else ADDED_IN_VERSION_2
-    if "total_batches" in value:  # the release ignores these, so they needed no new version
-        value = {key: inner for key, inner in value.items() if key not in ("sampler", "padded")}
+    if "total_batches" in value:  # what the Strategy has added since
+        value = {key: inner for key, inner in value.items() if key not in ("sampler", "padded", "as_ddp")}
+    if value.get("version") == 3:
+        value = {**value, "version": 1}
     if value.get("version") == 2:
         value, added = {**value, "version": 1}, {"shards"}
     return {key: as_version_1(inner) for key, inner in value.items() if key not in added}

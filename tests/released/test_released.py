@@ -16,6 +16,13 @@ LAYOUTS = [
     pytest.param(ranks, workers, marks=[pytest.mark.slow] if workers else []) for ranks, workers in cases.LAYOUTS
 ]
 
+# The Strategy now gives a rank every R-th sample in evaluation, and pads the last training step.
+STRIDED = {f"{name}, eval" for name in cases.USERS_LOADERS if "batch sampler" not in name}
+CORRECTED = {
+    2: {*STRIDED, "a user's sampler, train"},
+    3: {*STRIDED, "WeightedRandomSampler, train", "SubsetRandomSampler, train"},
+}
+
 
 def pinned(file):
     return json.loads((FOLDER / file).read_text())
@@ -30,7 +37,10 @@ def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
     expected = pinned("trainers.json")[f"{ranks} ranks, {workers} workers"]
-    assert runs_on(ranks, workers, cases.run_trainer, cases.IN_A_TRAINER) == expected
+    found = runs_on(ranks, workers, cases.run_trainer, cases.IN_A_TRAINER)
+    assert found.keys() == expected.keys()
+    changed = {name for name in found if found[name] != expected[name]}
+    assert changed == (CORRECTED[ranks] if ranks > 1 else set())
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
@@ -46,8 +56,9 @@ def test_released_states_go_on_with_the_same_samples(workers):
         assert found == {"ids": entry["ids"], "draws": entry["draws"]}, name
 
 
-@pytest.mark.parametrize("name", cases.IN_A_TRAINER)
+@pytest.mark.parametrize("name", [name for name in cases.IN_A_TRAINER if f"{name}, train" not in CORRECTED[2]])
 def test_a_released_checkpoint_goes_on_as_the_unbroken_run(name):
+    """test_second_release.py has every one's continuation, also where a new run is padded and it is not."""
     path = FOLDER / f"trainer-{cases.IN_A_TRAINER.index(name)}.ckpt"
 
     def job(rank):

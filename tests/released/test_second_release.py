@@ -9,14 +9,31 @@ import pytest
 from lightning_distpart import PartitionAudit
 from tests.released import cases, second_cases
 from tests.released.record_second import checkpoint_of, continued, resumed_from_first_release, runs_on, trained
-from tests.toys import make_trainer
+from tests.toys import flat, make_trainer
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "817df4b"
 LAYOUTS = [
     pytest.param(*layout, marks=[] if layout == (2, 0) else [pytest.mark.slow]) for layout in second_cases.LAYOUTS
 ]
-CORRECTED = set()
-"""New runs of these have another order, for a reason that CHANGELOG.md gives. Saved runs go on in the old one."""
+REORDERED = [
+    "unshuffled",
+    "a list of indices",
+    "shuffled, unseeded",
+    "stream with its own generator",
+    "stream that splits by worker",
+    "stream that splits by rank, declared",
+]
+PADDED = ["shuffled, with a short last step", "a user's sampler"]
+CORRECTED = [
+    *REORDERED,
+    *PADDED,
+    "shuffled, no injection",
+    "two loaders",
+    "stream that shuffles, unseeded",
+    "stream that splits by rank",
+    "uniform, unseeded",
+]
+"""New runs of these differ from the release's, for a reason that CHANGELOG.md gives. Saved runs go on as they did."""
 
 
 def pinned(file):
@@ -50,9 +67,33 @@ def test_a_trainer_gives_the_released_ids_and_draws(name):
     assert trained(name) == pinned("trainers.json")[name]["unbroken"]
 
 
+@pytest.mark.parametrize("name", REORDERED)
+def test_a_corrected_order_has_the_released_samples(name):
+    new, old = trained(name)["ids"], pinned("trainers.json")[name]["unbroken"]["ids"]
+    assert new != old and sorted(flat(flat(new))) == sorted(flat(flat(old)))
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_padding_only_adds_a_sample_to_the_short_batches(name):
+    pairs = list(zip(flat(trained(name)["ids"]), flat(pinned("trainers.json")[name]["unbroken"]["ids"]), strict=True))
+    assert all(new[-len(old) :] == old and len(new) == 3 for new, old in pairs) and any(
+        new != old for new, old in pairs
+    )
+
+
+def test_the_first_of_two_loaders_keeps_its_order():
+    new, old = trained("two loaders")["ids"], pinned("trainers.json")["two loaders"]["unbroken"]["ids"]
+    assert [batches[::2] for batches in new] == [batches[::2] for batches in old]
+
+
 @pytest.mark.parametrize("name", second_cases.IN_A_TRAINER)
 def test_a_released_checkpoint_goes_on_as_it_did(name):
-    assert trained(name, ckpt_path=checkpoint_of(FOLDER, name)) == pinned("trainers.json")[name]["resumed"]
+    new, old = trained(name, ckpt_path=checkpoint_of(FOLDER, name)), pinned("trainers.json")[name]["resumed"]
+    if name == "stream with its own generator":  # which is seeded from the next pass on
+        assert [batches[:5] for batches in new["ids"]] == [batches[:5] for batches in old["ids"]]
+        assert sorted(flat(flat(batches[5:] for batches in new["ids"]))) == list(range(42))
+    else:
+        assert new == old
 
 
 @pytest.mark.parametrize("name", cases.IN_A_TRAINER)

@@ -19,7 +19,7 @@ from lightning_distpart import (
     Stream,
     sample_seed,
 )
-from lightning_distpart.runtime import library_seeding
+from lightning_distpart.runtime import own_generators
 from tests.ranks import run_ranks
 from tests.runtime.stand_ins import (
     AlbumentationsCompose,
@@ -246,12 +246,9 @@ def test_seed_samples_false_leaves_them_alone(pipeline):
     assert indexed == streamed == expected
 
 
-def test_other_datasets_are_read_once_and_draw_as_before(monkeypatch):
-    epochs = epochs_of(dataset := Noisy(12))
+def test_other_datasets_are_read_once():
+    epochs_of(dataset := Noisy(12))
     assert len(dataset.loaded) == 24
-    del sys.modules["monai"], sys.modules["albumentations"]
-    monkeypatch.delattr(library_seeding, "reachable")  # without the libraries, nothing is even searched
-    assert epochs_of(Noisy(12)) == epochs
 
 
 @both_libraries
@@ -261,5 +258,5 @@ def test_a_probe_can_repeat_a_loaders_read(pipeline):
 
     [rows] = epochs_of(make(), 1, mode="eval")
     dataset = make()
-    with library_seeding.transforms_seeded(dataset, 3, int(rows[3][-1])):
+    with own_generators.seeded_for_read(dataset, 3, int(rows[3][-1])):
         assert dataset[3].tolist()[:-1] == rows[3][:-1]

@@ -26,7 +26,7 @@ def make(name, workers=0, mode="train"):
         return cases.make_loader(name, workers, mode)
     loader = DataLoader(Noisy(41), **cases.USERS_LOADERS[name](), num_workers=workers, collate_fn=cases.collate)
     trainer, rank = make_trainer(), dist.get_rank()
-    choice = choose_for_dataset(loader, Occasion(trainer, Team(2), "train", rank, 2, None, 5, None), None)
+    choice = choose_for_dataset(loader, Occasion(trainer, Team(2), "train", rank, 2, None, seed=5, first_seed=5), None)
     return upgraded(loader, choice.source, "train", seed=5)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from lightning_distpart import Bucketed, MultiTask, PartitionedDataModule, gather_predictions
+from lightning_distpart import Bucketed, MultiTask, PartitionedDataModule, Stream, gather_predictions
 from lightning_distpart.loading.joining import join_in_order
 from tests.audit.projects import Listed
 from tests.ranks import errors_on_ranks, run_ranks
@@ -39,7 +39,11 @@ CASES = {
     "several": (lambda _: module({"a": range(9), "b": Counting(3)}), "ddp", {"a": NINE, "b": [0, 1, 2]}),
     "tasks": (lambda _: module(MultiTask({"b": range(9), "a": Counting(3)})), "ddp", {"b": NINE, "a": [0, 1, 2]}),
     "stock": (lambda _: DataLoader(range(9), batch_size=4), "ddp", NINE),
-    "upgraded stream": (lambda _: DataLoader(Counting(9), batch_size=4, num_workers=2), "ddp_partitioned", NINE),
+    "upgraded stream": (
+        lambda _: DataLoader(Stream(Counting(9)), batch_size=4, num_workers=2),
+        "ddp_partitioned",
+        NINE,
+    ),
     "upgraded sampler": (
         lambda _: DataLoader(range(20), batch_size=4, sampler=SubsetRandomSampler(NINE)),
         "ddp_partitioned",

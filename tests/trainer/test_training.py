@@ -78,14 +78,14 @@ def test_weights_beyond_2_to_the_24():
 def test_the_seed_is_rank_zeros(first_seed):
     def job(rank):
         if first_seed is None:
-            torch.seed()
+            torch.manual_seed(9 + rank)
         else:
             L.seed_everything(first_seed + rank)
         return fit(PartitionedDataModule(range(1000), batch_size=50)).trained
 
     batches = joined(run_ranks(4, job))
     assert sorted(flat(batches)) == list(range(1000))
-    assert [batches] == epochs_of(range(1000), 1, batch_size=200, seed=first_seed or 0)
+    assert [batches] == epochs_of(range(1000), 1, batch_size=200, seed=first_seed or 9)
 
 
 def test_a_datamodule_built_before_the_launch():

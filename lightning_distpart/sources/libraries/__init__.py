@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_distpart.runtime.datasets import takes_epoch
+from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.tables import is_table, rows_of
 from lightning_distpart.sources.libraries import hugging_face, web_dataset
 from lightning_distpart.sources.libraries.hugging_face import is_hugging_face_stream
@@ -16,7 +16,7 @@ __all__ = [
     "is_repeatable",
     "reordered_since_version_1",
     "shard_names",
-    "tell_epoch",
+    "splits_by_rank",
 ]
 
 
@@ -44,9 +44,11 @@ def is_repeatable(iterable: object) -> bool:
     return is_hugging_face_stream(iterable) or web_dataset.is_web_dataset(iterable)
 
 
-def tell_epoch(target: Any, epoch: int) -> None:
-    if takes_epoch(target):
-        target.set_epoch(epoch)
+def splits_by_rank(iterable: Any) -> bool:
+    """Whether it has been told, in its library's own way, to give each rank samples of its own."""
+    if is_hugging_face_stream(iterable):
+        return bool(getattr(iterable, "_distributed", None))
+    return web_dataset.splits_by_rank(iterable)
 
 
 def shard_names(read: object, shards: list[Any]) -> list[Any]:

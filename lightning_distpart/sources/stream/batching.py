@@ -15,8 +15,8 @@ from lightning_distpart.runtime.activity import Activity
 from lightning_distpart.runtime.collation import quick_default_collate
 from lightning_distpart.runtime.feeds import ReadSettings
 from lightning_distpart.runtime.lazy_seeding import LazySeeding
-from lightning_distpart.runtime.library_seeding import HeldTransforms
 from lightning_distpart.runtime.notes import add_note
+from lightning_distpart.runtime.own_generators import OwnGenerators
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.purity import is_plain_data
@@ -82,9 +82,9 @@ class BatchMaker:
     def __init__(self, job: Job, settings: ReadSettings) -> None:
         self._job, self._settings = job, settings
         self._seeds = job.seed_samples is not False
-        self._in_transform: HeldTransforms | None = None
+        self._in_transform: OwnGenerators | None = None
         self._lazy: LazySeeding | None = None
-        self._in_collate = HeldTransforms(job.collate)
+        self._in_collate = OwnGenerators(job.collate)
         self.collate_may_draw = job.collate not in (default_collate, list, tuple)
 
     def key(self, *numbers: int) -> int:
@@ -101,7 +101,7 @@ class BatchMaker:
             return samples
         if self._job.seed_samples == "auto" and self._transformed_lazily(results, samples, ids, key):
             return results
-        held = self._in_transform = self._in_transform or HeldTransforms(transform)
+        held = self._in_transform = self._in_transform or OwnGenerators(transform)
         if self._seeds:
             held.refresh(key)
 

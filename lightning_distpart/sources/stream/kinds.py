@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -11,8 +11,10 @@ from torch.utils.data import get_worker_info
 
 from lightning_distpart.order.keys import Ints
 from lightning_distpart.order.steps import Layout
+from lightning_distpart.runtime.epochs import tell_epoch
+from lightning_distpart.runtime.own_generators import OwnGenerators
 from lightning_distpart.runtime.source import Identity, Sample, digest, digest_of_text
-from lightning_distpart.sources.libraries import for_pass, is_hugging_face_stream, shard_names, tell_epoch
+from lightning_distpart.sources.libraries import for_pass, is_hugging_face_stream, shard_names
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.stream.copying import private_copy
@@ -53,6 +55,13 @@ class PlainStream:
     """With one, ``sizes`` and all positions count its rows or batches."""
     has_fixed_windows = False
     """Whether those must be equally many in every pass, because they are counted."""
+    begun: Iterator[Sample] | None = None
+    """The raw samples of the first pass, if the Strategy has begun it to look at them."""
+    restarts_if_changed = False
+    """Whether a resume that finds other samples starts the pass again, as plain DDP does, and does not raise."""
+    may_use_samples_up = False
+    """Whether such a resume must make sure that the stream repeats itself, before it skips any sample."""
+    _generators: OwnGenerators | None = None
     _given_sizes: Ints | None = None
     _catch_up: CatchUp | None = None
     _unread: object = None
@@ -120,7 +129,16 @@ class PlainStream:
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_catch_up": None}
+        return {**vars(self), "_catch_up": None, "begun": None, "_generators": None}
+
+    def own_generators(self) -> OwnGenerators:
+        if self._generators is None:
+            self._generators = OwnGenerators(self.dataset)
+        return self._generators
+
+    def take_begun(self) -> Iterator[Sample] | None:
+        begun, self.begun = self.begun, None
+        return begun
 
     def set_sizes(self, sizes: Ints) -> None:
         self.sizes, self.is_uncounted = sizes, False
@@ -137,7 +155,6 @@ class PlainStream:
         """Return a copy, so that a stream which keeps its place in its own attributes is not disturbed."""
         stream = copy.copy(self)
         stream.dataset = private_copy(self.dataset if self._unread is None else self._unread)
-        stream._catch_up = None
         return stream
 
     def name(self, shard: int | None) -> str:

@@ -186,7 +186,7 @@ class WholePlan(StreamPlan):
         if (size := self._stated_size()) is None:
             return None
         context = self.context
-        options = {"training": context.training, "drop_last": context.drop_last, "pad": context.pads}
+        options: dict[str, Any] = {"training": context.training, "drop_last": context.drop_last, "pad": context.pads}
         return len(checked_steps(self.layout(), size, start=offset, **options))
 
     def _after_change(self, location: Location, change: ShardChange) -> Location | None:

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 from lightning_distpart.errors import PartitionWarning, ResumeError, StreamError
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.isolation import isolated
+from lightning_distpart.runtime.isolation import borrow, isolated
 from lightning_distpart.runtime.reads import now_reading
 from lightning_distpart.runtime.seeding import (
     GeneratorStates,
@@ -27,7 +28,6 @@ from lightning_distpart.runtime.seeding import (
     set_sample_key,
 )
 from lightning_distpart.runtime.source import Sample
-from lightning_distpart.sources.libraries import tell_epoch
 from lightning_distpart.sources.stream.copying import private_copy
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.marks import Mark, Snapshot, has_own_state, own_state, sample_digest
@@ -43,6 +43,10 @@ _SNAPSHOT_LAG = 8
 _ONLY_THE_TRANSFORM = (
     "\nmax_bad_samples does not cover this, since an iterator cannot go on after an error. Yield the records raw, and "
     "decode them in a Stream's transform."
+)
+_RESTARTED = (
+    "The resume is not exact: the stream does not give the samples that it gave before the checkpoint. As under plain "
+    "DDP, it is read from its start."
 )
 _HEAD_SAMPLES = 4
 Item = TypeVar("Item")
@@ -74,6 +78,8 @@ class ShardPass:
         """The samples that the user's code gave, once it has given all."""
         self._snapshots: deque[Snapshot] = deque()
         self._seeded: GeneratorStates | None = None
+        self._seeds_own_generators = True
+        self._restarted_at = 0
         self._rebalanced_records = None if stream.options.rebalance is None else RebalancedRecords()
 
     def read(
@@ -95,7 +101,60 @@ class ShardPass:
                 return samples
             self._records = None
             _log.warning("The stream's load_state_dict does not lead to the saved samples, so it is read again.")
-        samples = self._arranged(self._raw(self._open(), 0), start)
+        strict_marks = [mark._replace(strict=True) for mark in marks]
+        if marks and self._stream.may_use_samples_up and (samples := self._unless_repeated(start)) is not None:
+            return samples
+        if marks and (samples := self._from_either_seeding(start, strict_marks, on_head)) is not None:
+            return samples
+        if not (marks and self._stream.restarts_if_changed):
+            return self._from_start(start, marks, on_head, lazy_head)
+        try:
+            return self._from_start(start, strict_marks, on_head, lazy_head)
+        except ResumeError:
+            return self._restarted(self._from_start(0), start)
+
+    def _unless_repeated(self, start: int) -> Iterator[Sample] | None:
+        """Begin the stream twice. If it gives other samples, return all that it gives, since none is to be skipped."""
+        first = list(islice(self._from_start(0), 2))  # two, as a stream may let go of each only when asked for the next
+        again = self._from_start(0)
+        second = list(islice(again, 2))
+        if list(map(sample_digest, first)) == list(map(sample_digest, second)):
+            return None
+        return self._restarted(chain(first, second, again), start)
+
+    def _restarted(self, samples: Iterator[Sample], start: int) -> Iterator[Sample]:
+        if not self._settings.layout.rank:
+            warnings.warn(_RESTARTED, PartitionWarning, stacklevel=2)
+        self._restarted_at = start
+        self.length += start
+        return samples
+
+    def _from_either_seeding(
+        self, start: int, marks: list[Mark], on_head: Callable[[str], None] | None
+    ) -> Iterator[Sample] | None:
+        """Earlier releases did not seed a stream's own generators. A pass that they began goes on in that order."""
+        generators = self._stream.own_generators()
+        borrow(generators, self.ref.pass_number)
+        for is_seeded in (True, False) if generators else ():
+            self._seeds_own_generators = is_seeded
+            heads: list[str] = []
+            with suppress(ResumeError):
+                samples = self._from_start(start, marks, heads.append)
+                if on_head is not None:
+                    on_head(heads[0])
+                return samples
+        self._seeds_own_generators = True
+        return None
+
+    def _from_start(
+        self,
+        start: int,
+        marks: Sequence[Mark] = (),
+        on_head: Callable[[str], None] | None = None,
+        lazy_head: bool = False,
+    ) -> Iterator[Sample]:
+        self._records, self.length = None, 0
+        samples = self._arranged(self._raw(self._open(), 0, self._stream.take_begun()), start)
         if on_head is not None:
             head = _head(samples, on_head)
             samples = chain(head if lazy_head else list(head), samples)
@@ -149,6 +208,9 @@ class ShardPass:
         now_reading(self.name)
         seed_generators(self._seeds)
         set_sample_key(None)
+        borrow(generators := self._stream.own_generators(), self.ref.pass_number)
+        if self._seeds_own_generators:
+            (generators.reseed if self._stream.presplit else generators.seed)(self._key)
         self._snapshots.clear()
         self._seeded = generator_states() if self._uses_own_state else None
         try:
@@ -177,7 +239,8 @@ class ShardPass:
             has_more = size is not None and skip(counted, 1)
         except Exception as error:
             raise self._failure(error, f", at record {sys.maxsize - length_hint(countdown)}") from error
-        self._records = self.length = sys.maxsize - length_hint(countdown)
+        self._records = sys.maxsize - length_hint(countdown)
+        self.length = self._restarted_at + self._records
         if size not in (None, self._records):
             raise StreamError(
                 f"sizes gives {size} samples for {self.name}, but it holds {'more' if has_more else 'fewer'}. "

@@ -29,7 +29,7 @@ def _parts(samples: Iterator[Sample], stream: PlainStream, batch_size: int) -> I
     if stream.refills is None:
         # Beyond a batch, since a stream may have one buffer for each sample of a batch.
         yield _watched(samples, stream, max(_FEWEST_WATCHED, batch_size + 1))
-    yield map(_detached, samples) if stream.refills else samples
+    yield map(detached, samples) if stream.refills else samples
 
 
 def _watched(samples: Iterator[Sample], stream: PlainStream, count: int) -> Iterator[Sample]:
@@ -41,10 +41,10 @@ def _watched(samples: Iterator[Sample], stream: PlainStream, count: int) -> Iter
             stream.refills = True
         if number == count - 1 and stream.refills is None:
             stream.refills = False
-        yield _detached(sample)
+        yield detached(sample)
 
 
-def _detached(value: Any, depth: int = 0) -> Any:
+def detached(value: Any, depth: int = 0) -> Any:
     """Copy tensors, arrays and the containers round them. Objects inside a sample, such as a tokenizer, are shared."""
     if isinstance(value, torch.Tensor):
         return value.clone()
@@ -53,13 +53,13 @@ def _detached(value: Any, depth: int = 0) -> Any:
     if depth == _DEEPEST:
         return value
     if type(value) is dict:
-        return {key: _detached(item, depth + 1) for key, item in value.items()}
+        return {key: detached(item, depth + 1) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_detached(item, depth + 1) for item in value)
+        return type(value)(detached(item, depth + 1) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_detached(item, depth + 1) for item in value)
+        return value._make(detached(item, depth + 1) for item in value)
     if not depth and is_plain_object(value):
         own = object.__new__(type(value))
-        vars(own).update(_detached(vars(value), depth + 1))
+        vars(own).update(detached(vars(value), depth + 1))
         return own
     return value

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_distpart.arguments import MOST_STEPS, epoch_length, flag, function, one_of, whole_number
 from lightning_distpart.runtime.fetch import Collate
+from lightning_distpart.runtime.own_generators import find_generators
 from lightning_distpart.runtime.plan import Context, Plan
 from lightning_distpart.runtime.source import AnySource, Facts, Identity, Sample, Source, source_repr
 from lightning_distpart.runtime.tables import is_read_once, is_table, rows_of
@@ -260,7 +261,7 @@ class Stream(Source):
         return [self._kind.dataset, self._kind.options, getattr(self._kind, "shards", None), self._kind.grouping]
 
     def _reordered_since_version_1(self) -> bool:
-        return reordered_since_version_1(self._kind.dataset)
+        return reordered_since_version_1(self._kind.dataset) or bool(find_generators(self._kind.dataset))
 
     def _plan(self, context: Context) -> Plan:
         if context.in_shared_batches and self._kind.num_shards:

@@ -19,8 +19,8 @@ from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.feeds import ReadSettings
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.ledger import log
-from lightning_distpart.runtime.library_seeding import HeldTransforms
 from lightning_distpart.runtime.notes import Note, add_note
+from lightning_distpart.runtime.own_generators import OwnGenerators
 from lightning_distpart.runtime.seeding import stream_seeds
 from lightning_distpart.runtime.source import Sample, digest
 from lightning_distpart.runtime.state import damaged
@@ -230,7 +230,7 @@ class GroupedPass:
         transform, grouping, first = self._stream.options.transform, self._grouping, None
         blocks = (np.arange(at, at + _SEEDS_AT_ONCE, dtype=np.int64) for at in count(start, _SEEDS_AT_ONCE))
         seeds = chain.from_iterable(stream_seeds(self._key, block).tolist() for block in blocks)
-        held = HeldTransforms(transform)
+        held = OwnGenerators(transform)
         held.refresh()
 
         def measured(position: int, sample: Sample) -> tuple[Sample, Size]:

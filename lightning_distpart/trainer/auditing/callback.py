@@ -1,10 +1,13 @@
 """The audit callback."""
 
+import pickle
+import tempfile
 import uuid
 import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,8 +20,9 @@ from lightning_distpart.audit.leakage import LeakFinder
 from lightning_distpart.audit.report import CHECKS, AuditReport, most_severe, notes_of
 from lightning_distpart.audit.results import LoaderReport, not_checked
 from lightning_distpart.audit.summary import summary
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.auditing.run import AuditRun
+from lightning_distpart.trainer.auditing.run import AuditRun, without_traceback
 from lightning_distpart.trainer.namespaces import EitherCallback
 
 # In the order of raising: a cause comes before what follows from it.
@@ -52,9 +56,6 @@ class PartitionAudit(EitherCallback):
             warn are ``"coverage"``, ``"reshuffle"``, ``"padding"``, ``"replicas"`` and ``"tasks"``.
         sample_id: A function from a batch to one id for each of its samples, or the key of the batch's field that holds
             them. It lets streams, and datasets that differ between ranks, be checked for partial overlap.
-
-    Attributes:
-        report: An `AuditReport` with each rank's counts and each check's verdict. Print it, or read its ``findings``.
 
     Raises:
         TypeError: If ``sample_id`` is not a function, string or int.
@@ -102,7 +103,7 @@ class PartitionAudit(EitherCallback):
         skipped = frozenset(one_of("skip", name, CHECKS) for name in names)
         self._on_violation = one_of("on_violation", on_violation, ("raise", "warn"))
         self._options = AuditOptions(flag("strict", strict), skipped, sample_id)
-        self.report = AuditReport()
+        self._report = AuditReport()
         self._leaks = LeakFinder()
         self._run: AuditRun | None = None
         self._trainer: Trainer | None = None
@@ -110,6 +111,14 @@ class PartitionAudit(EitherCallback):
         self._passes_of_run: list[LoaderReport] = []
         self._token = uuid.uuid4()
         _audits[self._token] = self
+
+    @property
+    def report(self) -> AuditReport:
+        """An `AuditReport` with each rank's counts and each check's verdict. Print it, or read its ``findings``."""
+        if self._run is None and (path := self._parcel_path()).exists():
+            self._report.passes = pickle.loads(path.read_bytes())
+            path.unlink(missing_ok=True)
+        return self._report
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Start to watch the run's loaders. Lightning calls this when a run begins.
@@ -120,6 +129,8 @@ class PartitionAudit(EitherCallback):
             stage: The kind of run. ``"predict"`` is not audited.
         """
         self._stop()
+        if trainer.is_global_zero:
+            self._report = self.report  # with what an earlier launch has left
         if stage == "predict":
             return
         internals.require_names(trainer)
@@ -153,6 +164,7 @@ class PartitionAudit(EitherCallback):
         """
         if self._run is not None:
             self._run.watch.report(exception)
+        without_traceback(exception)
         self._stop()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -204,6 +216,12 @@ class PartitionAudit(EitherCallback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | _between_runs())
+        if "report" in state:  # as earlier releases named it
+            self._report = vars(self).pop("report")
+
+    def _parcel_path(self) -> Path:
+        """Where a spawned or forked rank leaves the report at an error, which comes back as text alone."""
+        return Path(tempfile.gettempdir(), f"lightning_distpart-audit-{self._token}")
 
     def _stop(self) -> None:
         if self._run is not None:
@@ -220,6 +238,10 @@ class PartitionAudit(EitherCallback):
         if final or fatal:
             self.report.passes.append(entry)
             self._passes_of_run.append(entry)
+        if fatal and internals.launches_ranks_anew(self._trainer):
+            if self._trainer.is_global_zero:
+                self._parcel_path().write_bytes(pickle.dumps(self.report.passes))
+            Team(self._trainer.world_size).wait_for_all()  # the launcher kills all ranks when the first has raised
         if fatal:
             raise _ERRORS[fatal[0]](entry.checks[fatal[0]].detail)
         if not self._trainer.is_global_zero:
@@ -232,7 +254,7 @@ class PartitionAudit(EitherCallback):
                 warnings.warn(verdict.detail, errors.PartitionWarning, stacklevel=2)
         if final and entry.ranks:
             for logger in self._trainer.loggers:
-                logger.log_metrics(_logged_totals(entry), step=entry.global_step)
+                logger.log_metrics(_logged_totals(entry), step=internals.logger_step(self._trainer))
 
     def _report_message(self) -> "_ReportMessage":
         return _ReportMessage(self._token, self.report)

@@ -15,13 +15,14 @@ from lightning_distpart.audit.noise import generator_digests, same_noise
 from lightning_distpart.audit.observations import Settings, Shard
 from lightning_distpart.audit.replicas import check_replicas, checksum
 from lightning_distpart.audit.results import LoaderReport, Verdict, not_applicable, not_checked
+from lightning_distpart.errors import AuditError
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.foreign import is_from
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.auditing.fetchers import Conclude, EvaluationFetcher, TrainingFetcher
 from lightning_distpart.trainer.auditing.logged import LoggedNames
-from lightning_distpart.trainer.internals.waits import relay_of
+from lightning_distpart.trainer.internals.waits import relay_of, wrap_loops
 from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.skipping.missing import refuse_lone_skips
 from lightning_distpart.trainer.watching import RunWatch
@@ -49,6 +50,7 @@ class AuditRun:
         internals.on_loaders_ready(self._patches, trainer, self._attach)
         self.watch = RunWatch(trainer, self._patches)
         self.watch.start()
+        wrap_loops(self._patches, trainer, _run_loops)
         self._names: LoggedNames | None = None
         if trainer.world_size > 1 and "logging" not in options.skip:
             self._names = LoggedNames(trainer, self._patches, self._report_names)
@@ -186,6 +188,21 @@ class AuditRun:
 
     def _report(self, loader: str, checks: dict[str, Verdict], *, final: bool = False) -> None:
         self._conclude(LoaderReport(loader, self._trainer.current_epoch, self._trainer.global_step, checks), final)
+
+
+def without_traceback(error: BaseException) -> None:
+    """The frames between the user's call and a check say nothing of its cause, and would bury the message."""
+    if isinstance(error, AuditError):
+        error.with_traceback(None)
+
+
+def _run_loops(run: Callable[[], object]) -> object:
+    """In a spawned or forked rank, no ``on_exception`` hook sees the error."""
+    try:
+        return run()
+    except AuditError as error:
+        without_traceback(error)
+        raise
 
 
 def _settings(trainer: Trainer) -> Settings:

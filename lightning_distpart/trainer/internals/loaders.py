@@ -1,5 +1,6 @@
 """How a Trainer sets up its loaders and reads them."""
 
+import os
 import sys
 import traceback
 import weakref
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Protocol
 
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
@@ -82,23 +84,17 @@ def who_reads() -> Literal["fetcher", "hook"] | None:
     return None
 
 
-def wrap_evaluation_runs(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Wrap a whole pass of validation or testing, with the set-up of its loaders."""
-    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        patches.wrap(loop, "run", wrapper)
+def has_own_worker_init_fn(loader: Any) -> bool:
+    """Lightning's seeding stays on a loader that an earlier run has used."""
+    function = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
+    return function is not None and getattr(function, "__name__", "") != pl_worker_init_function.__name__
 
 
-def forget_validation_loaders(trainer: Trainer) -> None:
-    """Have a fit ask for them again before its next validation."""
-    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
-
-
-def unsynced_value(trainer: Trainer) -> str | None:
-    """Name a value that the last pass has logged for its epoch, and that each rank works out by itself."""
-    results = (trainer._results or {}).values()
-    return next(
-        (one.meta.name for one in results if one.is_tensor and one.meta.on_epoch and not one.meta.sync.should), None
-    )
+def worker_init_fn_under_ddp(loader: Any, rank: int) -> Any:
+    """Return the loader's own, or the seeding that Lightning gives a loader without one."""
+    if loader.worker_init_fn is None and int(os.environ.get("PL_SEED_WORKERS", 0)):
+        return partial(pl_worker_init_function, rank=rank)
+    return loader.worker_init_fn
 
 
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from lightning_distpart.trainer.namespaces import NAMESPACES, namespace_of
 _SUPPORTED = "2.5.0 to 2.6"
 _EPOCH_LOOP = "trainer.fit_loop.epoch_loop"
 _EVALUATION = (
-    "run setup_data batch_progress _combined_loader _data_source _evaluation_step _on_before_fetch _results "
+    "setup_data batch_progress _combined_loader _data_source _evaluation_step _max_batches _on_before_fetch _results "
     "_results.update_metrics reset_restart_stage"
 )
 ATTRIBUTES = {
@@ -31,7 +31,8 @@ ATTRIBUTES = {
     "trainer.strategy": "handles_gradient_accumulation launcher lr_scheduler_configs",
     "trainer.fit_loop": (
         "run setup_data epoch_progress restarting restarted_mid_epoch _combined_loader _combined_loader_states_to_load "
-        "_data_fetcher _last_train_dl_reload_epoch _load_combined_loader_states _restarting _should_accumulate"
+        "_data_fetcher _last_train_dl_reload_epoch _load_combined_loader_states _restarting _should_accumulate "
+        "max_batches"
     ),
     "trainer.fit_loop.epoch_progress.current": "ready started processed completed",
     _EPOCH_LOOP: (

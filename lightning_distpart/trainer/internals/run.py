@@ -122,14 +122,18 @@ def rebind_logged_values(trainer: Trainer, old_reduce: Any) -> None:
                 sync._generate_sync_fn()
 
 
+def launches_ranks_anew(trainer: Trainer) -> bool:
+    """Whether each call of the Trainer spawns or forks its ranks."""
+    return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
 def send_to_launching_process(trainer: Trainer, make_parcel: Callable[[], Any]) -> None:
     """Have a spawned or forked rank's results carry one more object, which is unpickled in the launching process.
 
     The results are collected after teardown, by a process that then ends, so this is never undone.
     """
-    launcher = trainer.strategy.launcher
-    if hasattr(launcher, "get_extra_results"):
-        Patches().wrap(launcher, "get_extra_results", partial(_with_parcel, make_parcel))
+    if launches_ranks_anew(trainer):
+        Patches().wrap(trainer.strategy.launcher, "get_extra_results", partial(_with_parcel, make_parcel))
 
 
 def _with_parcel(make_parcel: Callable[[], Any], collect: Callable[[Trainer], Any], trainer: Trainer) -> Any:

@@ -70,8 +70,8 @@ def _unless_held(trainer: Trainer, is_held: Callable[[], bool], update: Callable
 
 
 def save_epoch_totals(trainer: Trainer) -> Callable[[], None]:
-    """Note what ``self.log`` has summed up for the training epoch. Return the function that goes back to that."""
-    results = trainer.fit_loop.epoch_loop._results
+    """Note what ``self.log`` has summed up for the pass under way. Return the function that goes back to that."""
+    results: Any = trainer._results
     # Lightning replaces these tensors and never changes them in place, so they need no copy.
     saved = {
         key: {name: vars(one)[name] for name in ("value", "cumulated_batch_size", "has_reset") if name in vars(one)}

@@ -59,6 +59,12 @@ def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
         loop._load_combined_loader_states()
 
 
+def our_loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the states of our loaders among those that Lightning has saved, as it does for several."""
+    states = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+    return list(filter(_is_ours, states))
+
+
 def _is_ours(state: object) -> bool:
     return isinstance(state, dict) and {"version", "seed", "data"} <= state.keys()
 
@@ -109,6 +115,33 @@ def training_length(trainer: Trainer) -> int | None:
     """Return the batches in an epoch after any limit. Unlike ``num_training_batches``, it is set by the first fetch."""
     fetcher = trainer.fit_loop._data_fetcher
     return None if fetcher is None else fetcher.length
+
+
+def set_training_lengths(trainer: Trainer, lengths: dict[int, int]) -> None:
+    """Work out again what follows from the loaders' lengths, which Lightning does only when it makes them."""
+    loop: Any = trainer.fit_loop
+    for place, length in lengths.items():  # in place, since a pass that has been begun shares the list
+        loop._combined_loader.limits[place] = _limited(length, trainer.limit_train_batches)
+    if loop._data_fetcher.length is None:
+        return
+    loop.max_batches = loop._data_fetcher.length = len(loop._combined_loader)
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(int(loop.max_batches * trainer.val_check_interval), 1)
+
+
+def set_validation_lengths(trainer: Trainer, lengths: dict[int, int]) -> None:
+    for place, length in lengths.items():
+        trainer.fit_loop.epoch_loop.val_loop._max_batches[place] = _limited(length, trainer.limit_val_batches)
+
+
+def _limited(length: int, limit: int | float) -> int:
+    return min(length, limit) if isinstance(limit, int) else max(int(length * limit), 1)
+
+
+def logger_step(trainer: Trainer) -> int:
+    """Return the step at which Lightning logs the values of the pass that is ending."""
+    stepped = trainer.fit_loop.epoch_loop._batches_that_stepped
+    return max(stepped - 1, 0) if trainer.training else stepped
 
 
 def set_epoch_counters(trainer: Trainer, epoch: int, *, started: bool) -> None:

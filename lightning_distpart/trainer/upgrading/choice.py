@@ -8,7 +8,8 @@ from lightning.pytorch import Trainer
 
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.source import Source
-from lightning_distpart.trainer.saved import Progress
+from lightning_distpart.runtime.state import SavedState
+from lightning_distpart.sources.replay import SamplerRecord
 
 Value = TypeVar("Value")
 
@@ -25,14 +26,23 @@ class Occasion:
     world_size: int
     virtual_devices: int | None
     seed: int
-    saved: Progress | None
-    """The position in the checkpoint, for the first training loader after a restart."""
+    first_seed: int
+    """That of the stage's first loader."""
+    saved: SavedState | None = None
+    """The position in the checkpoint, for a training loader that is made after a restart."""
+    saved_sampler: SamplerRecord | None = None
+    is_from_earlier_release: bool = False
+    """Whether the run was begun by one. It goes on by that release's rules, in the order that its position means."""
     tolerant: bool = False
     """Whether some samples may be unreadable, under ``max_bad_samples``."""
 
     @property
     def training(self) -> bool:
         return self.stage == "train"
+
+    @property
+    def first_epoch(self) -> int:
+        return self.trainer.current_epoch if self.saved is None else self.saved.cursor.epoch + self.saved.epoch_finished
 
     @property
     def is_virtual(self) -> bool:
@@ -57,14 +67,17 @@ class Choice:
     description: str
     """Continues "the train loader ...", in the log."""
     warning: str | None = None
-    restarts: bool = False
-    """Whether the epoch in the checkpoint starts again, with a warning, because its position is for other readers."""
-    was_whole: bool = False
-    """Whether plain DDP would give every rank all of it."""
+    follows_real_rank: bool = False
+    """Whether the user's code does the splitting, so that it cannot be done among virtual devices."""
 
 
 class LeftAlone(Exception):
     """Raised on all ranks together. The message is a clause that says why the loader is left to Lightning."""
+
+    def __init__(self, reason: str, *, is_expected: bool = False) -> None:
+        super().__init__(reason)
+        self.is_expected = is_expected
+        """Whether the user has asked for that, and needs no warning."""
 
 
 def on_all_ranks(team: Team, work: Callable[[], Value]) -> Value:

@@ -1,4 +1,4 @@
-"""Ending an epoch on all ranks together, where the training loader has been left to Lightning."""
+"""Watching over a training loader that has been left to Lightning, so that no rank hangs or repeats another's work."""
 
 import warnings
 from collections.abc import Callable
@@ -8,12 +8,15 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.errors import PartitionWarning, RankMismatchError
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.internals.waits import epoch_length
 from lightning_distpart.trainer.patches import Patches
+from lightning_distpart.trainer.upgrading.look import read_head
+
+_BATCHES_COMPARED = 8
 
 
 class CommonEnd:
@@ -22,17 +25,30 @@ class CommonEnd:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
         self._loaders: list[Any] = []
-        self._is_needed = self._has_warned = False
+        self._is_needed = self._has_warned = self._votes = False
+        self._unproven: str | None = None
+        self._looked_at: list[Any] = []
         internals.on_loaders_ready(patches, trainer, self._attach)
 
-    def require(self) -> None:
-        """Note, on all ranks, that a training loader which is being set up has been left alone."""
+    def require(self, must_differ: str | None) -> None:
+        """Note, on all ranks, that a training loader which is being set up has been left alone.
+
+        ``must_differ`` is its name if it is over a stream that has to split itself.
+        """
         self._is_needed = self._trainer.world_size > 1
+        self._unproven = self._unproven or must_differ
 
     def stand_ins(self) -> list[Any]:
+        self._looked_at = []
         return self._loaders
 
     def step(self, fetch: Callable[[], Any]) -> Any:
+        if self._unproven is not None:
+            self._require_difference(fetch)
+        if self._looked_at:
+            fetch = partial(self._looked_at.pop, 0)
+        if not self._votes:
+            return fetch()
         batch, have_batches = Team(self._trainer.world_size).exchange(partial(_next_batch, fetch))
         if all(have_batches):
             return batch
@@ -40,16 +56,31 @@ class CommonEnd:
             self._warn(f"the rest of the train loader on {sum(have_batches)} of {len(have_batches)} ranks")
         raise StopIteration
 
+    def _require_difference(self, fetch: Callable[[], Any]) -> None:
+        name, self._unproven = self._unproven, None
+        team = Team(self._trainer.world_size)
+        head = read_head(iter(fetch, None), team, _BATCHES_COMPARED)
+        team.raise_first(head.error)
+        if head.doubt is None:
+            raise RankMismatchError(
+                f"The train loader, a {name}, gives all ranks the same batches, and cannot be split. Give its stream "
+                "to a plain DataLoader, or split it by rank, as with WebDataset's nodesplitter=split_by_node. If all "
+                "ranks are meant to have the same, pass PartitionedDDPStrategy(presplit=True)."
+            )
+        self._looked_at = head.batches
+
     def _attach(self, loaders: CombinedLoader) -> None:
         is_needed, self._is_needed = self._is_needed, False
         if not is_needed:
             return
         lengths = [length_of(loader) for loader in loaders.flattened]
         of_ranks = Team(self._trainer.world_size).gather((None in lengths, loaders.limits))
-        if any(lacks_length for lacks_length, _ in of_ranks):
-            if not internals.steps_take_an_iterator(self._trainer):  # such steps may take unequally on purpose
-                self._loaders = loaders.flattened
-                internals.relay_reads(self._patches, loaders, self)
+        self._votes = any(lacks_length for lacks_length, _ in of_ranks)
+        # Steps that take an iterator may take unequally on purpose.
+        if (self._votes or self._unproven) and not internals.steps_take_an_iterator(self._trainer):
+            self._loaders = loaders.flattened
+            internals.relay_reads(self._patches, loaders, self)
+        if self._votes:
             return
         limits = [theirs for _, theirs in of_ranks]
         steps = [epoch_length(loaders, theirs) for theirs in limits]

@@ -12,11 +12,18 @@ from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.upgrading.indexed import are_shares, draws_of
 
 
-def follow_samplers(trainer: Trainer, loaders: Any) -> None:
-    """All ranks call it together."""
-    for loader in flatten(loaders):
+def follow_samplers(trainer: Trainer, loaders: Any, *, keeps_lengths: bool = False) -> dict[int, int]:
+    """All ranks call it together. Return the new lengths of the loaders that have one, by their places."""
+    lengths = {}
+    for place, loader in enumerate(flatten(loaders)):
         if isinstance(loader, PartitionedLoader) and loader.source._facts().follows_sampler:
-            _follow(loader, Team(trainer.world_size), trainer.current_epoch)
+            team, before = Team(trainer.world_size), loader.sampler.plan.length()
+            _follow(loader, team, trainer.current_epoch)
+            if not keeps_lengths:
+                loader.source._follow_length(team)
+            if (length := loader.sampler.plan.length()) is not None and length != before:
+                lengths[place] = len(loader)
+    return lengths
 
 
 def _follow(loader: PartitionedLoader, team: Team, trainer_epoch: int) -> None:

@@ -1,24 +1,23 @@
 """Choosing what a DataLoader over a map-style dataset becomes."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from lightning_distpart.audit.dataset_checks import dataset_difference
 from lightning_distpart.audit.idsets import Sketch
-from lightning_distpart.audit.observations import Probes
 from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.loading.inspection import place_of
-from lightning_distpart.loading.upgrade import batch_size_of, sampler_of, stock_source
+from lightning_distpart.loading.upgrade import batch_size_of, has_default_sampler, sampler_of, stock_source
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.child import LookFailed, in_child
 from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.sources.replay import Replay, listed, tell_sampler_epoch
 from lightning_distpart.sources.samplers import Sampled, SampledBatches
+from lightning_distpart.sources.uniform import ShuffledAlike, Uniform
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion, on_all_ranks
 
@@ -39,35 +38,60 @@ def choose_for_dataset(loader: DataLoader[Any], occasion: Occasion, earlier: Rep
     """``earlier`` is the replay behind the training loader that this one replaces."""
     team, sampler = occasion.team, sampler_of(loader)
     name, declared = type(sampler).__name__, any(team.gather(place_of(sampler) is not None))
-    # A user who has turned Lightning's samplers off may have given each rank data or draws of its own.
-    may_be_split = not (declared or internals.injects_samplers(occasion.trainer) or team.is_alone)
     if not _all_equal(team, batch_size_of(loader)):
         raise LeftAlone("the ranks have different batch sizes")
-    if may_be_split:
-        _require_same_dataset(loader, occasion)
+    injects = internals.injects_samplers(occasion.trainer)
+    if not (declared or injects or occasion.devices == 1):
+        _require_that_splitting_is_meant(loader, occasion)
+    if occasion.stage in ("val", "test") and getattr(loader.batch_sampler, "drop_last", False):
+        _require_whole_steps(loader, occasion)
     source = on_all_ranks(team, partial(stock_source, loader, occasion.devices, training=occasion.training))
-    draws_all = source is not None and source._facts().covers_dataset and source._facts().size == len(source.dataset)
-    if may_be_split and occasion.saved is None and not occasion.is_virtual and not all(team.gather(draws_all)):
-        _require_same_samples(sampler, occasion)
-    warning = _resume_warning(loader, occasion) if occasion.saved is not None else None
+    shuffles = occasion.training and injects and not (declared or internals.overfits(occasion.trainer))
+    shuffles = shuffles and not occasion.is_from_earlier_release
     split = occasion.split if occasion.training else f"{occasion.split} without padding"
     if source is None:
-        return replace(_replayed(loader, occasion, earlier, split, warning), was_whole=may_be_split)
+        return _replayed(loader, occasion, earlier, split, shuffles=shuffles)
     if source._facts().follows_sampler and not _all_equal(team, source._identity()):
         raise LeftAlone(f"{name} has other weights on each rank")
     description = f"has {source._facts().name} in place of {name}, {split}"
-    if occasion.training and isinstance(sampler, SequentialSampler) and internals.injects_samplers(occasion.trainer):
-        description += ". It is NOT SHUFFLED, although plain DDP would shuffle it: pass shuffle=True for that"
-    if not occasion.training and getattr(loader.batch_sampler, "drop_last", False):
-        description += ". drop_last is ignored, so its last batches may be smaller"
-    return Choice(source, description, warning, was_whole=may_be_split)
+    if shuffles and isinstance(sampler, SequentialSampler):
+        is_first = occasion.seed == occasion.first_seed
+        source = Uniform(source.dataset) if is_first else ShuffledAlike(source.dataset, occasion.first_seed)
+        description += ", and shuffled as under plain DDP"
+    return Choice(source, description)
+
+
+def _require_that_splitting_is_meant(loader: DataLoader[Any], occasion: Occasion) -> None:
+    """Lightning's samplers are off. People do that to protect their own sampler, or to split the data by hand."""
+    team, sampler = occasion.team, sampler_of(loader)
+    if not occasion.training:
+        raise LeftAlone("use_distributed_sampler is off, so each rank evaluates all that it has")
+    if any(team.gather(has_default_sampler(loader))) and not occasion.is_from_earlier_release:
+        raise LeftAlone("use_distributed_sampler is off and it has no sampler of its own, so it is not split")
+    if team.is_alone:
+        return
+    _require_same_dataset(loader, occasion)
+    if occasion.saved is None and not occasion.is_virtual and not occasion.is_from_earlier_release:
+        _require_same_samples(sampler, occasion)
+
+
+def _require_whole_steps(loader: DataLoader[Any], occasion: Occasion) -> None:
+    """A model may need batches of one size, which exact evaluation cannot always give."""
+    sampler = sampler_of(loader)
+    if sampler is loader.batch_sampler:
+        return
+    size = len(loader.dataset if place_of(sampler) else sampler)  # type: ignore[arg-type]
+    if any(occasion.team.gather(size % (occasion.world_size * batch_size_of(loader)))):
+        raise LeftAlone("drop_last=True leaves samples out of evaluation. Set it to False to score each one once")
 
 
 def _replayed(
-    loader: DataLoader[Any], occasion: Occasion, earlier: Replay | None, split: str, warning: str | None
+    loader: DataLoader[Any], occasion: Occasion, earlier: Replay | None, split: str, *, shuffles: bool
 ) -> Choice:
-    team, seed, replay = occasion.team, occasion.seed, Replay(sampler_of(loader), earlier)
-    saved = occasion.saved.sampler if occasion.saved else None
+    team, seed, saved, sampler = occasion.team, occasion.seed, occasion.saved_sampler, sampler_of(loader)
+    # Lightning can put its own sampler only into a batch sampler of PyTorch's kind.
+    shuffles &= sampler is not loader.batch_sampler or isinstance(sampler, BatchSampler)
+    replay = Replay(sampler, earlier, occasion.first_seed if shuffles else None)
     epoch = occasion.trainer.current_epoch if occasion.training else 0
     on_all_ranks(team, partial(replay.begin, seed, epoch, saved))
     epoch, order = epoch if saved is None else saved.runs[-1], "from one seed"
@@ -77,15 +101,11 @@ def _replayed(
         order = "in rank 0's order, because it gives each rank another"
     kind = SampledBatches if replay.sampler is loader.batch_sampler else Sampled
     source: Source = on_all_ranks(team, partial(kind, loader.dataset, replay))  # type: ignore[arg-type]
-    return Choice(source, f"runs {replay.name} {order}, {split}", warning)
-
-
-def _probes_of_all(loader: DataLoader[Any], occasion: Occasion) -> list[Probes]:
-    return occasion.team.gather(probe_loader(loader, keyed=True, tolerant=occasion.tolerant)[0])
+    return Choice(source, f"runs {replay.name} {order}, {split}")
 
 
 def _require_same_dataset(loader: DataLoader[Any], occasion: Occasion) -> None:
-    probes = _probes_of_all(loader, occasion)
+    probes = occasion.team.gather(probe_loader(loader, keyed=True, tolerant=occasion.tolerant)[0])
     if difference := dataset_difference(probes):
         raise LeftAlone(f"the ranks have different datasets ({difference})")
     signatures = {one.signature for one in probes}
@@ -125,15 +145,6 @@ def are_shares(ranks: list[Draws], dataset_size: int) -> bool:
     """Whether the ranks' draws have nothing in common, which chance would not give."""
     shared, most = _shared_and_most(ranks)
     return not shared and most * most / dataset_size >= _TOO_MANY_FOR_CHANCE
-
-
-def _resume_warning(loader: DataLoader[Any], occasion: Occasion) -> str | None:
-    unstable = next(filter(None, (list(probes.unstable) for probes in _probes_of_all(loader, occasion))), None)
-    return unstable and (  # type: ignore[return-value]
-        f"The resume goes on with the same indices, but not with the same samples: dataset[i]{unstable[0]} differs "
-        "between two reads from the same seeds. If the dataset has a generator of its own, seed it from "
-        "lightning_distpart.sample_seed() in __getitem__."
-    )
 
 
 def _own_draws(sampler: Any, epoch: int) -> Draws:

@@ -1,151 +1,204 @@
 """Choosing what a DataLoader over an ``IterableDataset`` becomes.
 
-======================================================  ==========================================
-The stream                                              Becomes
-======================================================  ==========================================
-is the same on all ranks, from the same global seeds    a `Stream`, split among the ranks
-differs between ranks, and can be read again as it was  a presplit `Stream`
-anything else                                           the user's own loader, with a common end
-======================================================  ==========================================
+=============================================================  ==================================================
+The training stream                                            Becomes
+=============================================================  ==================================================
+is declared to be split, by ``presplit=True`` or its library   a presplit `Stream`, or the user's own loader
+is seen to be the same on all ranks and workers                a `Stream`, split among the ranks
+is seen to be the same on all ranks, but not on all workers    the user's loader, whose batches the ranks share
+anything else                                                  the user's own loader, with a common end
+=============================================================  ==================================================
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_distpart.loading.inspection import length_of
-from lightning_distpart.sources.libraries import is_repeatable, web_dataset
-from lightning_distpart.sources.own_loader import OwnLoader
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.loading.upgrade import batch_size_of
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.child import shared_channel
+from lightning_distpart.runtime.epochs import takes_epoch, tell_epoch
+from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
+from lightning_distpart.runtime.rank_seeds import are_seeded_apart
+from lightning_distpart.runtime.seeding import (
+    generator_states,
+    generators_preserved,
+    sample_key_preserved,
+    seed_generators,
+    seeds_from_key,
+)
+from lightning_distpart.sources.libraries import is_repeatable, splits_by_rank, web_dataset
+from lightning_distpart.sources.own_loader import OwnLoader, WorkerStart
 from lightning_distpart.sources.stream import Stream
-from lightning_distpart.sources.stream.look import StreamLook
+from lightning_distpart.sources.stream.marks import sample_digest
+from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion
-from lightning_distpart.trainer.upgrading.stream_evidence import StreamEvidence
+from lightning_distpart.trainer.upgrading.look import SAMPLES_COMPARED, Look, read_head
 
-_SILENCE = "If that is right, PartitionedDDPStrategy(presplit=True) silences this warning."
+_TO_SPLIT = "To have it split, pass DataLoader(Stream(dataset))"
+_ONLY_DRAWS = "its workers may all give the same samples, and differ only in their random draws"
 
 
 def choose_for_stream(loader: DataLoader[Any], occasion: Occasion, *, presplit: bool) -> Choice:
-    name, evidence = type(loader.dataset).__name__, StreamEvidence(loader, occasion)
-    # With virtual devices the choice may not depend on the real ones, so whatever can be split is.
-    may_stay_apart = occasion.training and not occasion.is_virtual
-    differs = evidence.differs or (may_stay_apart and _draws_its_own_samples(evidence))
-    reason = _why_not_a_stream(loader, occasion, evidence, presplit=presplit, differs=differs)
-    is_split = presplit or differs
-
-    # A position means something only to what saved it, and the evidence may depend on the moment.
-    saved = occasion.saved.state if occasion.saved else None
-    was_stream = saved is not None and saved.data["source"] == "Stream"
-    if saved is not None and was_stream and (saved.data.get("presplit") or not is_split):
-        reason, is_split = None, saved.data.get("presplit") is True
-        if (
-            len((saved.cursor.location or {}).get("ranks", ())) not in (0, occasion.world_size)
-            and not saved.epoch_finished
-        ):
-            reason = "the checkpoint holds the shares of another number of ranks"
-    elif saved is not None and saved.data["source"] == "DataLoader":
-        reason = reason or "the checkpoint was saved that way"
-
-    if not occasion.training and (reason or (is_split and not presplit)):
-        raise LeftAlone(reason or f"{name} depends on the rank, and so is taken as already split")
-    if not (reason or is_split):
-        return _split(loader, occasion, evidence)
-    if reason:
-        choice = _own_loader(loader, occasion, reason, evidence.looks, silent=presplit)
-    else:
-        choice = _presplit(loader, occasion, silent=presplit or occasion.world_size == 1)
-    # The checkpoint's position cannot be used, and plain DDP would start the epoch again too.
-    return replace(choice, restarts=was_stream and saved is not None and bool(reason or not saved.data.get("presplit")))
+    return _StreamChooser(loader, occasion, presplit).choose()
 
 
-def _draws_its_own_samples(evidence: StreamEvidence) -> bool:
-    """Whether the user has seeded the ranks apart so that each makes other samples, and not just another order."""
-    if not evidence.is_apart_on_purpose or any(look.failure or not look.repeats_itself for look in evidence.looks):
-        return False
-    return evidence.only_shuffles is False or (evidence.only_shuffles is None and evidence.seeded_apart)
+class _StreamChooser:
+    """Every decision rests on what all ranks know, so all make the same."""
 
+    def __init__(self, loader: DataLoader[Any], occasion: Occasion, presplit: bool) -> None:
+        self._loader, self._occasion, self._team = loader, occasion, occasion.team
+        self._dataset: Any = loader.dataset
+        self._name = type(loader.dataset).__name__
+        mine = loader.num_workers, internals.has_own_worker_init_fn(loader), presplit or splits_by_rank(self._dataset)
+        self._workers, has_init_fn, self._is_declared = map(max, zip(*self._team.gather(mine), strict=True))
+        self._has_init_fn = bool(self._workers and has_init_fn)
+        # We know how to read these libraries' streams whole in each worker, and again and again.
+        is_sliced = self._workers > 1 and web_dataset.is_sliced(self._dataset)
+        self._is_known = is_repeatable(self._dataset) and not (self._has_init_fn or is_sliced)
+        seeded_as = 0 if occasion.is_virtual and not self._is_declared else occasion.trainer.global_rank
+        self._own = copy.copy(loader)
+        self._own.worker_init_fn = internals.worker_init_fn_under_ddp(loader, seeded_as)
+        if not occasion.is_from_earlier_release:
+            self._own.worker_init_fn = WorkerStart(self._own.worker_init_fn)
+            self._own.worker_init_fn.prepare(occasion.seed, occasion.first_epoch)
 
-def _why_not_a_stream(
-    loader: DataLoader[Any], occasion: Occasion, evidence: StreamEvidence, *, presplit: bool, differs: bool
-) -> str | None:
-    """A `Stream` seeds the global generators, hides the workers from the stream, and reads it again at a resume."""
-    looks = evidence.looks
-    if failure := next((look.failure for look in looks if look.failure), None):
-        return failure
-    if any(look.uses_model for look in looks):
-        return "it acts with the model"
-    if not any(look.head for look in looks):
-        return "it is empty at the start, so the ranks cannot be compared"
-    if not (presplit or differs or occasion.world_size == 1):
-        return None
-    if not all(look.repeats_itself for look in looks):
-        return "it gives other samples each time that it is read"
-    if occasion.world_size == 1:
-        return None
-    if evidence.draws_apart and not evidence.seeded_apart:
-        # A declared stream that shuffles and then takes its share needs the ranks seeded alike, as a Stream does.
-        needs_them_alike = presplit and evidence.differs and evidence.only_shuffles is not False
-        if not needs_them_alike or (evidence.is_apart_on_purpose and not evidence.only_shuffles):
-            return "it draws from global generators that differ between the ranks"
-    is_declared = presplit or is_repeatable(loader.dataset)
-    if evidence.workers > 1 and (not is_declared or evidence.workers_add_samples):
-        return "each of its workers may have a share of its own"
-    return None
+    def choose(self) -> Choice:
+        occasion, is_simple = self._occasion, self._is_known or not self._workers
+        if occasion.training and (as_saved := self._as_saved()) is not None:
+            return as_saved
+        if self._is_declared and is_simple and (self._is_known or self._may_be_seeded()):
+            return self._presplit()
+        if occasion.world_size == 1 and is_simple:
+            return self._stream()
+        if not occasion.training:
+            raise LeftAlone(
+                f"each rank evaluates the {self._name} that it has. {_TO_SPLIT}", is_expected=self._is_declared
+            )
+        if self._is_declared:
+            return self._declared_after_a_look() if self._workers > 1 else self._own_loader(None)
+        if occasion.world_size > 1 and not internals.injects_samplers(occasion.trainer):
+            return self._own_loader("use_distributed_sampler is off")
+        return self._after_a_private_look() if self._is_known else self._after_a_look()
 
+    def _as_saved(self) -> Choice | None:
+        """A position means something only to what saved it. Earlier releases chose by other rules."""
+        if (saved := self._occasion.saved) is None:
+            return None
+        ranks = len((saved.cursor.location or {}).get("ranks", ()))
+        if saved.data.get("presplit"):
+            fits = ranks in (0, self._occasion.world_size) or saved.epoch_finished
+            return self._presplit() if fits else self._own_loader("the checkpoint holds other ranks' shares")
+        if not self._occasion.is_from_earlier_release:
+            return None
+        if saved.data["source"] == "DataLoader":
+            return self._own_loader(None if self._is_declared else "the checkpoint was saved that way")
+        return None if self._is_declared else self._stream()
 
-def _split(loader: DataLoader[Any], occasion: Occasion, evidence: StreamEvidence) -> Choice:
-    name, size, warning = type(loader.dataset).__name__, length_of(loader.dataset), None
-    if occasion.stage in ("val", "test") and evidence.looks[0].size in range(1, occasion.world_size):
-        raise LeftAlone(f"it has too little data for {occasion.world_size} ranks without padding")
-    is_split_already = size is not None and occasion.world_size > 1 and evidence.splits_inside_workers
-    if size is not None and is_split_already:  # so its length is one rank's
-        size *= occasion.world_size
-    if occasion.training and evidence.draws_apart and not occasion.is_virtual and not evidence.only_shuffles:
-        warning = (
-            f"The train loader's {name} draws from global generators that differ between the ranks. They are now "
-            f"seeded alike and the stream is split, so each rank gets 1/{occasion.world_size} of it. If each rank is "
-            "meant to draw a whole stream of its own, pass PartitionedDDPStrategy(presplit=True)."
+    def _may_be_seeded(self) -> bool:
+        """A presplit `Stream` seeds the ranks alike, unless the user gave each a seed. They must not become alike."""
+        are_alike = len(set(self._team.gather(fingerprint(generator_states())))) == 1
+        return are_seeded_apart(self._team) or are_alike or not self._occasion.training
+
+    def _after_a_private_look(self) -> Choice:
+        """Compare what a `Stream` would read, which seeds the library's shuffles and leaves the original as it is."""
+        options: dict[str, Any] = {"batch_size": 1, "rank": 0, "world_size": 1, "collate_fn": _comparable}
+        samples = iter(PartitionedLoader(Stream(self._dataset), mode="eval", **options))
+        doubt = read_head(samples, self._team, SAMPLES_COMPARED).doubt
+        return self._stream() if doubt is None else self._own_loader(doubt)
+
+    def _look(self, among: Team) -> Look:
+        batches = -(-SAMPLES_COMPARED // batch_size_of(self._loader))
+        count = max(self._team.gather(max(batches, self._workers)))
+        if not is_repeatable(self._dataset):
+            tell_epoch(self._dataset, self._occasion.first_epoch)
+        if not self._occasion.is_virtual or self._is_declared:
+            return Look(self._own, self._team, count, among)
+        with generators_preserved(), sample_key_preserved():  # the run may not depend on the real ranks' seeds
+            seed_generators(seeds_from_key(self._occasion.seed))
+            return Look(self._own, self._team, count, among)
+
+    def _declared_after_a_look(self) -> Choice:
+        """It splits itself among the ranks, but each of a rank's workers may give that whole share."""
+        look = self._look(among=Team(1))
+        if all(self._team.gather(_is_the_same_on_all_workers(look.head.digests, self._workers))):
+            return self._presplit()
+        return self._own_loader(None if look.asks_for_its_worker or not look.draws else _ONLY_DRAWS, look.begun)
+
+    def _after_a_look(self) -> Choice:
+        dataset, workers, team = self._dataset, self._workers, self._team
+        look = self._look(among=team)
+        head, begun = look.head, look.begun
+        if head.doubt is not None:
+            return self._own_loader(head.doubt if self._occasion.world_size > 1 else None, begun)
+        if not workers:
+            # A Stream seeds the generators and sets the epoch, and must then read from the start.
+            if look.has_left_a_trace and look.draws:
+                return self._dealt(begun)
+            starts_again = not look.has_left_a_trace and (look.draws or takes_epoch(dataset))
+            return self._stream(None if starts_again else look)
+        if _is_the_same_on_all_workers(head.digests, workers):
+            return self._stream()
+        if not look.draws or any(team.gather(shared_channel(dataset))):
+            return self._dealt(begun)
+        if look.asks_for_its_worker or (self._has_init_fn and workers == 1):
+            return self._dealt(None)  # it begins again from our seeds, so that a resume can repeat it
+        if self._has_init_fn:
+            return self._own_loader(_ONLY_DRAWS, begun)
+        return self._stream()
+
+    def _stream(self, continues: Look | None = None) -> Choice:
+        stream = self._forgiving(Stream(self._dataset))
+        stream._kind.stated_length = length_of(self._dataset)
+        if continues is not None:
+            stream._kind.begun, stream._kind.refills = continues.samples(), continues.refills or None
+        return Choice(stream, f"has Stream in place of {self._name}, {self._occasion.split}")
+
+    def _presplit(self) -> Choice:
+        dataset = web_dataset.for_all_workers(self._dataset, self._loader.num_workers)
+        stream = self._forgiving(Stream(dataset, presplit=True))
+        stream._kind.stated_length = self._common_length() if self._occasion.training else length_of(self._loader)
+        return Choice(stream, f"runs each rank's {self._name} as a presplit Stream", follows_real_rank=True)
+
+    def _forgiving(self, stream: Stream) -> Stream:
+        stream._kind.restarts_if_changed = True
+        stream._kind.may_use_samples_up = not (self._is_known or self._occasion.is_from_earlier_release)
+        return stream
+
+    def _dealt(self, begun: Iterator[Any] | None) -> Choice:
+        source = OwnLoader(self._own, self._common_length(), is_dealt=True, begun=begun)
+        return Choice(source, f"runs {self._name} on each rank, with its batches {self._occasion.split}")
+
+    def _own_loader(self, reason: str | None, begun: Iterator[Any] | None = None) -> Choice:
+        remedy = f"If it does split itself by rank, pass PartitionedDDPStrategy(presplit=True). {_TO_SPLIT}"
+        if self._is_declared:
+            remedy = (
+                "To have each rank's share split among its workers, pass DataLoader(Stream(dataset, presplit=True))"
+            )
+        warning = reason and (
+            f"The train loader's {self._name} is taken as already split, and read just as under plain DDP, because "
+            f"{reason}. {remedy}."
         )
-    stream = Stream(loader.dataset)  # type: ignore[arg-type]
-    stream._kind.stated_length = size
-    return Choice(stream, f"has Stream in place of {name}, {occasion.split}", warning, was_whole=not is_split_already)
+        source = OwnLoader(self._own, self._common_length(), is_dealt=False, begun=begun)
+        description = f"runs each rank's {self._name} as it is"
+        return Choice(source, description, warning, follows_real_rank=True)
+
+    def _common_length(self) -> int | None:
+        """Return the shortest, because ranks that stop at lengths of their own would hang."""
+        lengths = self._team.gather(length_of(self._loader))
+        return None if None in lengths else min(lengths)  # type: ignore[type-var]
 
 
-def _presplit(loader: DataLoader[Any], occasion: Occasion, *, silent: bool) -> Choice:
-    name = type(loader.dataset).__name__
-    stream = Stream(web_dataset.for_all_workers(loader.dataset, loader.num_workers), presplit=True)
-    stream._kind.stated_length = _common_length(loader, occasion) if occasion.training else length_of(loader)
-    warning = (
-        f"The train loader's {name} differs between the ranks, so it is taken as already split: each rank keeps its "
-        f"own samples, and all ranks stop when the first runs out. {_SILENCE}"
-    )
-    return Choice(stream, f"runs each rank's {name} as a presplit Stream", None if silent else warning)
+def _is_the_same_on_all_workers(digests: list[bytes], workers: int) -> bool:
+    """The workers take turns."""
+    rounds = [digests[first : first + workers] for first in range(0, len(digests), workers)]
+    return 1 < workers <= len(digests) and all(len(set(one_round)) == 1 for one_round in rounds)
 
 
-def _own_loader(
-    loader: DataLoader[Any], occasion: Occasion, reason: str, looks: Sequence[StreamLook], *, silent: bool
-) -> Choice:
-    name = type(loader.dataset).__name__
-    warning = (
-        f"The train loader's {name} is taken as already split, and read just as you wrote it, because {reason}. All "
-        "ranks stop when the first runs out. It gets no seeded augmentation, and after a restart it goes on exactly "
-        f"only if it gives the same batches again. {_SILENCE}"
-    )
-    all_alike = len(looks) > 1 and bool(looks[0].head) and len({(look.head, look.generators) for look in looks}) == 1
-    if all_alike:
-        warning = (
-            f"All ranks begin with the same samples of the train loader's {name}, and it cannot be split, because "
-            f"{reason}. Give each rank a seed of its own, or a share of its own."
-        )
-    warnings = [] if silent and not all_alike else [warning]
-    if (saved := occasion.saved) and (saved.state.epoch_finished or not saved.state.cursor.position):
-        warnings.append(f"The resume cannot be checked between epochs: it is exact only if {name} repeats itself.")
-    source = OwnLoader(loader, _common_length(loader, occasion))
-    return Choice(source, f"runs each rank's {name} as it is", " ".join(warnings))
-
-
-def _common_length(loader: DataLoader[Any], occasion: Occasion) -> int | None:
-    """Return the shortest, because ranks that stop at lengths of their own would hang."""
-    lengths = occasion.team.gather(length_of(loader))
-    return None if None in lengths else min(lengths)  # type: ignore[type-var]
+def _comparable(samples: list[Any]) -> object:
+    """Leave out where WebDataset has read a sample from, which may differ between machines."""
+    return sample_digest(samples[0]) if is_readable(samples) else samples

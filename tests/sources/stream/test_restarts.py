@@ -181,17 +181,17 @@ class Unseeded(IterableDataset):
         return iter(random.Random().sample(range(400), 400))
 
 
-class CarriesItsGenerator(IterableDataset):
-    def __init__(self):
-        self.generator = random.Random(0)
+class ShufflesByItsCount(IterableDataset):
+    passes = 0
 
     def __iter__(self):
-        return iter(self.generator.sample(range(40), 40))
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(40), 40))
 
 
 UNREPEATABLE = {
     "plain": lambda: Stream(Unseeded()),
-    "carried": lambda: Stream(CarriesItsGenerator()),
+    "carried": lambda: Stream(ShufflesByItsCount()),
     "buffered": lambda: Stream(Unseeded(), shuffle_buffer=16, steps_per_epoch=13),
     "presplit": lambda: Stream(Unseeded(), presplit=True),
     "shards": lambda: Stream.from_shards(range(3), lambda _: Unseeded(), shuffle_buffer=8),

@@ -55,14 +55,14 @@ class Opaque(OwnNoise):
 def test_datasets_that_cannot_be_compared_are_not_split_again(kind):
     collate_fn = (lambda samples: torch.tensor([sample() for sample in samples])) if kind is Opaque else None
     stock, ours = under_both(
-        lambda r: DataLoader(kind(range(r, 32, 2)), 4, True, collate_fn=collate_fn), **NO_INJECTION
+        lambda r: DataLoader(kind(range(r, 32, 2)), 4, sampler=range(16), collate_fn=collate_fn), **NO_INJECTION
     )
     assert ids_of_all(ours) == ids_of_all(stock) == list(range(32))
     assert len(ours[0].warned) == 1 and "left to Lightning" in ours[0].warned[0]
 
 
 def test_one_such_dataset_on_all_ranks_is_known_by_seeding_its_generator():
-    runs = run_ranks(2, lambda rank: run(DataLoader(OwnNoise(range(32)), 4, True), **NO_INJECTION))
+    runs = run_ranks(2, lambda rank: run(DataLoader(OwnNoise(range(32)), 4, sampler=range(32)), **NO_INJECTION))
     assert ids_of_all(runs) == list(range(32)) and not runs[0].warned
 
 
@@ -90,25 +90,24 @@ def test_one_of_our_samplers_reaches_only_the_samples_that_it_was_made_for():
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_no_epoch_is_shorter_and_no_batch_is_cut_down_to_one_sample(drop_last):
+def test_each_rank_has_batches_of_the_sizes_that_ddp_gives_it(drop_last):
     def job(rank):
         loaders = [DataLoader(range(size), 4, drop_last=drop_last) for size in range(7, 25)]
         return [[run(loader, strategy=name).trained for name in ("ddp", OURS)] for loader in loaders]
 
     for size, ranks in enumerate(zip(*run_ranks(2, job), strict=True), 7):
         stock, ours = zip(*ranks, strict=True)
-        assert list(map(len, ours)) == list(map(len, stock)), size
-        assert min(map(len, flat(ours))) >= min(2, *map(len, flat(stock))), size
+        assert list(map(len, flat(ours))) == list(map(len, flat(stock))), size
         assert len(set(flat(flat(ours)))) >= len(set(flat(flat(stock)))), size
-        assert len(flat(flat(ours))) <= len(flat(flat(stock))), size
 
 
 def test_a_run_that_was_saved_without_padding_goes_on_without_it():
     def job(rank):
-        loader = DataLoader(range(15), 4, drop_last=True)
+        loader = DataLoader(range(15), 4, shuffle=True, drop_last=True)
         run(loader, callbacks=[SavesAt(2)])
         checkpoint = torch.load("saved.ckpt", weights_only=True)
-        del checkpoint["lightning_distpart"]["lightning_distpart"]["padded"]  # which the release did not write
+        state = checkpoint["lightning_distpart"]["lightning_distpart"]
+        del state["padded"], state["as_ddp"]  # which the first release did not write
         torch.save(checkpoint, f"released-{rank}.ckpt")
         return [run(loader, ckpt_path=path, max_epochs=2).lengths for path in ("saved.ckpt", f"released-{rank}.ckpt")]
 
@@ -207,13 +206,12 @@ def test_a_sampler_whose_length_is_wrong_or_changes():
     runs = run_ranks(
         2, lambda r: run(DataLoader(range(24), 5, sampler=Listed(range(20), 18)), model=Growing(), max_epochs=2)
     )
-    assert ids_of_all(runs) == sorted([*range(20)] * 2) and "The rest are left out" in runs[0].warned[0]
+    assert ids_of_all(runs) == sorted([*range(20), *range(24)]) and not runs[0].warned
 
 
-def test_a_resume_says_when_the_dataset_has_a_generator_of_its_own():
+def test_a_resume_is_exact_when_the_dataset_has_a_generator_of_its_own():
     (unbroken, resumed), _ = unbroken_and_resumed(lambda rank: DataLoader(OwnNoise(range(32)), 4, True), 2)
-    assert resumed.trained == unbroken.trained[2:] and "not with the same samples" in resumed.warned[0]
-    assert not unbroken.warned
+    assert resumed.contents == unbroken.contents[2:] and not resumed.warned and not unbroken.warned
 
 
 @pytest.mark.parametrize(
@@ -287,7 +285,7 @@ def test_evaluation_that_syncs_in_each_step_is_padded_as_under_ddp(batch_size):
 
     first, second = run_ranks(2, job)
     assert first.evaluated == second.evaluated and len(flat(first.evaluated)) == 3 * 8
-    assert set(flat(first.evaluated)) == set(range(7)) and len(first.warned) == 1 and "count twice" in first.warned[0]
+    assert set(flat(first.evaluated)) == set(range(7)) and len(first.warned) == 1 and "those twice" in first.warned[0]
 
 
 def test_a_training_step_may_gather_its_last_batch():
@@ -332,14 +330,13 @@ def test_validation_that_each_rank_ran_whole_without_a_sync_stays_whole(sanity_s
     def job(rank):
         found = []
         for val, options in ((range(8), NO_INJECTION), (Counting(8), {})):
-            model, loaders = Unsynced(), (DataLoader(range(4), 2), DataLoader(val, 2))
+            model, loaders = Unsynced(), (DataLoader(range(4), 2, sampler=range(4)), DataLoader(val, 2))
             options = options | {"max_epochs": 2, "num_sanity_val_steps": sanity_steps, "callbacks": [PartitionAudit()]}
             found.append((run(*loaders, model=model, **options).warned, model.trainer.callback_metrics["mean"].item()))
         return found
 
     for (warned, mean), (_, other_mean) in zip(*run_ranks(2, job), strict=True):
-        assert mean == other_mean == 3.5 and any("each rank needs all the data" in line for line in warned)
-        assert any("covered one rank's share" in line for line in warned) == (not sanity_steps)
+        assert mean == other_mean == 3.5 and "each rank evaluates" in warned[0]
 
 
 def test_shares_that_a_hook_gives_the_sampler_are_all_trained_on():

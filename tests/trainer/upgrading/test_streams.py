@@ -75,7 +75,7 @@ def test_the_remedy_for_uneven_shares_works_under_the_strategy():
 
     cut_short, repeated = zip(*run_ranks(2, job), strict=True)
     warned = " ".join(cut_short[0].warned)
-    assert "1 of 2 ranks, which may be most of the data" in warned and len(ids_of_all(cut_short)) == 12
+    assert "the rest of the stream on 1 of 2 ranks" in warned and len(ids_of_all(cut_short)) == 12
     assert "Stream(dataset, presplit=True, on_exhausted='repeat')" in warned
     assert set(ids_of_all(repeated)) == set(range(30))
 
@@ -143,12 +143,16 @@ def test_nothing_is_taken_from_a_queue_or_an_open_file_to_look_at_it():
     assert ids_of_all(from_queue) == ids_of_all(from_file) == list(range(24))
 
 
-def test_a_stream_that_shuffles_with_the_global_generators_is_split_whatever_the_ranks_seeds():
+def test_a_stream_that_each_rank_shuffles_in_its_own_way_gets_a_warning_whose_remedy_works():
     def job(rank):
         L.seed_everything(rank, verbose=False)
-        return run(DataLoader(Shuffling(24), 3))
+        return run(DataLoader(Shuffling(24), 3)), run(DataLoader(Stream(Shuffling(24)), 3))
 
-    assert ids_of_all(run_ranks(2, job)) == list(range(24))
+    as_written, mended = zip(*run_ranks(2, job), strict=True)
+    assert (
+        ids_of_all(as_written) == sorted([*range(24)] * 2) and "DataLoader(Stream(dataset))" in as_written[0].warned[0]
+    )
+    assert ids_of_all(mended) == list(range(24)) and not mended[0].warned
 
 
 class Warming(Noting):
@@ -169,13 +173,12 @@ class Warming(Noting):
 )
 def test_a_streams_len_gives_the_epoch_its_length(make, steps):
     def job(rank):
-        halves = {"limit_train_batches": 0.5, "limit_val_batches": 0.5}
-        return run(make(rank), model=Warming(), max_epochs=2), run(make(rank), make(rank), **halves)
+        return run(make(rank), model=Warming(), max_epochs=2), run(make(rank), limit_train_batches=0.5)
 
     whole, halved = zip(*run_ranks(2, job), strict=True)
     assert whole[0].lengths == {steps, ("in all", 2 * steps)} and len(whole[1].trained) == 2 * steps
     assert len(set(ids_of_all(whole))) * 2 == len(ids_of_all(whole)) >= 92
-    assert len(halved[0].trained) == len(halved[0].evaluated) == steps // 2
+    assert len(halved[0].trained) == steps // 2
     assert not any("__len__" in line for line in whole[0].warned)
 
 
@@ -192,17 +195,11 @@ def test_a_stream_with_a_length_resumes_from_everywhere(presplit):
 @pytest.mark.parametrize(("stated", "said"), [(7, "gives more samples"), (41, "has ended before")])
 def test_a_wrong_len_is_said_and_does_not_hang(stated, said):
     def job(rank):
-        shares = [(range(24), 0), (range(rank, 48, 2), 0), (range(rank, 48, 2), 2)]
+        shares = [(range(24), 0), (range(rank, 48, 2), 2)]
         loaders = [DataLoader(Sized(lambda s=s: by_worker(s), stated), 3, num_workers=w) for s, w in shares]
-        runs = [run(loader, max_epochs=2) for loader in loaders]
-        return [*runs, run(DataLoader(range(4), 2), DataLoader(Sized(lambda: range(23), stated), 1))]
+        return [run(loader, max_epochs=2) for loader in loaders]
 
-    assert [sum(said in line for line in one.warned) for one in run_ranks(2, job)[0]] == [1] * 4
-
-
-def test_uneven_evaluation_of_a_stream_with_a_length_scores_each_sample_once():
-    runs = run_ranks(2, lambda rank: run(DataLoader(range(4), 2), DataLoader(Sized(lambda: range(7), 7)), max_epochs=2))
-    assert sorted(flat(flat(one.evaluated for one in runs))) == sorted([*range(7)] * 2) and not runs[0].warned
+    assert [sum(said in line for line in one.warned) for one in run_ranks(2, job)[0]] == [1, 1]
 
 
 def refilled(numbers, buffers=1):
@@ -218,10 +215,10 @@ def test_a_stream_that_refills_its_buffers_gives_every_sample():
             DataLoader(Made(lambda: refilled(range(80), 20)), 20, num_workers=1),
             DataLoader(Made(lambda: refilled(range(rank, 80, 2))), 1),
         ]
-        return [run(loader, loader) for loader in loaders]
+        return [run(loader) for loader in loaders]
 
     for runs in zip(*run_ranks(2, job), strict=True):
-        assert ids_of_all(runs) == sorted(flat(flat(one.evaluated for one in runs))) == list(range(80))
+        assert ids_of_all(runs) == list(range(80))
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": torch.clone}, {"shuffle_buffer": 5}, {"presplit": True}])
@@ -311,18 +308,18 @@ def test_the_trainer_still_leads_to_the_users_stream():
     assert ids_of_all(runs) == sorted([*range(6), *range(12)])
 
 
-def test_evaluation_streams_that_cannot_be_split_are_left_alone():
+def test_evaluation_streams_are_left_alone():
     def job(rank):
         return [run(DataLoader(range(4), 2), val) for val in (own_share(rank), DataLoader(Counting(1)))]
 
     (split, small), (other_split, _) = run_ranks(2, job)
     assert sorted(flat(split.evaluated + other_split.evaluated)) == list(range(24)) and small.evaluated == [[0]]
-    assert "already split" in split.warned[0] and "too little data" in small.warned[0]
+    assert all("each rank evaluates" in one.warned[0] for one in (split, small))
 
 
 def test_predicting_fewer_samples_than_ranks():
     def job(rank):
-        given = [DataLoader(range(7, 8), 2), DataLoader(Counting(1), 2), DataLoader(Sized(lambda: [7], 1))]
+        given = [DataLoader(range(7, 8), 2), DataLoader(Stream(Counting(1)), 2)]
         given += [DataLoader(range(9), batch_sampler=torch.utils.data.BatchSampler([7], 2, False))]
         results = []
         for strategy, data in [
@@ -333,7 +330,7 @@ def test_predicting_fewer_samples_than_ranks():
             results.append(gather_predictions(trainer, trainer.predict(Recorder(), data)))
         return results
 
-    assert run_ranks(2, job)[0] == [[7], [0], [7], [7], [7]]
+    assert run_ranks(2, job)[0] == [[7], [0], [7], [7]]
 
 
 def drawn(count=12):
@@ -356,13 +353,13 @@ def test_a_stream_that_draws_its_samples_from_each_ranks_seed_keeps_all_of_them(
         assert [len(set(ids_of_all(runs))) for runs in zip(*of_ranks, strict=True)] == [24, 48]
 
 
-def test_one_that_was_never_seeded_is_split_with_a_warning_whose_remedy_works():
+def test_so_does_one_that_was_never_seeded():
     def job(rank):
         torch.seed()
         return [run(DataLoader(drawn(), 3), strategy=one) for one in (OURS, PartitionedDDPStrategy(presplit=True))]
 
-    split, declared = zip(*run_ranks(2, job), strict=True)
-    assert len(set(ids_of_all(split))) == 12 and "pass PartitionedDDPStrategy(presplit=True)" in split[0].warned[0]
+    undeclared, declared = zip(*run_ranks(2, job), strict=True)
+    assert len(set(ids_of_all(undeclared))) == 24 and "PartitionedDDPStrategy(presplit=True)" in undeclared[0].warned[0]
     assert len(set(ids_of_all(declared))) == 24 and not declared[0].warned
 
 
@@ -373,7 +370,7 @@ def test_a_length_that_is_one_ranks_is_not_divided_again():
         )
 
     runs = run_ranks(2, job)
-    assert ids_of_all(runs) == list(range(16)) and runs[0].lengths == {4} and not runs[0].warned
+    assert ids_of_all(runs) == list(range(16)) and runs[0].lengths == {4} and len(runs[0].warned) == 1
 
 
 def test_a_stream_that_is_filled_in_a_hook_or_talks_to_other_ranks_is_read_as_it_is():

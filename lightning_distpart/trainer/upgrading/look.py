@@ -1,0 +1,175 @@
+"""Reading the first batches of a user's loader on all ranks, and comparing them.
+
+They are the run's real batches, from its real process or workers. So the pass can go on after them, and none is lost.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any, cast
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker
+
+from lightning_distpart.runtime.agreement import Team, settle_before_fork
+from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
+from lightning_distpart.runtime.own_generators import find_generators
+from lightning_distpart.runtime.reachable import reachable
+from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, generators_unused_since
+from lightning_distpart.sources.stream.marks import sample_digest
+from lightning_distpart.sources.stream.refills import detached
+
+SAMPLES_COMPARED = 32
+_ASKS_FOR_ITS_WORKER, _DRAWS = 0, 1
+
+
+@dataclass
+class Head:
+    """The start of a pass. Apart from the batches, it is the same on all ranks."""
+
+    batches: list[Any] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    """Of the batches that were the same on all ranks."""
+    doubt: str | None = None
+    """Why the ranks are not seen to have the same batches, as a clause."""
+    error: Exception | None = None
+
+
+def read_head(batches: Iterator[Any], team: Team, count: int) -> Head:
+    """Read up to so many batches, and stop at the first that is not seen to be the same on all ranks."""
+    head = Head()
+    while len(head.digests) < count and head.doubt is None:
+        notes = team.gather(_read_one(batches, head))
+        if doubts := [note for note in notes if isinstance(note, str)]:
+            head.doubt = doubts[0]
+        elif len(set(notes)) > 1:
+            head.doubt = "it differs between the ranks"
+        elif notes[0] is None:
+            head.doubt = None if head.digests else "it is empty at the start"
+            break
+        else:
+            head.digests.append(cast(bytes, notes[0]))
+    return head
+
+
+def _read_one(batches: Iterator[Any], head: Head) -> bytes | str | None:
+    """Return the next batch's digest, or why there is none. None means that the pass is over."""
+    try:
+        head.batches.append(batch := detached(next(batches)))
+    except StopIteration:
+        return None
+    except Exception as error:  # it may work once the user's hooks have run
+        head.error = error
+        return f"it could not be read at the start ({type(error).__name__})"
+    return fingerprint(batch) if is_readable(batch) else "its batches hold objects that cannot be compared"
+
+
+class Look:
+    """The head of a loader's first pass, and what its stream was seen to do on any rank."""
+
+    def __init__(self, loader: DataLoader[Any], team: Team, count: int, among: Team) -> None:
+        """The batches are compared ``among`` all ranks, or by each alone."""
+        self._tap = _Tap(loader.dataset)
+        watch, watched = _Watch(loader), copy.copy(loader)
+        watched.collate_fn, watched.worker_init_fn = watch.collate, watch.start_worker
+        if loader.num_workers:
+            settle_before_fork()
+        else:
+            vars(watched)["dataset"] = self._tap
+        before = _progress_in(loader.dataset)
+        batches = iter(watched)
+        watch.begin()
+        head = self.head = read_head(batches, among, count)
+        # An error has ended the iterator. A new one either works by the time that it is used, or raises on all ranks.
+        rest = batches if head.batches and head.error is None else loader
+        self.begun: Iterator[Any] = chain(iter(head.batches), rest)
+        """The whole pass, with the batches that have been looked at."""
+        self._samples = self._tap.stop_recording()
+        self.refills = bool(self._samples) and sample_digest(self._samples[0]) != sample_digest(self._tap.first)
+        """Whether the stream has been seen to overwrite a sample that it has given."""
+        if self._samples and not self.refills:
+            self._samples[0] = self._tap.first  # so that a Stream can go on watching it
+        asks, draws = watch.seen.tolist()
+        seen = asks, draws or bool(find_generators(loader.dataset)), _progress_in(loader.dataset) != before
+        self.asks_for_its_worker, self.draws, self.has_left_a_trace = map(any, zip(*team.gather(seen), strict=True))
+
+    def samples(self) -> Iterator[Any]:
+        """Return the pass as raw samples, from its start. It is for a loader without workers."""
+        return chain(self._samples, self._tap.rest)
+
+
+def _progress_in(dataset: object) -> list[object]:
+    """Return what changes if a read leaves a trace in the stream: its numbers, and its containers' sizes.
+
+    An iterator or a file may have moved unseen, so each gives a value that equals no other.
+    """
+    parts: list[Any] = list(reachable(dataset))
+    sizes = [len(part) for part in parts if type(part) in (list, dict, set, deque)]
+    numbers = [value for value in getattr(dataset, "__dict__", {}).values() if type(value) is int]
+    return [*sizes, *numbers, *(object() for part in parts if hasattr(type(part), "__next__"))]
+
+
+class _Tap(IterableDataset[Any]):
+    """Gives a stream's samples, and keeps copies of the first ones."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._recorded: list[Any] | None = []
+        self.first: Any = None
+        self.rest: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        self.rest = self._read()
+        return self.rest
+
+    def _read(self) -> Iterator[Any]:
+        for sample in self._dataset:
+            if self._recorded is not None:
+                self.first = self.first if self._recorded else sample
+                self._recorded.append(detached(sample))
+            yield sample
+
+    def stop_recording(self) -> list[Any]:
+        recorded, self._recorded = self._recorded or [], None
+        return recorded
+
+
+class _Watch:
+    """Runs beside the stream, in a worker or in this process, and notes what it does in shared memory."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._collate, self._worker_init_fn = loader.collate_fn, loader.worker_init_fn
+        self._states: GeneratorStates | None = None
+        self.seen = torch.zeros(2, dtype=torch.bool, device="cpu").share_memory_()
+
+    def begin(self) -> None:
+        self._states = generator_states()
+
+    def start_worker(self, number: int) -> None:
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(number)
+        note_question = partial(self.seen.__setitem__, _ASKS_FOR_ITS_WORKER, True)
+        worker._worker_info = cast(Any, _WatchedInfo(get_worker_info(), note_question))
+        self.begin()
+
+    def collate(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if self._states is not None and not generators_unused_since(self._states):
+            self.seen[_DRAWS], self._states = True, None
+        return batch
+
+
+class _WatchedInfo:
+    """Stands in for what ``get_worker_info`` returns."""
+
+    def __init__(self, info: object, on_question: Callable[[], None]) -> None:
+        self._info, self._on_question = info, on_question
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("id", "num_workers"):
+            self._on_question()
+        return getattr(self._info, name)

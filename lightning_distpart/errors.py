@@ -23,8 +23,9 @@ class PartitionWarning(UserWarning):
 class RankMismatchError(ValueError):
     """Ranks disagree on their data or settings.
 
-    Every rank raises it before the first batch if the ranks' sizes, weights, labels, ``Subset`` indices, shards or
-    seeds differ. It is also raised later, if ranks or workers that should read the same stream get different samples.
+    Every rank raises it before the first batch if the ranks' sizes, weights, labels, ``Subset`` indices, shards,
+    seeds or samples differ. It is also raised later, if ranks or workers that should read the same stream get different
+    samples.
 
     Build the same data on every rank: call ``seed_everything`` before any split, and sort lists of files. Shuffle a
     stream with the global generators or with ``shuffle_buffer``. If the stream already splits itself by rank, pass

@@ -47,10 +47,12 @@ reading = _Reading()
 def sample_seed() -> int:
     """Return a seed for the sample that is being read, to give to a generator of your own.
 
-    The global generators are already seeded for each sample. Call this in ``__getitem__`` or a ``transform`` if you
-    draw from any other generator. In a `PartitionedLoader` or a `PartitionedDataModule`, the result depends only on the
-    seed, the epoch and the sample's position. So it is the same with any ranks and workers, and after a resume.
-    Anywhere else it is a draw from torch's global generator, so the same dataset works in an ordinary DataLoader.
+    The global generators, and those that your dataset holds, are already seeded for each sample. Call this in
+    ``__getitem__`` or a ``transform`` to make a new generator there, or to seed one of another library.
+
+    In a `PartitionedLoader` or a `PartitionedDataModule`, the result depends only on the seed, the epoch and the
+    sample's position. So it is the same with any ranks and workers, and after a resume. Anywhere else it is a draw from
+    torch's global generator, so the same dataset works in an ordinary DataLoader.
 
     Returns:
         An int of at least 0 and below ``2**32``.

@@ -10,6 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, PartitionWarning, Stream
 from lightning_distpart.order.steps import Layout

@@ -1,9 +1,11 @@
 """Reading a few samples of a dataset several times, to learn what they depend on."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
@@ -15,9 +17,9 @@ from lightning_distpart.audit.reseeding import Read, read_from_seed, reseeded_ge
 from lightning_distpart.order.keys import random_bits
 from lightning_distpart.runtime.child import LookFailed
 from lightning_distpart.runtime.datasets import Indexable, beneath_subsets, subset_indices
-from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint
+from lightning_distpart.runtime.fingerprint import Fields, differing_fields, field_fingerprints, fingerprint, leaves
 from lightning_distpart.runtime.generator_kinds import set_seed
-from lightning_distpart.runtime.own_generators import find_generators, seeded_for_read
+from lightning_distpart.runtime.own_generators import DatasetGenerators, find_generators
 from lightning_distpart.runtime.seeding import sample_seed
 from lightning_distpart.runtime.source import TaskName
 
@@ -137,6 +139,7 @@ class _Reader:
 
     def find_new_generators(self) -> bool:
         known, self.generators = self.generators, [] if is_plain(self._dataset) else find_generators(self._dataset)
+        self._of_datasets: dict[int, DatasetGenerators] = {}
         return len(self.generators) > len(known)
 
     def read(
@@ -144,7 +147,7 @@ class _Reader:
     ) -> Read[Fields]:
         """``seed`` is for `sample_seed` and the dataset's generators, and by default for the global ones."""
         begin_read()
-        for generator in self.generators if seed_owned else ():
+        for generator in self.generators if seed_owned and self._keyed is not True else ():
             set_seed(generator, seed)  # all alike, so that the order in which they were found does not matter
         key = seed if self._keyed else None
         return read_from_seed(
@@ -154,10 +157,17 @@ class _Reader:
     def _fields(self, index: Any) -> Fields:
         """Read as the loader would. Every probe comes here, with the global generators and `sample_seed` set."""
         if self._keyed is not True or not self.generators:
-            return field_fingerprints(self._dataset[index])
+            return _portable_fields(self._dataset[index])
         dataset, index = self._dataset.locate(index) if isinstance(self._dataset, _ByTask) else (self._dataset, index)
-        with seeded_for_read(dataset, index, sample_seed()):
-            return field_fingerprints(dataset[index])
+        generators = self._of_datasets.setdefault(id(dataset), DatasetGenerators(dataset))
+        with generators.of_index(index).seeded(sample_seed()):
+            return _portable_fields(dataset[index])
+
+
+def _portable_fields(sample: object) -> Fields:
+    """Of an absolute path only the file's name counts, since each machine may keep the data in another folder."""
+    paths = {field: leaf for field, leaf in leaves(sample) if isinstance(leaf, str | PurePath) and os.path.isabs(leaf)}
+    return field_fingerprints(sample) | {field: fingerprint(os.path.basename(path)) for field, path in paths.items()}
 
 
 class _ByTask:

@@ -1,5 +1,6 @@
 """Turning a user's DataLoader into a `PartitionedLoader`."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -58,6 +59,18 @@ def own_seed_of(loader: DataLoader[Any]) -> int | None:
     return (sampler.seed or None) if is_distributed else None
 
 
+def pairing_of(loader: DataLoader[Any], earlier: list[DataLoader[Any]]) -> Hashable | None:
+    """Return what loaders have in common if the user has given them one order: equal seeds, or no shuffle."""
+    sampler = sampler_of(loader)
+    if runs_as(sampler, DistributedSampler) or isinstance(sampler, PartitionedSampler):
+        return "sampler", sampler.seed
+    if not isinstance(sampler, RandomSampler):
+        return "unshuffled"
+    # Loaders that share one generator take turns with it.
+    is_shared = any(getattr(sampler_of(other), "generator", None) is sampler.generator for other in earlier)
+    return None if sampler.generator is None or is_shared else ("generator", sampler.generator.initial_seed())
+
+
 def why_not_upgraded(loader: object, world_size: int, stage: str) -> str | None:
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is not a DataLoader"
@@ -72,12 +85,21 @@ def why_not_upgraded(loader: object, world_size: int, stage: str) -> str | None:
         return f"{name} has no length, and may never end"
     if stage in ("val", "test") and place_of(sampler) is None and len(sampler) < world_size:
         return f"it has too little data for {world_size} ranks without padding"
+    if stage in ("val", "test") and sampler is not loader.batch_sampler and _drops_samples(loader, world_size):
+        # A model may need batches of one size, which exact evaluation cannot always give.
+        return "drop_last=True leaves samples out of evaluation. Set it to False to score each one once"
     splits_among = (place_of(sampler) or place_of(getattr(sampler, "sampler", None)) or (0, 1))[1]
     if runs_as(sampler, DistributedSampler) or isinstance(sampler, PartitionedSampler | DistributedWeightedSampler):
         return None if splits_among == world_size else f"{name} splits among {splits_among} ranks, not {world_size}"
     if splits_among > 1:
         return f"{name} already splits by rank (set use_distributed_sampler=False, or Lightning may split it again)"
     return None
+
+
+def _drops_samples(loader: DataLoader[Any], world_size: int) -> bool:
+    sampler = sampler_of(loader)
+    size = len(loader.dataset if place_of(sampler) else sampler)  # type: ignore[arg-type]
+    return getattr(loader.batch_sampler, "drop_last", False) and size % (world_size * batch_size_of(loader)) > 0
 
 
 def says_it_splits_by_rank(loader: DataLoader[Any]) -> bool:

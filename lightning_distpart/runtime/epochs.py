@@ -34,26 +34,18 @@ def epoch_takers(target: Any) -> Iterator[Any]:
 
 
 def tell_epoch(target: Any, epoch: int) -> None:
-    """Call ``set_epoch``, unless a Trainer has announced this epoch already."""
+    """Call ``set_epoch``, unless the user has been seen to do that."""
     for taker in epoch_takers(target):
-        if not isinstance(announcement := taker.set_epoch, Announcement):
-            taker.set_epoch(epoch)
-        elif announcement.epoch != epoch:  # the taker is a persistent worker's copy
-            type(taker).set_epoch(taker, epoch)
+        (taker.set_epoch.tell if isinstance(taker.set_epoch, EpochWatch) else taker.set_epoch)(epoch)
 
 
-class Announcement:
-    """Calls ``set_epoch`` before the user's hooks, and stands in for that method until it is withdrawn.
+class EpochWatch:
+    """Stands in for an object's ``set_epoch`` during a run, and goes with the object into every worker."""
 
-    It goes with the object into every worker. So no reader calls the method again, and a call from a hook wins.
-    """
-
-    def __init__(self, taker: Any, epoch: int) -> None:
-        taker.set_epoch(epoch)
-        self._taker = taker
-        self.epoch = epoch
-        self.was_overridden = False
-        vars(taker)["set_epoch"] = self
+    def __init__(self, taker: Any) -> None:
+        self.taker = taker
+        self.is_set_by_user = False
+        self._told: int | None = None
 
     @staticmethod
     def can_stand_in(taker: object) -> bool:
@@ -61,8 +53,16 @@ class Announcement:
         return has_room and inspect.isfunction(inspect.getattr_static(taker, "set_epoch", None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.was_overridden = True
-        return type(self._taker).set_epoch(self._taker, *args, **kwargs)
+        self.is_set_by_user = True
+        return type(self.taker).set_epoch(self.taker, *args, **kwargs)
 
-    def withdraw(self) -> None:
-        vars(self._taker).pop("set_epoch", None)
+    def tell(self, epoch: int) -> None:
+        if not self.is_set_by_user and epoch != self._told:
+            self._told = epoch
+            type(self.taker).set_epoch(self.taker, epoch)
+
+    def put_in(self) -> None:
+        vars(self.taker)["set_epoch"] = self
+
+    def take_out(self) -> None:
+        vars(self.taker).pop("set_epoch", None)

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import getitem
@@ -267,8 +267,11 @@ class Fetcher(Dataset[Any]):
         if self._batched:
             return held[0].call(self._leaf.__getitems__, reads.all_at_once(), seeds[0].tolist())
         read = partial(getitem, self._leaf)
-        for generators, index, sample_seeds in zip(held, reads.one_by_one(), seeds.tolist(), strict=True):
-            samples.append(generators.call(read, index, sample_seeds))
+        with ExitStack() as stack:
+            for generators in filter(None, dict.fromkeys(held)):
+                stack.enter_context(generators.for_batch(int(seeds[0, -1])))
+            for generators, index, sample_seeds in zip(held, reads.one_by_one(), seeds.tolist(), strict=True):
+                samples.append(generators.call(read, index, sample_seeds))
         return samples
 
     def _collated(self, samples: Any, request: Request) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.foreign import is_from
 
 _HELD_BY_TRANSFORMS = ("R", "random_generator", "py_random")
@@ -80,16 +81,13 @@ def generator_of(owner: Any) -> Any:
 
 
 def seed_signature(owner: Any) -> Hashable:
-    """Return what generators from equal seeds have in common, even if one is a few draws ahead."""
-    generator = generator_of(owner)
-    if isinstance(generator, torch.Generator):
-        return generator.initial_seed()
-    if isinstance(generator, random.Random):
-        return generator.getstate()[1][:-1]
-    if generator is None:
+    """Return what those that were given equal seeds have in common."""
+    if not is_transform(owner):  # all of the state, since jumped() and its kin give other streams from one seed
+        return fingerprint(get_state(owner))
+    if (generator := generator_of(owner)) is None:
         return id(owner)
     state = get_state(generator)["state"]
-    # PCG64's increment never changes, and the Mersenne Twister's words do once in 624 draws.
+    # One pipeline may be a few draws ahead. PCG64's increment never changes, and the Twister's words seldom do.
     lasting = state.get("inc", state.get("key", state.get("state")))
     # A dataset whose seed happens to be its transform's is not tied to it.
     return callable(owner), lasting.tobytes() if isinstance(lasting, np.ndarray) else lasting

@@ -7,7 +7,7 @@ put back afterwards, so the user's code finds them as it left them.
 import inspect
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,24 +25,18 @@ from lightning_distpart.runtime.generator_kinds import (
     set_seed,
     set_state,
 )
-from lightning_distpart.runtime.reachable import is_generator, reachable
+from lightning_distpart.runtime.reachable import is_costly, is_generator, reachable
 from lightning_distpart.runtime.seeding import is_global_generator, seed_generators
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
+_MOST_FOR_EACH_SAMPLE = 32
 _MOST_WATCHED = 16  # datasets whose attributes are looked at before each batch
 
 
 def find_generators(owner: object) -> list[Any]:
     """Return all that the owner can reach, apart from the global ones. Those of transforms are among them."""
     return _generators_among(list(reachable(owner, thorough=True)))
-
-
-def seeded_for_read(dataset: Any, index: int, key: int) -> AbstractContextManager[None]:
-    """Seed the generators for a read of ``dataset[index]``, as a loader does when `sample_seed` is ``key``."""
-    generators = OwnGenerators(_part_with(dataset, index))
-    generators.refresh()
-    return generators.seeded(key)
 
 
 @dataclass
@@ -65,10 +59,14 @@ class _Seeded:
 class OwnGenerators:
     """Those of one dataset or function. It is true if the last search has found any."""
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: object, barren: dict[int, object] | None = None) -> None:
+        """``barren`` is shared with the searches of a dataset's other parts, which need not go through it again."""
         self._owner = owner
         self._found: list[Any] = []
         self._seeded: list[_Seeded] = []
+        self._transforms: list[_Seeded] = []
+        self._barren = barren
+        self._is_in_batch = False
         self._epoch: int | None = None
         self._watched: list[dict[str, Any]] = []
         self._attributes: list[object] = []
@@ -112,21 +110,32 @@ class OwnGenerators:
 
         Their states tell the next search which are tied, and a dataset's own may shuffle it between epochs.
         """
-        with _put_back(self._found):
-            self.seed(key)
+        chosen = self._transforms if self._is_in_batch else self._seeded
+        with _seeded(chosen, key):
             yield
+
+    @contextmanager
+    def for_batch(self, key: int) -> Iterator[None]:
+        """Seed very many generators once for the block, and not for each call. Each then serves only a few samples."""
+        generators = self._seeded[len(self._transforms) :]
+        self._is_in_batch = len(generators) > _MOST_FOR_EACH_SAMPLE
+        try:
+            with _seeded(generators if self._is_in_batch else [], key):
+                yield
+        finally:
+            self._is_in_batch = False
 
     def seed(self, key: int) -> None:
         for one in self._seeded:
             one.seed(key)
 
-    def reseed(self, key: int, *, worker: int = 0) -> None:
+    def reseed(self, key: int, *, worker: int = 0, transforms_only: bool = False) -> None:
         """Seed each from its own seed too, for a stream that takes its own share.
 
         It may shuffle alike on all ranks and workers before it does, or draw apart on each. Both stay so. Transforms
         only augment, so theirs differ between workers.
         """
-        for one in self._seeded:
+        for one in self._transforms if transforms_only else self._seeded:
             one.seed(derive_key(key, repr(one.signature), worker if one.is_transform else 0))
 
     def states(self) -> list[tuple[Any, Any]]:
@@ -134,16 +143,19 @@ class OwnGenerators:
         return [(owner, get_state(owner)) for owner in self._found]
 
     def _search(self) -> None:
-        parts = list(reachable(self._owner, thorough=True))
+        parts = list(reachable(self._owner, thorough=True, skipped=self._barren))
         transforms = list(filter(is_transform, parts))
         of_transforms = {id(held) for transform in transforms for held in get_state(transform).values()}
         generators = [generator for generator in _generators_among(parts) if id(generator) not in of_transforms]
+        if self._barren is not None and not transforms and not generators:
+            self._barren.update((id(part), part) for part in parts if is_costly(part))
         holders = [part for part in parts if part is self._owner or _is_dataset(part)]
         self._watched = list(filter(None, map(_attributes_of, holders)))[:_MOST_WATCHED]
         self._attributes = _random_parts_in(self._watched)
         if not _same_objects(found := [*transforms, *generators], self._found):
             self._found = found
-            self._seeded = [*_with_slots(_outermost(transforms)), *_with_slots(generators)]
+            self._transforms = _with_slots(_outermost(transforms))
+            self._seeded = [*self._transforms, *_with_slots(generators)]
 
 
 def restore(states: list[tuple[Any, Any]]) -> None:
@@ -157,10 +169,21 @@ class DatasetGenerators:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._parts: dict[int, OwnGenerators] = {}
+        self._barren: dict[int, object] | None = {} if _is_plain_concatenation(dataset) else None
+        self._epoch = 0
+
+    def of_index(self, index: Any) -> OwnGenerators:
+        """Return those that a loader seeds for ``dataset[index]``. The dataset may be a Subset."""
+        generators = self._of_part(_part_with(self._dataset, index))
+        generators.refresh()
+        return generators
 
     def of_batch(self, indices: list[Any], epoch: int) -> list[OwnGenerators]:
         """Return the generators for each index."""
-        if _is_plain_concatenation(self._dataset):
+        if self._barren is not None:
+            if epoch != self._epoch:
+                self._epoch = epoch
+                self._barren.clear()
             chosen = [self._of_part(_part_with(self._dataset, index)) for index in indices]
         else:
             chosen = [self._of_part(self._dataset)] * len(indices)
@@ -170,7 +193,7 @@ class DatasetGenerators:
 
     def _of_part(self, part: Any) -> OwnGenerators:
         if id(part) not in self._parts:
-            self._parts[id(part)] = OwnGenerators(part)
+            self._parts[id(part)] = OwnGenerators(part, self._barren)
         return self._parts[id(part)]
 
 
@@ -228,6 +251,14 @@ def _put_back(owners: list[Any]) -> Iterator[None]:
         restore(states)
 
 
+@contextmanager
+def _seeded(chosen: list[_Seeded], key: int) -> Iterator[None]:
+    with _put_back([one.owner for one in chosen]):
+        for one in chosen:
+            one.seed(key)
+        yield
+
+
 def _with_slots(owners: list[Any]) -> list[_Seeded]:
     """Tie those that were given equal seeds, as the transforms of an image and of its mask may be."""
     seeded: list[_Seeded] = []
@@ -248,7 +279,8 @@ def _outermost(transforms: list[Any]) -> list[Any]:
     with _put_back(transforms):
         for transform in transforms:
             if id(transform) not in inner:
-                others = [(other, generator_of(other)) for other in transforms if other is not transform]
+                within = (part for part in reachable(transform) if part is not transform and is_transform(part))
+                others = [(other, generator_of(other)) for other in within]
                 set_seed(transform, 0)
                 inner.update(id(other) for other, generator in others if generator_of(other) is not generator)
     return [transform for transform in transforms if id(transform) not in inner]

@@ -5,7 +5,7 @@ import logging
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -21,6 +21,7 @@ Generator = np.random.Generator | np.random.RandomState | random.Random | torch.
 _MOST_OBJECTS = 50_000
 _FIRST_ITEMS = 100
 _ITEMS_SEARCHED = 10_000  # to touch more would copy them into every forked worker
+_CONTAINERS = (dict, list, tuple, deque)
 _PLAIN = (str, bytes, int, float, type(None), np.generic, PurePath)
 _ENTRY_METHODS = ("__getitem__", "__iter__", "__call__")
 _LIBRARIES = {
@@ -31,11 +32,12 @@ _LIBRARIES = {
 """Their code names nothing of the user's, and much else. What their objects hold is still followed."""
 
 
-def reachable(root: object, *, thorough: bool = False) -> Iterator[object]:
+def reachable(root: object, *, thorough: bool = False, skipped: Container[int] | None = None) -> Iterator[object]:
     """Yield ``root`` and what it holds, in an order that is the same in every process.
 
     That includes what its functions close over and the globals that they name. A ``thorough`` search also goes
     through classes, modules and large containers, where it finds much that a read never touches.
+    The objects with ``skipped`` ids are left out.
     """
     near, far, met = deque([root]), deque[object](), {id(root): root}
     while near or far:
@@ -46,9 +48,14 @@ def reachable(root: object, *, thorough: bool = False) -> Iterator[object]:
         # The remote parts come last, so that they do not use up the search.
         for queue, parts in ((near, _held_by(owner)), (far, _held_remotely_by(owner) if thorough else ())):
             for part in parts:
-                if id(part) not in met and not _is_a(part, _PLAIN):
+                if id(part) not in met and not _is_a(part, _PLAIN) and not (skipped and id(part) in skipped):
                     met[id(part)] = part
                     queue.append(part)
+
+
+def is_costly(value: Any) -> bool:
+    """Whether it is a class or a large container, through which a thorough search may go far."""
+    return _is_a(value, type) or (_is_a(value, _CONTAINERS) and len(value) > _FIRST_ITEMS)
 
 
 def is_generator(value: object) -> bool:
@@ -67,14 +74,16 @@ def _is_library(module_name: object) -> bool:
 
 
 def _items_of(owner: Any) -> list[object] | None:
-    if not _is_a(owner, dict | list | tuple | deque):
+    if not _is_a(owner, _CONTAINERS):
         return None
     return list(islice(dict.values(owner) if _is_a(owner, dict) else owner, _ITEMS_SEARCHED))
 
 
 def _held_by(owner: Any) -> Iterable[object]:
+    if is_costly(owner):
+        return ()
     if (items := _items_of(owner)) is not None:
-        return items if len(items) <= _FIRST_ITEMS else ()
+        return items
     if _is_a(owner, partial):
         return owner.func, owner.args, owner.keywords
     if _is_a(owner, MethodType):
@@ -83,7 +92,7 @@ def _held_by(owner: Any) -> Iterable[object]:
         return [owner.__self__]
     if _is_a(owner, FunctionType):
         return _used_by(owner)
-    if _is_a(owner, type) or _is_opaque(owner):
+    if _is_opaque(owner):
         return ()
     methods = [getattr(type(owner), name, None) for name in _ENTRY_METHODS]
     return [*getattr(owner, "__dict__", {}).values(), *_slots_of(owner), *filter(inspect.isfunction, methods)]

@@ -1,12 +1,12 @@
 """A user's DataLoader over a stream, read by its own iterator and workers. All ranks end together."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import count, cycle, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.epochs import tell_epoch
@@ -14,13 +14,14 @@ from lightning_distpart.runtime.feeds import StepPlan
 from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.own_generators import OwnGenerators
 from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
-from lightning_distpart.runtime.seeding import seed_generators, seeds_from_key, set_sample_key
+from lightning_distpart.runtime.seeding import generators_preserved, seed_generators, seeds_from_key, set_sample_key
 from lightning_distpart.runtime.source import Facts, Identity, Source, digest_of_text, source_repr
 from lightning_distpart.runtime.state import Cursor, read_count, read_field
+from lightning_distpart.sources.own_workers import ShortBatch, WorkerStart, collated
 from lightning_distpart.sources.stream.lengths import longer_than_stated, shorter_than_stated
 from lightning_distpart.sources.stream.reading import EMPTY_EPOCH
+from lightning_distpart.sources.stream.refills import detached
 from lightning_distpart.sources.stream.whole import mismatch
 
 _END = object()
@@ -30,26 +31,6 @@ _INEXACT = (
     "the rest of this epoch may repeat some samples and miss others. An exact one needs the same devices and workers, "
     "and a stream that repeats itself."
 )
-
-
-class WorkerStart:
-    """Runs the user's ``worker_init_fn``, then reseeds the stream's own generators, which the worker has copied."""
-
-    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
-        self.worker_init_fn = worker_init_fn
-        self.key: int | None = None
-
-    def prepare(self, seed: int, epoch: int) -> None:
-        self.key = derive_key(seed, "own loader", epoch)
-
-    def __call__(self, worker: int) -> None:
-        dataset = getattr(get_worker_info(), "dataset", None)
-        if self.worker_init_fn is not None:
-            self.worker_init_fn(worker)
-        if self.key is not None:
-            generators = OwnGenerators(dataset)
-            generators.refresh()
-            generators.reseed(self.key, worker=worker)
 
 
 class OwnLoader(Source):
@@ -68,6 +49,8 @@ class OwnLoader(Source):
         self, loader: DataLoader[Any], batches: int | None, *, is_dealt: bool, begun: Iterator[Batch] | None
     ) -> None:
         self.loader = copy.copy(loader)
+        if is_dealt and begun is None:  # persistent workers would keep the first pass's seeds
+            vars(self.loader)["persistent_workers"] = False
         self.dataset = loader.dataset
         self.batches = batches
         self.is_dealt = is_dealt
@@ -139,7 +122,9 @@ class OwnLoaderPlan(StepPlan):
         cursor, read = start, _batches_read(start)
         for taken, step in enumerate(self._steps(batches, ledger), 1):
             # Workers have read ahead anyway. Without them, a batch that is read and not used could be lost for good.
-            may_look_on = source.loader.num_workers and not start.position and not source.is_dealt
+            may_look_on = (
+                source.loader.num_workers and not start.position and not (source.is_dealt and self.context.drop_last)
+            )
             if taken == left and may_look_on and next(batches, _END) is not _END:
                 ledger.warn(longer_than_stated(source.dataset), rank=rank, dropped=0, loss_is_unknown=True)
             for batch in step[:-1]:
@@ -162,17 +147,30 @@ class OwnLoaderPlan(StepPlan):
         source, number = self.source, self.first_pass(start)
         begun, source.begun = source.begun, None
         if isinstance(worker_start := source.loader.worker_init_fn, WorkerStart):
-            worker_start.prepare(self.context.seed, number)
+            worker_start.prepare(self.context.seed, number, transforms_only=not source.is_dealt)
         if not source.is_dealt:
-            return begun or iter(source.loader)
+            return map(collated, begun or source.loader)
         return isolated(self._seeded_pass(number, begun), at_once=1)
 
     def _seeded_pass(self, number: int, begun: Iterator[Batch] | None) -> Iterator[Batch]:
-        """The ranks' generators must stay alike, whatever the model draws. A DataLoader seeds its workers from them."""
+        """Yield full batches, and at most one short one at the end.
+
+        The ranks' generators must stay alike, whatever the model draws. A DataLoader seeds its workers from them.
+        """
         seed_generators(seeds_from_key(derive_key(self.context.seed, "dealt loader", number)))
         set_sample_key(None)
         tell_epoch(self.source.dataset, number)
-        yield from begun or self.source.loader
+        loader, left_over = self.source.loader, list[Any]()
+        for batch in begun or loader:
+            if type(batch) is not ShortBatch:
+                yield batch
+                continue
+            left_over += batch.samples
+            if len(left_over) >= (size := loader.batch_size or 1):
+                yield loader.collate_fn(left_over[:size])
+                del left_over[:size]
+        if left_over:
+            yield loader.collate_fn(left_over)
 
     def _agreed(self, batches: Iterator[Batch], digests: list[str], ledger: Ledger) -> Iterator[Batch]:
         """Yield this rank's batches until any rank has run out, and add to ``digests`` on the way."""
@@ -213,12 +211,28 @@ class OwnLoaderPlan(StepPlan):
         """Yield this rank's batches of each step: one, or one for each of its virtual devices."""
         size, rank = self._batches_in_a_step(), self.layout().rank
         while step := list(islice(batches, size)):
+            if type(step[-1]) is ShortBatch:
+                step = self._evened(step[:-1], step[-1], ledger)
             if len(step) < size and self.context.drop_last:
                 ledger.say(f"drop_last=True leaves out the last {len(step)} batches, too few for a step.", rank=rank)
                 return
             if len(step) < size:
                 ledger.say(f"So that all ranks take equal steps, {size - len(step)} batches are repeated.", rank=rank)
             yield [step[device % len(step)] for device in self.devices()] if self.source.is_dealt else step
+
+    def _evened(self, full: list[Batch], short: ShortBatch, ledger: Ledger) -> list[Batch]:
+        """Return the last step as batches of one size."""
+        loader, devices = self.source.loader, self._batches_in_a_step()
+        size = (loader.batch_size or 1) if full else -(-len(short.samples) // devices)
+        number = 1 if full else devices
+        if not (repeated := size * number - len(short.samples)) and number == 1:
+            return [short.batch]
+        if repeated:
+            line = f"So that all ranks have batches of one size, an epoch's last step repeats {repeated} samples."
+            ledger.say(line, rank=self.layout().rank)
+        samples = map(detached, cycle(short.samples))
+        with generators_preserved():
+            return [*full, *(collated(loader.collate_fn(list(islice(samples, size)))) for _ in range(number))]
 
 
 def _batches_read(cursor: Cursor) -> int:
@@ -232,4 +246,4 @@ def _next_batch(batches: Iterator[Batch], is_digested: bool) -> tuple[Batch, byt
         return None, None
     if not is_digested:
         return batch, b""
-    return batch, fingerprint(batch) if is_readable(batch) else _UNREADABLE
+    return batch, fingerprint(collated(batch)) if is_readable(collated(batch)) else _UNREADABLE

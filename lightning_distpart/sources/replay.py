@@ -169,7 +169,7 @@ class Replay:
 
     def _shuffled(self, epoch: int) -> list[Any]:
         """An order that the sampler has drawn is kept, since its batches may have to hold certain samples."""
-        sampler, key = self.sampler, derive_key(self._shuffle_seed or 0, "as ddp", epoch)
+        sampler, key = self.sampler, derive_key(self._shuffle_seed or 0, "uniform", epoch)  # as `Uniform`
         if isinstance(sampler, BatchSampler) and isinstance(inner := sampler.sampler, SequentialSampler):
             sampler.sampler = _in_random_order(list(inner), key)  # where Lightning would put its own
             try:

@@ -76,10 +76,10 @@ class Uniform(IndexedSource):
 
 
 class ShuffledAlike(Uniform):
-    """Has the order of another loader's seed. Plain DDP shuffles unshuffled loaders so, and their rows stay paired."""
+    """Has the order of another loader's seed. So the rows of two loaders stay paired, and their draws are apart."""
 
-    def __init__(self, dataset: Indexable, seed: int) -> None:
-        super().__init__(dataset)
+    def __init__(self, source: Uniform, seed: int) -> None:
+        super().__init__(source.dataset, shuffle=source._shuffle, num_samples=source.num_samples)
         self._seed = seed
 
     def _order(self, seed: int, epoch: int) -> Order:

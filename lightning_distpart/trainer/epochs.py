@@ -1,37 +1,76 @@
 """Telling the user's datasets and samplers the epoch before the user's hooks run, so that a call from those wins."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.runtime.epochs import Announcement, epoch_takers
+from lightning_distpart.runtime.epochs import EpochWatch, epoch_takers
 from lightning_distpart.sources.libraries import is_hugging_face_stream
 from lightning_distpart.sources.samplers import Replayed
+from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.loaders import flatten
+from lightning_distpart.trainer.patches import Patches
 
 
-class AnnouncedEpoch:
-    """The announcements for one pass of training or evaluation."""
+class EpochTeller:
+    """For one run. Once the user has called an object's ``set_epoch``, that is left to the user."""
 
-    def __init__(self) -> None:
-        self._made: list[tuple[PartitionedLoader, Announcement]] = []
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer = trainer
+        self._watches: dict[str, list[tuple[PartitionedLoader, EpochWatch]]] = {}
+        """By stage."""
+        patches.wrap(trainer, "save_checkpoint", self._without_watches)
+        patches.on_undo(self._take_out)
 
-    def announce(self, loaders: Any) -> None:
-        self.withdraw()
-        for loader in flatten(loaders):
-            for taker, epoch in _takers_of(loader) if isinstance(loader, PartitionedLoader) else ():
-                if Announcement.can_stand_in(taker):
-                    self._made.append((loader, Announcement(taker, epoch)))
+    def watch(self, loaders: Any) -> None:
+        """Watch the objects behind the stage's loaders, in place of those behind its earlier ones."""
+        known = {id(watch.taker): watch for watch in self._all_watches()}
+        self._take_out()
+        pairs = [(loader, taker) for loader in _ours(loaders) for taker, _ in _takers_of(loader)]
+        self._watches[internals.loader_prefix(self._trainer)] = [
+            (loader, known.setdefault(id(taker), EpochWatch(taker)))
+            for loader, taker in pairs
+            if EpochWatch.can_stand_in(taker)
+        ]
+        self._put_in()
+
+    def tell(self, loaders: Any) -> None:
+        self.watch(loaders)
+        for loader in _ours(loaders):
+            for taker, epoch in _takers_of(loader):
+                if isinstance(taker.set_epoch, EpochWatch):
+                    taker.set_epoch.tell(epoch)
 
     def restart_outdated_workers(self) -> None:
-        """Persistent workers have copies of the dataset, which the user's own call has not reached."""
-        for loader, announcement in self._made:
-            if announcement.was_overridden:
+        """Persistent workers have copies of the dataset, which the user's own calls do not reach."""
+        for loader, watch in self._watches.get("train", ()):
+            if watch.is_set_by_user:
                 loader._iterator = None
 
-    def withdraw(self) -> None:
-        while self._made:
-            self._made.pop()[1].withdraw()
+    def _all_watches(self) -> list[EpochWatch]:
+        return [watch for pairs in self._watches.values() for _, watch in pairs]
+
+    def _put_in(self) -> None:
+        for watch in self._all_watches():
+            watch.put_in()
+
+    def _take_out(self) -> None:
+        for watch in self._all_watches():
+            watch.take_out()
+
+    def _without_watches(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A checkpoint may hold the dataset among its hyperparameters."""
+        self._take_out()
+        try:
+            save(*args, **kwargs)
+        finally:
+            self._put_in()
+
+
+def _ours(loaders: Any) -> list[PartitionedLoader]:
+    return [loader for loader in flatten(loaders) if isinstance(loader, PartitionedLoader)]
 
 
 def _takers_of(loader: PartitionedLoader) -> Iterator[tuple[Any, int]]:

@@ -5,7 +5,8 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, cycle, islice
 from typing import Any
 
 import torch
@@ -86,6 +87,20 @@ def _step_name(prefix: str) -> str:
     return "validation_step" if prefix == "val" else f"{prefix}_step"
 
 
+class _ListGather:
+    """Stands in for the model's ``all_gather``. A copy or a pickle of the model has the plain method."""
+
+    def __init__(self, model: Any, prepare: Callable[[Any], Any]) -> None:
+        self._gather = partial(type(model).all_gather, model)
+        self._prepare = prepare
+
+    def __call__(self, data: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self._gather(self._prepare(data) if group is None else data, group, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._gather.func, *self._gather.args)
+
+
 class UnevenStepsGuard:
     """With one sample in a batch, or a presplit stream, some ranks may take more steps. Refuses what would hang.
 
@@ -129,6 +144,19 @@ class UnevenStepsGuard:
                     "all_gather needs one shape on all ranks, so the smaller shares repeat rows", _GATHER_REMEDY
                 )
         return gather(tensor, *args, **kwargs)
+
+    def _evened(self, data: Any) -> Any:
+        """Lightning gathers each item of a list by itself, so a list with one for each step would hang."""
+        if self._trainer.training or self._step_hook():
+            return data
+        if type(data) is dict:
+            return {key: self._evened(value) for key, value in data.items()}
+        if type(data) is not list or len(set(lengths := Team(self._trainer.world_size).gather(len(data)))) == 1:
+            return data
+        if not (self._pads and min(lengths)):
+            raise ValueError(f"all_gather needs lists of one length, but the ranks have {lengths}. {_GATHER_REMEDY}")
+        self._warn_of_padding("all_gather needs lists of one length, so the shorter repeat items", _GATHER_REMEDY)
+        return list(islice(cycle(data), max(lengths)))
 
     def _may_be_uneven(self) -> bool:
         """A training step is spared the check, except for an epoch's last, whose batches may differ in size."""
@@ -237,7 +265,11 @@ class UnevenStepsGuard:
         self._steps_of_ranks = []
         self._schedule = schedule
         self._why_uneven = None if schedule is None else schedule.why_uneven()
-        for module in self._trainer.lightning_module.modules() if self._why_uneven else ():
+        model = self._trainer.lightning_module
+        if self._why_uneven and "all_gather" not in vars(model):
+            vars(model)["all_gather"] = _ListGather(model, self._evened)
+            self._patches.on_undo(partial(vars(model).pop, "all_gather", None))
+        for module in model.modules() if self._why_uneven else ():
             if isinstance(module, Metric) and module.dist_sync_on_step and "sync" not in vars(module):
                 self._patches.wrap(module, "sync", self.collective)
 

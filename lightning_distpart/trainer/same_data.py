@@ -20,8 +20,9 @@ SAME_DATA_REMEDY = (
 def require_same_samples(trainer: Trainer, loader: PartitionedLoader, stage: str) -> None:
     """Compare a few samples. All ranks call it together. What cannot be read or compared proves nothing."""
     team = Team(trainer.world_size)
-    has_audit = any(isinstance(callback, PartitionAudit) for callback in internals.callbacks_of(trainer))
-    if team.is_alone or (has_audit and stage != "predict"):  # which compares more, and can be told to skip that
+    audits = [callback for callback in internals.callbacks_of(trainer) if isinstance(callback, PartitionAudit)]
+    # An audit compares more, except in prediction.
+    if team.is_alone or any(stage != "predict" or "agreement" in audit._options.skip for audit in audits):
         return
     datasets = [loader.source.dataset] if loader.source._facts().indexed else indexed_tasks(loader).values()
     for dataset in datasets:

@@ -15,6 +15,7 @@ from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.upgrade import (
     options_not_kept,
     own_seed_of,
+    pairing_of,
     says_it_splits_by_rank,
     upgraded,
     why_not_upgraded,
@@ -34,7 +35,7 @@ from lightning_distpart.trainer.supervisor import Supervisor
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion, on_all_ranks
 from lightning_distpart.trainer.upgrading.common_end import CommonEnd
 from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
-from lightning_distpart.trainer.upgrading.streams import choose_for_stream
+from lightning_distpart.trainer.upgrading.streams import StreamChooser
 from lightning_distpart.trainer.virtual.run import SeedModel
 
 _ONLY_ON_REAL_DEVICES = (
@@ -84,8 +85,10 @@ class _Partitioning:
         self._is_tolerant = max_bad_samples > 0
         self._tracker: ProgressTracker | None = None
         self._supervisor: Supervisor | None = None
-        self._seeds_of_stage: list[int] = []
-        """Those of the loaders that have been upgraded since Lightning last asked for some."""
+        self._of_stage: list[Any] = []
+        """The loaders that have been upgraded since Lightning last asked for some."""
+        self._order_seeds: dict[object, int] = {}
+        """Theirs, by `pairing_of`."""
         self._common_end: CommonEnd | None = None
         self._said: set[str] = set()
 
@@ -110,9 +113,9 @@ class _Partitioning:
         internals.set_callbacks(trainer, callbacks)
         self._supervisor.virtual.configure(self._virtual_devices, self._seed_model)
         self._supervisor.pad_where_ranks_sync()
-        self._seeds_of_stage = []
+        self._end_stage(None)
         internals.on_loaders_ready(self._supervisor.patches, trainer, self._end_stage)
-        self._common_end = CommonEnd(trainer, self._supervisor.patches)
+        self._common_end = CommonEnd(trainer, self._supervisor.patches, partial(self._warn, trainer))
         internals.wrap_loader_preparation(self._supervisor.patches, trainer, self._prepare)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -161,7 +164,7 @@ class _Partitioning:
             self._common_end.require(type(loader).__name__ if is_over_a_stream(loader) and not is_trusted else None)
 
     def _end_stage(self, _: object) -> None:
-        self._seeds_of_stage = []
+        self._of_stage, self._order_seeds = [], {}
 
     def _devices_to_stand_for(self, trainer: Trainer) -> int | None:
         is_training = internals.loader_prefix(trainer) == "train"
@@ -195,7 +198,7 @@ class _Partitioning:
                 ours = make()
         else:
             ours = on_all_ranks(team, make)
-        self._seeds_of_stage.append(occasion.seed)
+        self._of_stage.append(loader)
         ours.sampler.ledger.share_lines(self._said)
         if occasion.is_from_earlier_release and self._supervisor:
             ours.sampler.replan(pads=self._supervisor.saved_padding())
@@ -212,22 +215,20 @@ class _Partitioning:
 
     def _occasion(self, trainer: Trainer, loader: Any, virtual_devices: int | None) -> Occasion:
         assert self._supervisor is not None
-        supervisor, number = self._supervisor, len(self._seeds_of_stage)
+        supervisor, number = self._supervisor, len(self._of_stage)
         team, stage = Team(trainer.world_size), internals.loader_prefix(trainer)
-        rank, world_size = internals.data_parallel_rank(trainer)
         supervisor.seeds.agree()
-        own_seed = team.gather(own_seed_of(loader))[0]
+        own_seed, pairing = team.gather((own_seed_of(loader), pairing_of(loader, self._of_stage)))[0]
         seed = supervisor.seeds.of_loader(number, training=stage == "train", given=self._seed, own=own_seed)
         saved, saved_sampler = supervisor.loaded_position(number) if stage == "train" else (None, None)
         return Occasion(
             trainer=trainer,
             team=team,
             stage=stage,
-            rank=rank,
-            world_size=world_size,
+            world_size=internals.data_parallel_rank(trainer)[1],
             virtual_devices=virtual_devices,
             seed=seed,
-            first_seed=self._seeds_of_stage[0] if number else seed,
+            order_seed=seed if pairing is None else self._order_seeds.setdefault(pairing, seed),
             saved=saved,
             saved_sampler=saved_sampler,
             is_from_earlier_release=stage == "train" and supervisor.saved_padding() not in (None, Padding.EQUAL),
@@ -238,7 +239,7 @@ class _Partitioning:
         if isinstance(loader.dataset, AnySource):
             return Choice(as_source(loader.dataset), f"runs its {type(loader.dataset).__name__}, {occasion.split}")
         if not is_map_style(loader):
-            return choose_for_stream(loader, occasion, presplit=self._presplit)
+            return StreamChooser(loader, occasion, self._presplit).choose()
         # Until the new training loader is ready, the Trainer has the one that it replaces.
         replaced = getattr(occasion.trainer.train_dataloader, "source", None) if occasion.training else None
         return choose_for_dataset(loader, occasion, getattr(replaced, "replay", None))

@@ -17,7 +17,7 @@ from lightning_distpart.runtime.state import SavedState
 from lightning_distpart.sources.replay import SamplerRecord
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.driver import TrainerDriver
-from lightning_distpart.trainer.epochs import AnnouncedEpoch
+from lightning_distpart.trainer.epochs import EpochTeller
 from lightning_distpart.trainer.evaluation import UnevenStepsGuard, reduce_without_truncating
 from lightning_distpart.trainer.loaders import flatten
 from lightning_distpart.trainer.namespaces import EitherCallback
@@ -43,9 +43,7 @@ class Supervisor(EitherCallback):
         """Lightning fetches ahead before the position has been restored. Until then, a feed's pass is empty."""
         self.virtual = VirtualRun(trainer, self.patches)
         self.seeds = RunSeeds(trainer, tracker)
-        self._training_epoch, self._evaluation_epoch = AnnouncedEpoch(), AnnouncedEpoch()
-        self.patches.on_undo(self._training_epoch.withdraw)
-        self.patches.on_undo(self._evaluation_epoch.withdraw)
+        self._epochs = EpochTeller(trainer, self.patches)
         self._watch = RunWatch(trainer, self.patches)
         self._loaders_checked: Counter[object] = Counter()
         self._bad_samples: dict[object, BadSampleLog] = {}
@@ -114,10 +112,11 @@ class Supervisor(EitherCallback):
         self.virtual.save_checkpoint(checkpoint, replays_window=self._has_position())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epochs.watch(trainer.train_dataloader)
         self.virtual.start_fit()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._training_epoch.announce(trainer.train_dataloader)
+        self._epochs.tell(trainer.train_dataloader)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.virtual.start_batch()
@@ -134,24 +133,22 @@ class Supervisor(EitherCallback):
             self._tracker.end_batch()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._training_epoch.withdraw()
         if self._tracker is not None:
             self._tracker.end_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluation_epoch.announce(trainer.val_dataloaders)
+        self._epochs.tell(trainer.val_dataloaders)
         self.virtual.start_validation()
         if self._tracker is not None:
             self._tracker.note_validation("running")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluation_epoch.withdraw()
         self.virtual.end_validation()
         if self._tracker is not None:
             self._tracker.note_validation("done")
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluation_epoch.announce(getattr(trainer, f"{internals.loader_prefix(trainer)}_dataloaders"))
+        self._epochs.tell(getattr(trainer, f"{internals.loader_prefix(trainer)}_dataloaders"))
 
     on_predict_start = on_test_start
 
@@ -246,7 +243,7 @@ class Supervisor(EitherCallback):
 
     def _start_epoch(self, reset: Callable[[], None]) -> None:
         trainer, tracker = self._trainer, self._active_tracker()
-        self._training_epoch.restart_outdated_workers()
+        self._epochs.restart_outdated_workers()
         is_resumed = tracker is not None and tracker.resumes_inside_epoch()
         if lengths := follow_samplers(trainer, trainer.train_dataloader, keeps_lengths=is_resumed):
             internals.set_training_lengths(trainer, lengths)

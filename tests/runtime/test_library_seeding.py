@@ -258,5 +258,5 @@ def test_a_probe_can_repeat_a_loaders_read(pipeline):
 
     [rows] = epochs_of(make(), 1, mode="eval")
     dataset = make()
-    with own_generators.seeded_for_read(dataset, 3, int(rows[3][-1])):
+    with own_generators.DatasetGenerators(dataset).of_index(3).seeded(int(rows[3][-1])):
         assert dataset[3].tolist()[:-1] == rows[3][:-1]

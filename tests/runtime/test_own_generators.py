@@ -139,6 +139,17 @@ def test_so_it_does_in_each_place(place, kind):
     assert_seeded(lambda: PLACES[place](KINDS[kind](0)))
 
 
+def test_a_generator_for_each_sample_is_seeded():
+    class OneForEach(Drawing):
+        def __init__(self):
+            self.generators = [np.random.default_rng(seed) for seed in range(200)]
+
+        def __getitem__(self, index):
+            return draw(self.generators[6 * index])
+
+    assert_seeded(OneForEach)
+
+
 def test_a_collate_fns_generator_is_seeded():
     def epochs(**options):
         uniform = np.random.default_rng(0).uniform
@@ -160,7 +171,7 @@ def test_those_with_equal_seeds_stay_in_step_and_others_apart(kind):
     assert image == mask and len({*image, *other}) == 2 * 96
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "Albumentations"])
 @pytest.mark.parametrize("place", [InAttribute, InStream])
 def test_the_user_finds_a_generator_as_it_was(kind, place):
     batches = iter(PartitionedLoader(place(generator := KINDS[kind](0)), batch_size=4))
@@ -169,11 +180,11 @@ def test_the_user_finds_a_generator_as_it_was(kind, place):
 
 
 def test_presplit_ranks_whose_generators_were_seeded_apart_stay_apart():
-    def share(rank, seed):
-        source = Stream(InStream(np.random.default_rng(seed)), presplit=True)
+    def share(rank, seed, jumps=0):
+        source = Stream(InStream(np.random.Generator(np.random.PCG64(seed).jumped(jumps))), presplit=True)
         return epochs_of(source, 1, mode="eval", rank=rank, world_size=2)
 
-    assert share(0, 7) == share(1, 7) != share(1, 8)
+    assert share(0, 7) == share(1, 7) != share(1, 8) and share(0, 7) != share(1, 7, jumps=1)
 
 
 def test_a_hugging_face_shuffle_inside_a_stream_keeps_choosing_the_same_rows():

@@ -3,7 +3,6 @@
 import pickle
 
 import pytest
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distpart.loading.upgrade import upgraded
@@ -25,8 +24,8 @@ def make(name, workers=0, mode="train"):
     if name in cases.SOURCES:
         return cases.make_loader(name, workers, mode)
     loader = DataLoader(Noisy(41), **cases.USERS_LOADERS[name](), num_workers=workers, collate_fn=cases.collate)
-    trainer, rank = make_trainer(), dist.get_rank()
-    choice = choose_for_dataset(loader, Occasion(trainer, Team(2), "train", rank, 2, None, seed=5, first_seed=5), None)
+    trainer = make_trainer()
+    choice = choose_for_dataset(loader, Occasion(trainer, Team(2), "train", 2, None, seed=5, order_seed=5), None)
     return upgraded(loader, choice.source, "train", seed=5)
 
 

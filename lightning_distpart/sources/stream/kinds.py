@@ -57,6 +57,8 @@ class PlainStream:
     """Whether those must be equally many in every pass, because they are counted."""
     begun: Iterator[Sample] | None = None
     """The raw samples of the first pass, if the Strategy has begun it to look at them."""
+    looked_at = 0
+    """The most that it has read of those."""
     restarts_if_changed = False
     """Whether a resume that finds other samples starts the pass again, as plain DDP does, and does not raise."""
     may_use_samples_up = False

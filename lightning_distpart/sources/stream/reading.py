@@ -115,10 +115,11 @@ class ShardPass:
 
     def _unless_repeated(self, start: int) -> Iterator[Sample] | None:
         """Begin the stream twice. If it gives other samples, return all that it gives, since none is to be skipped."""
-        first = list(islice(self._from_start(0), 2))  # two, as a stream may let go of each only when asked for the next
+        # Two are compared, since a stream may let go of each sample only when it is asked for the next.
+        first = list(islice(self._from_start(0), max(self._stream.looked_at, 2)))
         again = self._from_start(0)
         second = list(islice(again, 2))
-        if list(map(sample_digest, first)) == list(map(sample_digest, second)):
+        if list(map(sample_digest, first[:2])) == list(map(sample_digest, second)):
             return None
         return self._restarted(chain(first, second, again), start)
 

@@ -16,18 +16,17 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Occasion:
-    """The same on all ranks, apart from ``rank``."""
+    """The same on all ranks."""
 
     trainer: Trainer
     team: Team
     stage: str
     """One of "train", "val", "test" and "predict"."""
-    rank: int
     world_size: int
     virtual_devices: int | None
     seed: int
-    first_seed: int
-    """That of the stage's first loader."""
+    order_seed: int
+    """The same, or that of an earlier loader of the stage whose rows this one's are paired with."""
     saved: SavedState | None = None
     """The position in the checkpoint, for a training loader that is made after a restart."""
     saved_sampler: SamplerRecord | None = None

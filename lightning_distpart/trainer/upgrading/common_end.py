@@ -1,6 +1,5 @@
 """Watching over a training loader that has been left to Lightning, so that no rank hangs or repeats another's work."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_distpart.errors import PartitionWarning, RankMismatchError
+from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.trainer import internals
@@ -17,15 +16,19 @@ from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.upgrading.look import read_head
 
 _BATCHES_COMPARED = 8
+_LEFT_OUT = (
+    "All ranks stop when the first runs out, which leaves out {}. To see all the data, give the ranks equal shares."
+)
 
 
 class CommonEnd:
     """Cuts loaders with a length to the shortest rank's. Without one, the ranks agree on each step, as streams do."""
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self._trainer, self._patches = trainer, patches
+    def __init__(self, trainer: Trainer, patches: Patches, warn: Callable[[str], None]) -> None:
+        self._trainer, self._patches, self._warn = trainer, patches, warn
+        self._team = Team(trainer.world_size)
         self._loaders: list[Any] = []
-        self._is_needed = self._has_warned = self._votes = False
+        self._is_needed = self._votes = False
         self._unproven: str | None = None
         self._looked_at: list[Any] = []
         internals.on_loaders_ready(patches, trainer, self._attach)
@@ -49,18 +52,19 @@ class CommonEnd:
             fetch = partial(self._looked_at.pop, 0)
         if not self._votes:
             return fetch()
-        batch, have_batches = Team(self._trainer.world_size).exchange(partial(_next_batch, fetch))
+        batch, have_batches = self._team.exchange(partial(_next_batch, fetch))
         if all(have_batches):
             return batch
         if any(have_batches):
-            self._warn(f"the rest of the train loader on {sum(have_batches)} of {len(have_batches)} ranks")
+            self._warn(
+                _LEFT_OUT.format(f"the rest of the train loader on {sum(have_batches)} of {len(have_batches)} ranks")
+            )
         raise StopIteration
 
     def _require_difference(self, fetch: Callable[[], Any]) -> None:
         name, self._unproven = self._unproven, None
-        team = Team(self._trainer.world_size)
-        head = read_head(iter(fetch, None), team, _BATCHES_COMPARED)
-        team.raise_first(head.error)
+        head = read_head(iter(fetch, None), self._team, _BATCHES_COMPARED)
+        self._team.raise_first(head.error)
         if head.doubt is None:
             raise RankMismatchError(
                 f"The train loader, a {name}, gives all ranks the same batches, and cannot be split. Give its stream "
@@ -74,7 +78,7 @@ class CommonEnd:
         if not is_needed:
             return
         lengths = [length_of(loader) for loader in loaders.flattened]
-        of_ranks = Team(self._trainer.world_size).gather((None in lengths, loaders.limits))
+        of_ranks = self._team.gather((None in lengths, loaders.limits))
         self._votes = any(lacks_length for lacks_length, _ in of_ranks)
         # Steps that take an iterator may take unequally on purpose.
         if (self._votes or self._unproven) and not internals.steps_take_an_iterator(self._trainer):
@@ -87,17 +91,7 @@ class CommonEnd:
         if min(steps) < max(steps):
             loaders.limits = [min(of_loader) for of_loader in zip(*limits, strict=True)]
             kept = epoch_length(loaders, loaders.limits)
-            self._warn(f"up to {max(steps) - kept} of a rank's {max(steps)} batches in each epoch")
-
-    def _warn(self, left_out: str) -> None:
-        if self._trainer.is_global_zero and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"All ranks stop when the first runs out, which leaves out {left_out}. To see all the data, give the "
-                "ranks equal shares.",
-                PartitionWarning,
-                stacklevel=2,
-            )
+            self._warn(_LEFT_OUT.format(f"up to {max(steps) - kept} of a rank's {max(steps)} batches in each epoch"))
 
 
 def _next_batch(fetch: Callable[[], Any]) -> tuple[Any, bool]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from lightning_distpart.audit.dataset_checks import dataset_difference
 from lightning_distpart.audit.idsets import Sketch
 from lightning_distpart.audit.probes import probe_loader
 from lightning_distpart.loading.inspection import place_of
@@ -43,8 +42,6 @@ def choose_for_dataset(loader: DataLoader[Any], occasion: Occasion, earlier: Rep
     injects = internals.injects_samplers(occasion.trainer)
     if not (declared or injects or occasion.devices == 1):
         _require_that_splitting_is_meant(loader, occasion)
-    if occasion.stage in ("val", "test") and getattr(loader.batch_sampler, "drop_last", False):
-        _require_whole_steps(loader, occasion)
     source = on_all_ranks(team, partial(stock_source, loader, occasion.devices, training=occasion.training))
     shuffles = occasion.training and injects and not (declared or internals.overfits(occasion.trainer))
     shuffles = shuffles and not occasion.is_from_earlier_release
@@ -55,9 +52,10 @@ def choose_for_dataset(loader: DataLoader[Any], occasion: Occasion, earlier: Rep
         raise LeftAlone(f"{name} has other weights on each rank")
     description = f"has {source._facts().name} in place of {name}, {split}"
     if shuffles and isinstance(sampler, SequentialSampler):
-        is_first = occasion.seed == occasion.first_seed
-        source = Uniform(source.dataset) if is_first else ShuffledAlike(source.dataset, occasion.first_seed)
+        source = Uniform(source.dataset)
         description += ", and shuffled as under plain DDP"
+    if type(source) is Uniform and occasion.order_seed != occasion.seed:
+        source = ShuffledAlike(source, occasion.order_seed)
     return Choice(source, description)
 
 
@@ -75,23 +73,13 @@ def _require_that_splitting_is_meant(loader: DataLoader[Any], occasion: Occasion
         _require_same_samples(sampler, occasion)
 
 
-def _require_whole_steps(loader: DataLoader[Any], occasion: Occasion) -> None:
-    """A model may need batches of one size, which exact evaluation cannot always give."""
-    sampler = sampler_of(loader)
-    if sampler is loader.batch_sampler:
-        return
-    size = len(loader.dataset if place_of(sampler) else sampler)  # type: ignore[arg-type]
-    if any(occasion.team.gather(size % (occasion.world_size * batch_size_of(loader)))):
-        raise LeftAlone("drop_last=True leaves samples out of evaluation. Set it to False to score each one once")
-
-
 def _replayed(
     loader: DataLoader[Any], occasion: Occasion, earlier: Replay | None, split: str, *, shuffles: bool
 ) -> Choice:
     team, seed, saved, sampler = occasion.team, occasion.seed, occasion.saved_sampler, sampler_of(loader)
     # Lightning can put its own sampler only into a batch sampler of PyTorch's kind.
     shuffles &= sampler is not loader.batch_sampler or isinstance(sampler, BatchSampler)
-    replay = Replay(sampler, earlier, occasion.first_seed if shuffles else None)
+    replay = Replay(sampler, earlier, occasion.order_seed if shuffles else None)
     epoch = occasion.trainer.current_epoch if occasion.training else 0
     on_all_ranks(team, partial(replay.begin, seed, epoch, saved))
     epoch, order = epoch if saved is None else saved.runs[-1], "from one seed"
@@ -106,13 +94,10 @@ def _replayed(
 
 def _require_same_dataset(loader: DataLoader[Any], occasion: Occasion) -> None:
     probes = occasion.team.gather(probe_loader(loader, keyed=True, tolerant=occasion.tolerant)[0])
-    if difference := dataset_difference(probes):
-        raise LeftAlone(f"the ranks have different datasets ({difference})")
     signatures = {one.signature for one in probes}
     is_seeded_alike = all(one.varies_when_seeded and one.samples == probes[0].samples for one in probes)
     if not is_seeded_alike and (None in signatures or len(signatures) > 1):
-        failure = next((one.failure for one in probes if one.failure), "no field tells its samples apart in two reads")
-        raise LeftAlone(f"use_distributed_sampler is off, and the ranks may have different datasets ({failure})")
+        raise LeftAlone("use_distributed_sampler is off, and the ranks may have different datasets")
 
 
 def _require_same_samples(sampler: Any, occasion: Occasion) -> None:

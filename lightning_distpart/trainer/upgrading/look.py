@@ -5,23 +5,24 @@ They are the run's real batches, from its real process or workers. So the pass c
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from itertools import chain, tee
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import worker
 
+from lightning_distpart.loading.upgrade import batch_size_of
 from lightning_distpart.runtime.agreement import Team, settle_before_fork
 from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
 from lightning_distpart.runtime.own_generators import find_generators
 from lightning_distpart.runtime.reachable import reachable
 from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, generators_unused_since
-from lightning_distpart.sources.stream.marks import sample_digest
-from lightning_distpart.sources.stream.refills import detached
+from lightning_distpart.sources.own_workers import collated
+from lightning_distpart.sources.stream.kinds import PlainStream
+from lightning_distpart.sources.stream.refills import detached, safe_to_hold
 
 SAMPLES_COMPARED = 32
 _ASKS_FOR_ITS_WORKER, _DRAWS = 0, 1
@@ -65,41 +66,37 @@ def _read_one(batches: Iterator[Any], head: Head) -> bytes | str | None:
     except Exception as error:  # it may work once the user's hooks have run
         head.error = error
         return f"it could not be read at the start ({type(error).__name__})"
+    batch = collated(batch)
     return fingerprint(batch) if is_readable(batch) else "its batches hold objects that cannot be compared"
 
 
 class Look:
     """The head of a loader's first pass, and what its stream was seen to do on any rank."""
 
-    def __init__(self, loader: DataLoader[Any], team: Team, count: int, among: Team) -> None:
-        """The batches are compared ``among`` all ranks, or by each alone."""
-        self._tap = _Tap(loader.dataset)
+    def __init__(self, loader: DataLoader[Any], stream: PlainStream, team: Team, count: int, among: Team) -> None:
+        """``stream`` is what the loader may become. The batches are compared ``among`` all ranks, or by each alone."""
         watch, watched = _Watch(loader), copy.copy(loader)
         watched.collate_fn, watched.worker_init_fn = watch.collate, watch.start_worker
+        samples, self.samples = tee(safe_to_hold(_lazily(loader.dataset), stream, batch_size_of(loader)))
+        """The pass as raw samples, if the loader has no workers. It keeps what is read, until the look is dropped."""
         if loader.num_workers:
             settle_before_fork()
         else:
-            vars(watched)["dataset"] = self._tap
+            vars(watched)["dataset"] = samples
         before = _progress_in(loader.dataset)
         batches = iter(watched)
         watch.begin()
         head = self.head = read_head(batches, among, count)
         # An error has ended the iterator. A new one either works by the time that it is used, or raises on all ranks.
-        rest = batches if head.batches and head.error is None else loader
-        self.begun: Iterator[Any] = chain(iter(head.batches), rest)
+        self.batches: Iterator[Any] = chain(iter(head.batches), batches if head.batches and not head.error else loader)
         """The whole pass, with the batches that have been looked at."""
-        self._samples = self._tap.stop_recording()
-        self.refills = bool(self._samples) and sample_digest(self._samples[0]) != sample_digest(self._tap.first)
-        """Whether the stream has been seen to overwrite a sample that it has given."""
-        if self._samples and not self.refills:
-            self._samples[0] = self._tap.first  # so that a Stream can go on watching it
         asks, draws = watch.seen.tolist()
         seen = asks, draws or bool(find_generators(loader.dataset)), _progress_in(loader.dataset) != before
         self.asks_for_its_worker, self.draws, self.has_left_a_trace = map(any, zip(*team.gather(seen), strict=True))
 
-    def samples(self) -> Iterator[Any]:
-        """Return the pass as raw samples, from its start. It is for a loader without workers."""
-        return chain(self._samples, self._tap.rest)
+
+def _lazily(dataset: Any) -> Iterator[Any]:
+    yield from dataset
 
 
 def _progress_in(dataset: object) -> list[object]:
@@ -111,31 +108,6 @@ def _progress_in(dataset: object) -> list[object]:
     sizes = [len(part) for part in parts if type(part) in (list, dict, set, deque)]
     numbers = [value for value in getattr(dataset, "__dict__", {}).values() if type(value) is int]
     return [*sizes, *numbers, *(object() for part in parts if hasattr(type(part), "__next__"))]
-
-
-class _Tap(IterableDataset[Any]):
-    """Gives a stream's samples, and keeps copies of the first ones."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._recorded: list[Any] | None = []
-        self.first: Any = None
-        self.rest: Iterator[Any] = iter(())
-
-    def __iter__(self) -> Iterator[Any]:
-        self.rest = self._read()
-        return self.rest
-
-    def _read(self) -> Iterator[Any]:
-        for sample in self._dataset:
-            if self._recorded is not None:
-                self.first = self.first if self._recorded else sample
-                self._recorded.append(detached(sample))
-            yield sample
-
-    def stop_recording(self) -> list[Any]:
-        recorded, self._recorded = self._recorded or [], None
-        return recorded
 
 
 class _Watch:
@@ -150,10 +122,10 @@ class _Watch:
         self._states = generator_states()
 
     def start_worker(self, number: int) -> None:
+        info = worker._worker_info = cast(Any, _WatchedInfo(get_worker_info(), self.seen))
         if self._worker_init_fn is not None:
             self._worker_init_fn(number)
-        note_question = partial(self.seen.__setitem__, _ASKS_FOR_ITS_WORKER, True)
-        worker._worker_info = cast(Any, _WatchedInfo(get_worker_info(), note_question))
+        info.watched_names = "id", "num_workers"
         self.begin()
 
     def collate(self, samples: Any) -> Any:
@@ -166,10 +138,13 @@ class _Watch:
 class _WatchedInfo:
     """Stands in for what ``get_worker_info`` returns."""
 
-    def __init__(self, info: object, on_question: Callable[[], None]) -> None:
-        self._info, self._on_question = info, on_question
+    # A worker_init_fn that only seeds may well ask for the id. One that divides the stream needs the count.
+    watched_names = ("num_workers",)
+
+    def __init__(self, info: object, seen: torch.Tensor) -> None:
+        self._info, self._seen = info, seen
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("id", "num_workers"):
-            self._on_question()
+        if name in self.watched_names:
+            self._seen[_ASKS_FOR_ITS_WORKER] = True
         return getattr(self._info, name)

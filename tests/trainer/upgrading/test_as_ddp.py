@@ -8,7 +8,14 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SequentialSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_distpart import (
@@ -20,7 +27,7 @@ from lightning_distpart import (
 )
 from tests.audit.projects import AnyBatch, Listed
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import Counting
+from tests.streams import Counting, SplitsByWorker
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 from tests.trainer.upgrading.runs import NO_INJECTION, OURS, Noting, SavesAt, ids_of_all, run, under_both
 
@@ -87,9 +94,18 @@ def test_a_sampler_that_draws_its_own_order_keeps_it():
     assert all(second == first + 1 for one in runs for first, second in one.trained)
 
 
-def test_unshuffled_loaders_stay_paired_as_under_ddp_and_draw_apart():
+@pytest.mark.parametrize(
+    "samplings",
+    [
+        lambda: [{}, {}],
+        lambda: [{}, {"sampler": list(range(24))}],
+        lambda: [{"sampler": DistributedSampler(range(24))} for _ in range(2)],
+        lambda: [{"shuffle": True, "generator": torch.Generator().manual_seed(4)} for _ in range(2)],
+    ],
+)
+def test_loaders_that_were_given_one_order_stay_paired_as_under_ddp_and_draw_apart(samplings):
     def job(rank):
-        return fit([DataLoader(Noisy(24), 3), DataLoader(Noisy(24), 3)], AnyBatch(), strategy=OURS).batches
+        return fit([DataLoader(Noisy(24), 3, **options) for options in samplings()], AnyBatch(), strategy=OURS).batches
 
     first, second = (torch.cat(views) for views in zip(*flat(run_ranks(2, job)), strict=True))
     assert first[:, 0].equal(second[:, 0]) and (first[:, 1:] != second[:, 1:]).all()
@@ -169,6 +185,24 @@ def test_gathered_rows_go_back_into_dataset_order_as_under_ddp(ranks):
     assert run_ranks(ranks, job) == [list(range(rank, 25, ranks)) for rank in range(ranks)]
 
 
+def test_a_list_with_an_item_for_each_step_is_padded_for_all_gather_as_under_ddp():
+    class Listing(Recorder):
+        def test_step(self, batch):
+            self.evaluated.append({"id": batch})
+
+        def on_test_epoch_end(self):
+            gathered = self.all_gather({"outputs": self.evaluated})["outputs"]
+            self.rows = torch.cat([step["id"] for step in gathered]).flatten().tolist()
+
+    def job(rank):
+        make_trainer(strategy=OURS).test(model := Listing(), DataLoader(range(5)), verbose=False)
+        with pytest.raises(ValueError, match=r"lists of one length, but the ranks have \[3, 2\]"):
+            make_trainer().test(Listing(), PartitionedDataModule(test=range(5), batch_size=1), verbose=False)
+        return model.rows[:5], "all_gather" in vars(model)
+
+    assert run_ranks(2, job, 60) == [(list(range(5)), False)] * 2
+
+
 def test_evaluation_that_drops_its_last_batch_keeps_batches_of_one_size():
     def job(rank):
         return run(DataLoader(range(4), 2), DataLoader(range(21), 4, drop_last=True))
@@ -177,14 +211,14 @@ def test_evaluation_that_drops_its_last_batch_keeps_batches_of_one_size():
     assert set(map(len, first.evaluated + second.evaluated)) == {4} and "Set it to False" in first.warned[0]
 
 
-@pytest.mark.parametrize("dataset", [range(101), Counting(101)])
-def test_a_direct_collective_meets_equal_shapes_in_the_last_training_step(dataset):
+@pytest.mark.parametrize(("dataset", "workers"), [(range(101), 0), (Counting(101), 0), (SplitsByWorker(101), 2)])
+def test_a_direct_collective_meets_equal_shapes_in_the_last_training_step(dataset, workers):
     class Direct(Noting):
         def training_step(self, batch, batch_idx):
             dist.all_gather(parts := [torch.empty_like(batch) for _ in range(2)], batch)
             return super().training_step(torch.cat(parts), batch_idx)
 
-    first, second = run_ranks(2, lambda rank: run(DataLoader(dataset, 8), model=Direct()))
+    first, second = run_ranks(2, lambda rank: run(DataLoader(dataset, 8, num_workers=workers), model=Direct()))
     assert first.ids == second.ids and len(first.ids) == 102 and set(first.ids) == set(range(101))
 
 
@@ -261,6 +295,18 @@ def test_the_users_own_set_epoch_wins(make, load):
         return overridden.ids, run(load(make()), max_epochs=2).ids, "set_epoch" in vars(dataset)
 
     assert run_ranks(2, job) == [([30] * 4 + [31] * 4, [0] * 4 + [1] * 4, False)] * 2
+
+
+@pytest.mark.parametrize(("hook", "epochs"), [("on_train_start", (30, 30)), ("on_train_epoch_end", (0, 30))])
+def test_so_it_does_from_other_hooks_and_no_checkpoint_holds_our_stand_in(hook, epochs):
+    def job(rank):
+        model, dataset = Noting(), Epochal()
+        setattr(model, hook, lambda: dataset.set_epoch(30))
+        model.on_save_checkpoint = lambda checkpoint: checkpoint.update(stands_in="set_epoch" in vars(dataset))
+        ids = run(DataLoader(dataset, 2), model=model, max_epochs=2, callbacks=[SavesAt(1)]).ids
+        return ids, torch.load("saved.ckpt", weights_only=True)["stands_in"]
+
+    assert run_ranks(2, job) == [([epochs[0]] * 4 + [epochs[1]] * 4, False)] * 2
 
 
 def test_so_it_does_for_a_sampler():
@@ -367,9 +413,19 @@ def test_files_that_each_rank_lists_in_another_order_are_refused_before_a_step(l
 
 def test_that_errors_last_remedy_works():
     def job(rank):
-        return len(run(DataLoader(torch.arange(16) + rank, 4), callbacks=[PartitionAudit(skip=("agreement",))]).ids)
+        loader, callbacks = DataLoader(torch.arange(16) + rank, 4), [PartitionAudit(skip=("agreement",))]
+        predicted = make_trainer(strategy=OURS, callbacks=callbacks).predict(Recorder(), loader)
+        return len(run(loader, callbacks=callbacks).ids), len(flat(predicted))
 
-    assert run_ranks(2, job) == [8, 8]
+    assert run_ranks(2, job) == [(8, 8)] * 2
+
+
+def test_samples_that_name_each_machines_own_folder_are_not_refused():
+    def job(rank):
+        samples = [{"id": number, "path": f"/scratch/node{rank}/{number}.png"} for number in range(16)]
+        return run(DataLoader(samples, 4, collate_fn=lambda some: torch.tensor([one["id"] for one in some])))
+
+    assert ids_of_all(run_ranks(2, job)) == list(range(16))
 
 
 def test_datasets_that_only_draw_differently_are_not_refused():

@@ -43,7 +43,7 @@ class Project:
         self.choices = {
             "ranks": pick([2, 2, 3]),
             "train": pick([*SAMPLERS, *STREAMS]),
-            "size": pick(range(30, 70)),
+            "size": pick(range(48, 88)),
             "batch_size": pick([1, 2, 3, 4, 8]),
             "drop_last": pick([False, False, True]),
             "workers": pick([0, 0, 0, 1, 2]),
@@ -165,7 +165,9 @@ def test_a_project_is_no_worse_off(seed):
     print(project)
     of_training = [line for line in ours[0].warned if "train loader" in line]
     if of_training:
-        assert len(of_training) == 1 and [one.trained for one in ours] == [one.trained for one in stock]
+        # Later epochs draw from where a stock validation loader has left the generators.
+        assert len(of_training) == 1 and epoch_of(ours, 0) == epoch_of(stock, 0)
+        assert [len(one.ids) for one in ours] == [len(one.ids) for one in stock]
     else:
         assert_split(project, stock, ours)
         assert [one.trained for one in resumed] == [one.trained[2:] for one in ours]

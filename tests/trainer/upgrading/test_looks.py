@@ -142,6 +142,11 @@ class Span(IterableDataset):
         return iter(range(self.start, self.stop))
 
 
+class ShuffledSpan(Span):
+    def __iter__(self):
+        return iter(shuffled(range(self.start, self.stop)))
+
+
 def cut_span(part, parts):
     dataset = get_worker_info().dataset
     dataset.start, dataset.stop = 96 * part // parts, 96 * (part + 1) // parts
@@ -163,6 +168,15 @@ WITH_WORKERS = {
     "split by a fixed count": lambda rank: DataLoader(Made(by_a_fixed_count), 4, num_workers=2),
     "split in worker_init_fn": lambda rank: DataLoader(
         Span(), 4, num_workers=2, worker_init_fn=lambda worker: cut_span(worker, 2)
+    ),
+    "split in worker_init_fn and shuffled": lambda rank: DataLoader(
+        ShuffledSpan(), 4, num_workers=2, worker_init_fn=lambda worker: cut_span(worker, get_worker_info().num_workers)
+    ),
+    "shuffled in persistent workers": lambda rank: DataLoader(
+        Made(lambda: shuffled(by_worker(range(96)))), 4, num_workers=2, persistent_workers=True
+    ),
+    "uneven shares and a length": lambda rank: DataLoader(
+        Sized(lambda: range(45, 96) if get_worker_info().id else range(45), 96), 4, num_workers=2
     ),
     "split by rank in worker_init_fn": lambda rank: DataLoader(
         Span(), 4, num_workers=2, worker_init_fn=lambda worker: cut_span(2 * rank + worker, 4)
@@ -232,6 +246,48 @@ def test_a_streams_own_generator_gives_new_draws_in_each_epoch(splits_by_worker)
     runs = run_ranks(2, lambda rank: run(DataLoader(Jittering(48), 4, num_workers=2), max_epochs=2))
     steps = joined(one.trained for one in runs)
     assert sorted(flat(steps[:6])) == sorted(flat(steps[6:])) == list(range(48)) and steps[:6] != steps[6:]
+
+
+def test_a_loader_that_is_read_as_under_ddp_keeps_the_generator_that_chooses_its_samples():
+    class Holding(IterableDataset):
+        def __init__(self, rank):
+            self.rank, self.generator = rank, np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter(self.generator.permutation(40)[8:][self.rank :: 2].tolist())
+
+    stock, ours = under_both(lambda rank: DataLoader(Holding(rank), 4, num_workers=1), max_epochs=2)
+    assert [one.trained for one in ours] == [one.trained for one in stock]
+
+
+def test_workers_that_may_repeat_each_other_run_as_under_ddp_with_a_warning():
+    def job(rank):
+        L.seed_everything(0, verbose=False)
+        stream = Made(lambda: random.Random(get_worker_info().seed).sample(range(24), 24))
+        return run(DataLoader(stream, 4, num_workers=2))
+
+    runs = run_ranks(2, job)
+    assert ids_of_all(runs) == sorted([*range(24)] * 4) and "the same samples in different orders" in runs[0].warned[0]
+
+
+class Counter(IterableDataset):
+    """Goes on where it was left, as a queue does."""
+
+    def __init__(self):
+        self.numbers = iter(range(200))
+
+    def __iter__(self):
+        return (number for number in self.numbers)
+
+
+def test_a_short_epoch_or_a_resume_loses_none_of_what_the_look_has_read():
+    def job(rank):
+        limited = run(DataLoader(Counter(), 2), limit_train_batches=2, max_epochs=2, callbacks=[SavesAt(1)])
+        return limited, run(DataLoader(Counter(), 2), ckpt_path="saved.ckpt")
+
+    limited, resumed = zip(*run_ranks(2, job), strict=True)
+    assert ids_of_all(limited)[:8] == list(range(8)) and ids_of_all(limited)[-1] < 24
+    assert ids_of_all(resumed) == list(range(200))
 
 
 class Wrapping(DataLoader):

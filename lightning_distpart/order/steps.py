@@ -90,7 +90,7 @@ class Layout:
     def why_uneven(self, samples: str) -> str:
         return (
             f"{samples} in batches of 1 may not give {self.world_size} ranks equal step counts. "
-            "Set eval_batch_size, or your loader's batch_size, to 2 or more, or sync"
+            "Set the loader's batch_size or the DataModule's eval_batch_size to 2 or more, or sync"
         )
 
 

@@ -112,7 +112,7 @@ def test_the_other_ranks_errors_carry_the_message(how, failing, workers):
     def job(rank):
         dataset = Planted(60, index, raising(CorruptImage("bad header")))
         if how == "Strategy":
-            fit(DataLoader(dataset, 2, num_workers=workers), strategy="ddp_partitioned")
+            fit(DataLoader(in_order(dataset), 2, num_workers=workers), strategy="ddp_partitioned")
         elif how == "collate_fn":
             fit(PartitionedDataModule(in_order(range(60)), batch_size=2, collate_fn=collate_without_21))
         else:

@@ -95,7 +95,8 @@ def test_ranks_in_the_all_reduce_of_ddp_name_the_index_that_another_is_stuck_in(
     def job(rank):
         dataset = Planted(60, 21, sleep_for_ever)  # the fourth step holds 18 to 23, and rank 1 has 20 and 21
         if how == "Strategy":
-            fit(DataLoader(dataset, 2, num_workers=workers), strategy=PartitionedDDPStrategy(timeout=TIMEOUT))
+            loader = DataLoader(Uniform(dataset, shuffle=False), 2, num_workers=workers)
+            fit(loader, strategy=PartitionedDDPStrategy(timeout=TIMEOUT))
         else:
             data = PartitionedDataModule(Uniform(dataset, shuffle=False), batch_size=2, num_workers=workers)
             fit(data, strategy=DDPStrategy(timeout=TIMEOUT))

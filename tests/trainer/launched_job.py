@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import lightning as L
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import default_collate
 
@@ -45,6 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("--die-at", type=int)
     parser.add_argument("--resume")
     arguments = parser.parse_args()
+    torch.manual_seed(0)  # as in the tests' own process
     data = Data(
         global_batch_size=6, num_workers=1, persistent_workers=True, multiprocessing_context=arguments.worker_start
     )

@@ -14,6 +14,8 @@ import pytest
 import pytorch_lightning  # noqa: F401
 import torch
 import torch._dynamo  # the first optimiser would import it in every rank
+from lightning_utilities.core.inheritance import get_all_subclasses
+from torch.utils.data import BatchSampler, DataLoader
 
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -42,3 +44,18 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def _unpatched_loaders():
+    """Lightning patches these classes while a loader hook runs, and leaves them patched if the hook raises."""
+    classes = {DataLoader, BatchSampler} | get_all_subclasses(DataLoader) | get_all_subclasses(BatchSampler)
+    before = {cls: dict(vars(cls)) for cls in classes}
+    yield
+    for cls, attributes in before.items():
+        for method in ("__init__", "__setattr__", "__delattr__"):
+            for name in (method, f"__old{method}"):
+                if name in attributes:
+                    setattr(cls, name, attributes[name])
+                elif name in vars(cls):
+                    delattr(cls, name)

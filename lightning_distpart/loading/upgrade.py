@@ -53,10 +53,12 @@ def own_seed_of(loader: DataLoader[Any]) -> int | None:
     for generator in (loader.generator, getattr(sampler, "generator", None)):
         if isinstance(generator, torch.Generator):
             return generator.initial_seed()
-    is_distributed = runs_as(sampler, DistributedSampler) or isinstance(
-        sampler, PartitionedSampler | DistributedWeightedSampler
-    )
-    return (sampler.seed or None) if is_distributed else None
+    return (sampler.seed or None) if _is_stock_distributed(sampler) else None
+
+
+def _is_stock_distributed(sampler: object) -> bool:
+    """Whether it is PyTorch's or ours, and so splits by rank in a way that can be replaced."""
+    return runs_as(sampler, DistributedSampler) or isinstance(sampler, PartitionedSampler | DistributedWeightedSampler)
 
 
 def pairing_of(loader: DataLoader[Any], earlier: list[DataLoader[Any]]) -> Hashable | None:
@@ -89,7 +91,7 @@ def why_not_upgraded(loader: object, world_size: int, stage: str) -> str | None:
         # A model may need batches of one size, which exact evaluation cannot always give.
         return "drop_last=True leaves samples out of evaluation. Set it to False to score each one once"
     splits_among = (place_of(sampler) or place_of(getattr(sampler, "sampler", None)) or (0, 1))[1]
-    if runs_as(sampler, DistributedSampler) or isinstance(sampler, PartitionedSampler | DistributedWeightedSampler):
+    if _is_stock_distributed(sampler):
         return None if splits_among == world_size else f"{name} splits among {splits_among} ranks, not {world_size}"
     if splits_among > 1:
         return f"{name} already splits by rank (set use_distributed_sampler=False, or Lightning may split it again)"
@@ -108,10 +110,7 @@ def says_it_splits_by_rank(loader: DataLoader[Any]) -> bool:
     if isinstance(dataset, AnySource | IterableDataset):
         return splits_by_rank(dataset)
     sampler = sampler_of(loader)
-    is_stock = runs_as(sampler, DistributedSampler) or isinstance(
-        sampler, PartitionedSampler | DistributedWeightedSampler
-    )
-    return place_of(sampler) is not None and not is_stock
+    return place_of(sampler) is not None and not _is_stock_distributed(sampler)
 
 
 class UpgradedLoader(Forwarding, PartitionedLoader):

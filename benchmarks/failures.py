@@ -14,8 +14,7 @@ from benchmarks.measure import Row, Run, duration
 from benchmarks.ranks import on_ranks, quiet_trainer
 from lightning_distpart import PartitionedDataModule, Stream
 from lightning_distpart.runtime import agreement
-from lightning_distpart.runtime.activity import Activity, WorkerSlots
-from lightning_distpart.runtime.reads import Collating
+from lightning_distpart.runtime.activity import Activity, Collating, WorkerSlots
 from lightning_distpart.runtime.watching import Watch
 
 MOST = 0.01

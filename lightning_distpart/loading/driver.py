@@ -19,11 +19,6 @@ class Driver:
     exact_means = False
     """Whether each rank's logged mean is weighted by its count."""
 
-    @property
-    def reloads(self) -> bool:
-        """Whether another loader may take this one's place between epochs."""
-        return False
-
     def purpose(self) -> Purpose:
         """Return why the pass that begins now is taken."""
         return "run"

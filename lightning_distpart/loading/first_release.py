@@ -9,9 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from lightning_distpart.runtime.ledger import Ledger
+from lightning_distpart.runtime.pool import Shortfall
 from lightning_distpart.runtime.ranks import Placement
 from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.scatter.transfer import Samples
+from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
 
 _SCHEDULES = {
     "schedule": ("IndexSchedule", "ScheduledBatches"),
@@ -49,6 +51,14 @@ class _Attributes:
     """Takes the attributes of an object whose class is gone."""
 
 
+class _MixedShardsPlan:
+    """Becomes the plan that its source has now."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__class__ = WholePlan if state["context"].placement.virtual_devices is None else SplitPlan  # type: ignore[assignment]
+        vars(self).update(state)
+
+
 def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
     context = state["_DataLoader__multiprocessing_context"]
     return {"source": state["source"], "multiprocessing_context": context, **{name: state[name] for name in _KEPT}}
@@ -60,6 +70,8 @@ def _stand_in(name: str, **classes: type) -> None:
 
 
 _stand_in("runtime.library_seeding", DatasetTransforms=_Attributes, HeldTransforms=_Attributes, _Pipeline=_Attributes)
+_stand_in("sources.stream.mixed_shards", MixedShardsPlan=_MixedShardsPlan)
+_stand_in("runtime.notes", Shortfall=Shortfall)
 _stand_in("loading.ledger", Ledger=Ledger)
 _stand_in("loading.ranks", Placement=Placement)
 _stand_in("loading.state", Cursor=Cursor)

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader
@@ -12,7 +13,6 @@ from lightning_distpart.arguments import flag, one_of, virtual_device_count, who
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.loading import first_release
 from lightning_distpart.loading.driver import Driver
-from lightning_distpart.loading.outline import outline
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.steps import Padding
 from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
@@ -109,7 +109,6 @@ class PartitionedLoader(DataLoader[Any]):
 
     sampler: Schedule
     max_bad_samples = 0
-    _read_objects: list[object] | None = None
     _reading_thread: int | None = None
     _as_ddp = _idle_ranks = False
     """For a subclass to set. See `Context`."""
@@ -283,7 +282,7 @@ class PartitionedLoader(DataLoader[Any]):
         return super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": Driver(), "_read_objects": None, "_reading_thread": None}
+        return {**vars(self), "_driver": Driver(), "_reading_thread": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_driver" in state:
@@ -316,8 +315,6 @@ class PartitionedLoader(DataLoader[Any]):
         if self.num_workers != schedule.plan.context.workers:
             self._workers.close()
             schedule.replan(workers=whole_number("num_workers", self.num_workers, minimum=0))
-        if self.num_workers and self._workers.iterator is None and self._driver.reloads:
-            self._note_objects()
         if schedule.turns > 1:
             self._driver.require_accumulation()
         if self._driver.counts_epochs:
@@ -337,29 +334,16 @@ class PartitionedLoader(DataLoader[Any]):
         reached = self.sampler.reached
         return Place("in its loop", f"at step {self.sampler.plan.steps_taken(reached)} of epoch {reached.epoch}")
 
-    def _note_objects(self) -> None:
-        """Remember the user's objects as the readers have them, for the loader that may replace this one.
-
-        Workers hold a copy of all of them from when they started, so none may have changed since. Without workers,
-        reading changes the stream's own attributes, so they are noted when the epoch has ended.
-        """
-        if self.sampler.plan.runs_on and self.source._facts().streamed:
-            self._read_objects = self._outline()
-
-    def _outline(self) -> list[object] | None:
-        options = [self.collate_fn, self.seed_samples, self.worker_init_fn, self.pin_memory, self.prefetch_factor]
-        return outline([self.source._users_objects(), options], complete=self.num_workers > 0)
-
     def _reads_the_same_as(self, old: "PartitionedLoader") -> bool:
-        plan, old_plan = self.sampler.plan, old.sampler.plan
-        if old._read_objects is None or plan.context != old_plan.context:
-            return False
-        return plan.description() == old_plan.description() and self._outline() == old._read_objects
+        """Whether it has the very same source, and would read it in the same way."""
+        options = attrgetter("collate_fn", "seed_samples", "worker_init_fn", "pin_memory", "prefetch_factor")
+        plan, is_alike = self.sampler.plan, self.source is old.source and options(self) == options(old)
+        return is_alike and plan.runs_on and self.source._facts().streamed and plan.context == old.sampler.plan.context
 
     def _replace(self, old: "PartitionedLoader", *, keep_readers: bool) -> None:
         """End the old loader's readers, or keep them: new ones must read their way back to where those stopped."""
         if keep_readers:
-            self._workers, self._read_objects, old._workers = old._workers, old._read_objects, Workers()
+            self._workers, old._workers = old._workers, Workers()
         old._workers.close()
 
     def _options(self) -> LoadOptions:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class Piece(NamedTuple):
     phase: int = 0
     width: int = 1
     """Of each ``period`` samples it holds ``width``, beginning at ``phase``."""
+    mark: Any = None
+    """What a reader remembers of a sample before ``start``, to check that the shard reads back the same."""
 
     @property
     def is_whole(self) -> bool:
@@ -31,6 +34,14 @@ class Piece(NamedTuple):
 
     def next_held(self) -> int:
         return self.start if self.holds(self.start) else self.start + (self.phase - self.start) % self.period
+
+    def positions(self, count: int) -> Sequence[int]:
+        """Return those of its first so many samples."""
+        if self.width == self.period:
+            return range(self.start, self.start + count)
+        periods, offset = divmod(self.next_held() - self.phase, self.period)
+        first = self.phase + periods * self.period
+        return [first + n // self.width * self.period + n % self.width for n in range(offset, offset + count)]
 
     def split(self, ways: int) -> list["Piece"]:
         phases = range(self.phase, self.phase + ways * self.period, self.period)
@@ -81,6 +92,20 @@ def assign(queue: Queue, world_size: int, workers: int) -> list[list[Queue]]:
             count = len(queue)
         queues = [cut_shards(queue, count * r // readers, count * (r + 1) // readers) for r in range(readers)]
     return [queues[rank * workers : (rank + 1) * workers] for rank in range(world_size)]
+
+
+def stripes(place: int, start: int, readers: int, width: int) -> list[Queue]:
+    """Have readers take turns with one shard, each with so many samples at a time."""
+    phases = range(start, start + readers * width, width)
+    return [[Piece(place, start=start, period=readers * width, phase=phase, width=width)] for phase in phases]
+
+
+def common_start(pieces: Queue) -> int | None:
+    """Return the position from which these stripes of one shard hold every sample, if there is one."""
+    if not pieces or sum(Fraction(piece.width, piece.period) for piece in pieces) < 1:
+        return None
+    start = min(piece.next_held() for piece in pieces)
+    return start if all(piece.next_held() == piece._replace(start=start).next_held() for piece in pieces) else None
 
 
 def _equal_fractions(shards: Queue, readers: int) -> list[Queue]:

@@ -6,12 +6,13 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.sharedctypes import RawArray
 from typing import Any, NamedTuple
 
 _TEXT_BYTES = 400
+_MOST_LISTED = 32
 NO_NUMBER = -(2**63)
 _log = logging.getLogger("lightning_distpart")
 
@@ -55,6 +56,31 @@ class Activity:
         if _slot is not None:
             outer = innermost()
             _slot.show(*(("", 0.0) if outer is None else (outer.text, outer.since)))
+
+
+class Collating(Activity):
+    """Running ``collate_fn``. ``describe`` names the sample with an id, where the ids are not dataset indices."""
+
+    __slots__ = ("_describe", "_ids")
+
+    def __init__(self, ids: Sequence[Any], describe: Callable[[int], str] | None = None) -> None:
+        super().__init__("collating a batch")
+        self._ids, self._describe = ids, describe
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        super().__exit__(kind, error, traceback)
+        if not isinstance(error, Exception):
+            return
+        if self._describe is None:
+            samples = f"dataset indices {listed(self._ids)}"
+        else:  # naming a stream's sample replays its pass
+            samples = f"a batch of {len(self._ids)} that begins with {self._describe(self._ids[0])}"
+        add_to_error(error, f"It was raised while collating {samples}.")
+
+
+def listed(names: Sequence[Any]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"{list(names[:_MOST_LISTED])}{more}"
 
 
 class WorkerActivity(NamedTuple):

@@ -121,6 +121,25 @@ class Team:
         channel = _job_channel()
         _wait(channel, [channel.receive(tensor, rank) for tensor in tensors if tensor.numel()], rank)
 
+    def deliver(self, pack: Callable[[], dict[int, bytes]]) -> list[bytes]:
+        """Send each message that ``pack`` returns to its rank. Return the messages for this one."""
+
+        def announce() -> tuple[dict[int, bytes], dict[int, Any]]:
+            messages = pack()
+            return messages, {rank: len(one) for rank, one in messages.items()} if self.can_send else messages
+
+        messages, notes = self.exchange(announce)
+        coming = {rank: note[self.rank] for rank, note in enumerate(notes) if self.rank in note}
+        if not self.can_send:
+            return list(coming.values())
+        waits = [self.send([_as_tensor(bytearray(message))], rank) for rank, message in messages.items()]
+        received = [bytearray(size) for size in coming.values()]
+        for rank, message in zip(coming, received, strict=True):
+            self.receive([_as_tensor(message)], rank)
+        for wait in waits:
+            wait()
+        return list(map(bytes, received))
+
     def broadcast(self, tensor: torch.Tensor, src: int) -> None:
         channel = _job_channel()
         _collective(channel, channel.broadcast, tensor, src)
@@ -255,6 +274,10 @@ def settle_before_fork() -> None:
     """Let gloo's threads finish with the last collective. A worker forked in that moment can hang, on Python 3.10."""
     if Team.everyone().has_store:
         time.sleep(_SETTLING_SECONDS)
+
+
+def _as_tensor(message: bytearray) -> torch.Tensor:
+    return torch.frombuffer(message, dtype=torch.uint8)
 
 
 def _place() -> tuple[int, int]:

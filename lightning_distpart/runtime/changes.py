@@ -29,7 +29,9 @@ def resume_cursor(saved: SavedState, plan: Plan, policy: OnDataChange, ledger: L
     data, before = plan.source._identity(), _saved_data(saved, plan)
     epoch, position, location, _ = saved.cursor
     is_mid_pass = location is not None and (plan.runs_on or (position > 0 and not saved.epoch_finished))
-    if saved.read_as == 1 and is_mid_pass and plan.source._reordered_since_version_1():
+    # Packed and bucketed streams never had the older order, though they were saved with its version.
+    is_first_format = saved.read_as == 1 and saved.data["source"] in ("Stream", "MultiTask")
+    if is_first_format and is_mid_pass and plan.source._reordered_since_version_1():
         warnings.warn(
             "This position was saved in format version 1, when the stream's shuffle or its own generator was "
             "seeded otherwise. The rest of this pass may repeat or miss samples; later passes are whole. "
@@ -88,8 +90,8 @@ def cursor_after_reload(saved: SavedState, plan: Plan, ledger: Ledger) -> Cursor
         outcome = "It starts afresh." if adapted.location is None else _outcome(adapted, plan, saved.cursor.epoch)
         ledger.say(f"The reloaded loader has other data: {changes}. {outcome}", rank=rank)
     elif plan.source._facts().streamed:
-        line = "The reloaded loader may not be made of the same objects, so it reads its stream again up to its place."
-        ledger.say(f"{line} If the data never changes, leave reload_dataloaders_every_n_epochs at 0.", rank=rank)
+        line = "The reloaded loader has a new source, so it reads its stream again up to its place."
+        ledger.say(f"{line} If the data never changes, give it the same source object each time.", rank=rank)
     if adapted.location is None:
         return Cursor(saved.cursor.epoch, 0)
     return saved.cursor._replace(location=adapted.location)

@@ -41,6 +41,14 @@ class ReadSettings:
     max_bad_samples: int = 0
     stands_for_real: bool = False
     """As in `Placement`."""
+    in_shared_batches: bool = False
+    """As in `Context`. Readers then give their samples uncollated."""
+    open_shards: int = 1
+    """How many a reader takes turns with."""
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.devices is not None and not self.stands_for_real
 
     def of_devices(self) -> list["ReadSettings"]:
         """Return the settings of each virtual device, or just these."""
@@ -60,20 +68,10 @@ class Services(NamedTuple):
 class Step(NamedTuple):
     """One rank's part of a step."""
 
-    batch: Batch
-    ids: Sequence[Any]
+    parts: Sequence[tuple[Batch, Sequence[Any]]]
+    """A batch and its ids: one, or one for each of its virtual devices."""
     location: Location
     """Where all ranks are after this step."""
-    later: Sequence[tuple[Batch, Sequence[Any]]] = ()
-    """The batches and ids of the virtual devices after this rank's first."""
-
-    @classmethod
-    def of(cls, parts: Sequence[tuple[Batch, Sequence[Any]]], location: Location) -> "Step":
-        return cls(*parts[0], location, parts[1:])
-
-    @property
-    def parts(self) -> list[tuple[Batch, Sequence[Any]]]:
-        return [(self.batch, self.ids), *self.later]
 
 
 class Feed(Protocol):
@@ -175,6 +173,7 @@ class FeedPlan(StepPlan):
             devices=None if self._placement.virtual_devices is None else self.devices(),
             max_bad_samples=context.max_bad_samples,
             stands_for_real=self._placement.stands_for_real,
+            in_shared_batches=context.in_shared_batches,
         )
 
     def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any], Cursor]]:
@@ -197,29 +196,29 @@ class FeedPlan(StepPlan):
             if count == left:
                 runtime.ledger.report_shortfalls(rank=self._placement.real()[0])
             if keeps_pool:
-                workers.keep(IdlePool(pool, feed if runs_on else None, step.location))
-            batch, ids = pin(step.batch), step.ids
-            for later, later_ids in step.later:
-                yield batch, ids, cursor
-                batch, ids = pin(later), later_ids
+                workers.idle = IdlePool(pool, feed if runs_on else None, step.location)
+            *earlier, (batch, ids) = step.parts if pin is None else [(pin(one), ids) for one, ids in step.parts]
+            for part in earlier:
+                yield *part, cursor
             cursor = Cursor(start.epoch, start.position + count, step.location, count == left)
             yield batch, ids, cursor
             if count != left:
-                workers.keep(None)  # an error must not leave a broken pool behind
+                workers.idle = None  # an error must not leave a broken pool behind
         if count != left:
             self._hear(pool, runtime.ledger)
             runtime.ledger.report_shortfalls(rank=self._placement.real()[0])
         if left is not None and count != left:
             self.report_early_end(start.position + count, runtime.ledger)
         if keeps_pool and count != left:
-            workers.keep(IdlePool(pool, None, None))
+            workers.idle = IdlePool(pool, None, None)
 
     def _hear(self, pool: Pool, ledger: Ledger) -> None:
         notes, pool.notes = pool.notes, []
         ledger.hear(notes, rank=self._placement.real()[0])
 
     def _start(self, start: Cursor, runtime: Runtime) -> tuple[Pool, Feed]:
-        options, idle = runtime.options, runtime.workers.take_idle_pool()
+        options, idle = runtime.options, runtime.workers.idle
+        runtime.workers.idle = None
         if idle is None:
             server = Server(self.source.dataset, self.jobs(options.collate, options.seed_samples))
             idle = IdlePool(runtime.workers.new_pool(server, options, as_only_one=self.hides_workers), None, None)

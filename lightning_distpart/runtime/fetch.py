@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
 
 from lightning_distpart.order.keys import derive_key
-from lightning_distpart.runtime.activity import WorkerSlots, add_to_error
+from lightning_distpart.runtime.activity import Collating, WorkerSlots, add_to_error
 from lightning_distpart.runtime.collation import quick_default_collate
 from lightning_distpart.runtime.datasets import (
     DatasetView,
@@ -26,7 +26,7 @@ from lightning_distpart.runtime.datasets import (
 from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.lazy_seeding import LazySeeding
 from lightning_distpart.runtime.own_generators import DatasetGenerators, OwnGenerators
-from lightning_distpart.runtime.reads import Collating, IndexReads
+from lightning_distpart.runtime.reads import IndexReads
 from lightning_distpart.runtime.seeding import (
     generators_preserved,
     reading,

@@ -66,7 +66,7 @@ def _parts(value: object) -> list[tuple[str, object]] | None:
         return [("", list(value.unbind()))]
     if isinstance(value, (torch.Tensor, np.ndarray, Set, *_SCALARS, *_NAMED_BY_TEXT)):
         return None
-    if is_flat(value) or _is_image(value):
+    if is_flat(value) or is_image(value):
         return None
     if isinstance(value, Mapping):
         return sorted(((f"[{key!r}]", item) for key, item in value.items()), key=lambda part: part[0])
@@ -84,8 +84,22 @@ def _parts(value: object) -> list[tuple[str, object]] | None:
     return [(f".{name}", getattr(value, name, None)) for name in sorted(names) if not name.startswith("__")] or None
 
 
-def _is_image(value: object) -> bool:
+def is_image(value: object) -> bool:
     return any(kind.__module__ == "PIL.Image" and kind.__name__ == "Image" for kind in type(value).__mro__)
+
+
+def _image_digest(image: Any) -> bytes | None:
+    """One that has only been opened is known by its file. To decode it is the transform's job, and may fail."""
+    if not getattr(image, "tile", None):
+        return _digest(f"{image.mode}{image.size}{image.getpalette()}".encode(), image.tobytes())
+    try:
+        place = image.fp.tell()
+        image.fp.seek(0)
+        contents = image.fp.read()
+        image.fp.seek(place)
+    except (AttributeError, OSError, ValueError):  # its file has been closed
+        return None
+    return _digest(contents, str(image.tell()).encode())
 
 
 def _leaf_digest(value: Any) -> bytes | None:
@@ -105,9 +119,7 @@ def _leaf_digest(value: Any) -> bytes | None:
         return _digest(ascii(str(value)).encode())
     if isinstance(value, bytearray | memoryview):
         return _digest(bytes(value))
-    if _is_image(value):
-        return _digest(f"{value.mode}{value.size}{value.getpalette()}".encode(), value.tobytes())
-    return None
+    return _image_digest(value) if is_image(value) else None
 
 
 def _tensor_digest(tensor: torch.Tensor) -> bytes | None:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from torch.utils.data._utils import worker
 
 from lightning_distpart.runtime.own_generators import OwnGenerators, restore
 from lightning_distpart.runtime.reads import StreamReads
-from lightning_distpart.runtime.seeding import generator_states, reading, set_generator_states
+from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, reading, set_generator_states
 
 Item = TypeVar("Item")
 _BURST_SECONDS = 0.005
@@ -33,28 +33,64 @@ def borrow(generators: OwnGenerators, pass_number: int) -> None:
 
 def _bursts(items: Iterator[Item], samples_in_each: int, at_once: int | None) -> Iterator[list[Item]]:
     """Read a few milliseconds' worth at a time, because it is slow to swap the generators for each item."""
-    states, size = None, at_once or max(_FIRST_BURST // samples_in_each, 1)
-    reads, loan = StreamReads(), _Loan()
+    isolation, size = Isolation(), at_once or max(_FIRST_BURST // samples_in_each, 1)
     while True:
         burst, failure, began = list[Item](), None, time.perf_counter()
-        models = generator_states()
         try:
-            if states is not None:
-                set_generator_states(states)
-            with OutsideAnyWorker(), reads, loan:
+            with isolation:
                 burst.extend(islice(items, size))
-            states = generator_states() if len(burst) == size else None
         except Exception as error:
             failure = error
-        finally:
-            set_generator_states(models)
         took = time.perf_counter() - began
         yield burst
         if failure is not None:  # only now, so that it does not depend on how far this reader looked ahead
             raise failure
-        if states is None:
+        if len(burst) < size:
             return
         size = at_once or max(1, min(int(size * _BURST_SECONDS / took), 4 * size, _LARGEST_BURST // samples_in_each))
+
+
+class Isolation:
+    """A block that is entered again and again, and keeps global generators of its own in between.
+
+    ``get_worker_info()`` gives None in it, so that a stream which splits itself by that yields everything.
+    """
+
+    def __init__(self) -> None:
+        self._states: GeneratorStates | None = None
+        self._worker_info: Any = None
+        self._reads, self._loan = StreamReads(), _Loan()
+
+    def __enter__(self) -> None:
+        self._outside = generator_states(), worker._worker_info, reading.key
+        if self._states is not None:
+            set_generator_states(self._states)
+        worker._worker_info, reading.key = self._worker_info, None
+        self._reads.__enter__()
+        self._loan.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._loan.__exit__()
+        self._reads.__exit__(kind, error, traceback)
+        self._states, self._worker_info = generator_states(), worker._worker_info
+        states, worker._worker_info, reading.key = self._outside
+        set_generator_states(states)
+
+
+class WatchedWorker:
+    """Stands in for what ``get_worker_info()`` returns, and notes which of its attributes are asked for."""
+
+    def __init__(self, info: object, on_use: Callable[[str], None], **replaced: int) -> None:
+        vars(self).update(replaced, _info=info, _on_use=on_use)
+
+    def __getattr__(self, name: str) -> Any:
+        self._on_use(name)
+        return getattr(self._info, name)
+
+
+def show_worker(info: WatchedWorker | None) -> None:
+    """Have ``get_worker_info()`` give this, in the present `Isolation` or else in this process."""
+    worker._worker_info = info  # type: ignore[assignment]
 
 
 class _Loan:
@@ -92,16 +128,3 @@ class _Reading(threading.local):
 
 
 _reading = _Reading()
-
-
-class OutsideAnyWorker:
-    """Hides ``get_worker_info()`` in a block, so that a stream which splits itself by it yields everything."""
-
-    __slots__ = ("_hidden",)
-
-    def __enter__(self) -> None:
-        self._hidden = worker._worker_info, reading.key
-        worker._worker_info, reading.key = None, None
-
-    def __exit__(self, *_: object) -> None:
-        worker._worker_info, reading.key = self._hidden

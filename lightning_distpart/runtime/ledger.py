@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.runtime.bad_samples import BadSampleLog
-from lightning_distpart.runtime.notes import Note, Shortfall
+from lightning_distpart.runtime.pool import Note, Shortfall
 from lightning_distpart.runtime.tolerance import BadSample
 
 log = logging.getLogger("lightning_distpart")

@@ -38,6 +38,8 @@ class Context:
     """For a task that was a DataLoader: what that does with the samples that do not fill a last batch."""
     in_shared_batches: bool = False
     """Whether the task's samples are mixed with other tasks' in a batch."""
+    streamed_tasks: int = 1
+    """How many of the mixture's tasks are streams. They share the limit on open shards."""
     pads: Padding = Padding.NONE
     may_be_empty: bool = False
     """Whether an epoch in which a stream gives no batch is skipped, as under plain DDP, and not refused."""
@@ -228,10 +230,6 @@ class Plan(ABC):
     def shard_of(self, sample_id: Any) -> Hashable | None:
         """Return the shard that a sample's id names, if it names one."""
         return None
-
-    def own_shards(self, cursor: Cursor) -> int:
-        """For a task of ``mix="sample"``: return its number of shards if each reader has its own, and else 0."""
-        return 0
 
     def location_for_restart(self, location: Location) -> Location | None:
         """Return what is kept of a location when its epoch starts again."""

@@ -1,5 +1,6 @@
 """Calls to readers that live in a DataLoader's workers."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,8 +10,36 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 
 from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
-from lightning_distpart.runtime.notes import CollectedNotes, Note
-from lightning_distpart.runtime.tolerance import Tolerance
+from lightning_distpart.runtime.tolerance import BadSample, Tolerance
+
+
+class Shortfall(NamedTuple):
+    """Data that an option of the user's has left out."""
+
+    line: str
+    """Says so, with ``{samples}`` and ``{tokens}`` for the counts."""
+    samples: int
+    tokens: int
+    is_whole: bool
+    """Whether the samples were left out, and not only cut short."""
+
+
+Note = Shortfall | BadSample
+"""What a reader has to tell the training process besides a batch. Notes travel with the batch that they are about."""
+
+
+class _Collecting(threading.local):
+    """The notes of the call that this thread is answering."""
+
+    notes: list[Note] | None = None
+
+
+_collecting = _Collecting()
+
+
+def add_note(note: Note) -> None:
+    if _collecting.notes is not None:
+        _collecting.notes.append(note)
 
 
 class Job(NamedTuple):
@@ -62,13 +91,15 @@ class Server(Dataset[Any]):
             return None
         if call.start_reader is not None:
             self._readers[call.job, call.reader] = call.start_reader(self.jobs[call.job])
+        outer_notes, _collecting.notes = _collecting.notes, []
         try:
-            with CollectedNotes() as notes:
-                return self._readers[call.job, call.reader](call.request), notes
+            return self._readers[call.job, call.reader](call.request), _collecting.notes
         except StopIteration as error:
             raise RuntimeError(
                 "The transform or collate_fn raised StopIteration, which would cut the epoch."
             ) from error
+        finally:
+            _collecting.notes = outer_notes
 
 
 Launch = Callable[[Server, Iterable[Call | None]], Iterator[Any]]

@@ -1,13 +1,11 @@
 """The activities of making a batch. Each knows its samples, to name them if it is stuck or fails."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import length_hint
 from typing import Any
 
-from lightning_distpart.runtime.activity import Activity, Slot, add_to_error, innermost, own_slot
-
-_MOST_LISTED = 32
+from lightning_distpart.runtime.activity import Activity, Slot, innermost, listed, own_slot
 
 
 class IndexReads(Activity):
@@ -44,7 +42,7 @@ class IndexReads(Activity):
 
     def describe(self) -> str:
         if (row := self.row) is None:
-            return f"{self.text.removesuffix('index')}indices {_listed(self.names)}"
+            return f"{self.text.removesuffix('index')}indices {listed(self.names)}"
         return f"{self.text} {self.names[row]!r}"
 
     def _shown(self, unread: Iterator[Any], slot: Slot) -> Iterator[Any]:
@@ -56,26 +54,6 @@ class IndexReads(Activity):
                 slot.show(self.describe(), self.since)
                 is_changed = True
             yield key
-
-
-class Collating(Activity):
-    """Running ``collate_fn``. ``describe`` names the sample with an id, where the ids are not dataset indices."""
-
-    __slots__ = ("_describe", "_ids")
-
-    def __init__(self, ids: Sequence[Any], describe: Callable[[int], str] | None = None) -> None:
-        super().__init__("collating a batch")
-        self._ids, self._describe = ids, describe
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        super().__exit__(kind, error, traceback)
-        if not isinstance(error, Exception):
-            return
-        if self._describe is None:
-            samples = f"dataset indices {_listed(self._ids)}"
-        else:  # naming a stream's sample replays its pass
-            samples = f"a batch of {len(self._ids)} that begins with {self._describe(self._ids[0])}"
-        add_to_error(error, f"It was raised while collating {samples}.")
 
 
 class StreamReads(Activity):
@@ -93,8 +71,3 @@ def now_reading(name: str) -> None:
         reads.text, reads.since = f"reading {name}", time.monotonic()
         if (slot := own_slot()) is not None:
             slot.show(reads.text, reads.since)
-
-
-def _listed(names: Sequence[Any]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return f"{list(names[:_MOST_LISTED])}{more}"

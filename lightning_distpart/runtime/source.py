@@ -130,10 +130,6 @@ class Source(AnySource, ABC):
     def _take_shortcut(self, shortcut: Shortcut) -> None:
         """It is from a source with the same identity."""
 
-    def _users_objects(self) -> list[object]:
-        """Return all that the user gave which decides what the samples are."""
-        return [self.dataset]
-
     def _reordered_since_version_1(self) -> bool:
         """Whether a pass may have had another order when a state of format version 1 was saved."""
         return False

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from lightning_distpart.errors import ResumeError
 from lightning_distpart.runtime.source import Identity, Shortcut
 
-FORMAT_VERSIONS = (1, 2, 3)
-"""A state has the oldest that holds it. Version 2 is for streams and mixtures, and 3 for `SavedState.as_ddp`."""
+FORMAT_VERSIONS = (1, 2, 3, 4)
+"""A state has the oldest that holds it: 2 is for mixtures, 3 for `SavedState.as_ddp`, and 4 for streams."""
 Location = Mapping[str, Any]
 """A place in the data as plain values. Only the plan that made it can read it."""
 
@@ -52,8 +52,7 @@ class SavedState:
 
     def to_dict(self) -> dict[str, Any]:
         epoch, position, location, ended = self.cursor
-        oldest = 2 if self.data["source"] in ("Stream", "MultiTask") else 1
-        version = self.read_as or (3 if self.as_ddp else oldest)
+        version = self.read_as or self._oldest_version()
         state: dict[str, Any] = {"version": version, "epoch": epoch, "position": position, "seed": self.seed}
         if "num_samples" not in self.data:
             state |= {"location": None if location is None else copy.deepcopy(dict(location)), "ended": ended}
@@ -64,6 +63,14 @@ class SavedState:
         if self.shortcut is not None:
             state["shortcut"] = copy.deepcopy(dict(self.shortcut))
         return {**state, "data": dict(self.data)}
+
+    def _oldest_version(self) -> int:
+        sources = [str(value) for name, value in self.data.items() if name.rpartition(": ")[2] == "source"]
+        if any(source.endswith(("Stream", "DataLoader")) for source in sources):
+            return 4
+        if self.as_ddp:
+            return 3
+        return 2 if "MultiTask" in sources else 1
 
     @classmethod
     def from_dict(cls, state: Mapping[str, Any]) -> "SavedState":
@@ -88,7 +95,9 @@ class SavedState:
         shards = read_field(state, "shards", Mapping) if "shards" in state else {}
         shortcut = read_field(state, "shortcut", Mapping) if "shortcut" in state else None
         as_ddp = state.get("as_ddp") is True
-        return cls(cursor, read_field(state, "seed", int), dict(data), shards, version, shortcut, as_ddp)
+        # Versions up to 3 counted this option as part of the data.
+        data = {name: value for name, value in data.items() if name.rpartition(": ")[2] != "on_exhausted"}
+        return cls(cursor, read_field(state, "seed", int), data, shards, version, shortcut, as_ddp)
 
 
 def damaged(fault: str) -> ResumeError:

@@ -63,7 +63,7 @@ class Workers:
     """Starts workers, and holds those that outlive a pass."""
 
     def __init__(self) -> None:
-        self._idle: IdlePool | None = None
+        self.idle: IdlePool | None = None
         self._persistent: DataLoader[Any] | None = None
         self._requests = _PassRequests()
 
@@ -72,7 +72,7 @@ class Workers:
         """The DataLoader iterator that owns the processes that are being kept."""
         if self._persistent is not None:
             return self._persistent._iterator
-        return None if self._idle is None else self._idle.pool.iterator
+        return None if self.idle is None else self.idle.pool.iterator
 
     def release(self) -> None:
         """Let go of the processes, which ends them. A reader in this process is kept."""
@@ -80,7 +80,7 @@ class Workers:
             self.close()
 
     def close(self) -> None:
-        self._idle = self._persistent = None
+        self.idle = self._persistent = None
 
     def fetch(self, fetcher: Fetcher, requests: Iterator[Request], options: LoadOptions) -> Iterator[Any]:
         """Return the batches that answer the requests, in order."""
@@ -98,13 +98,6 @@ class Workers:
 
     def new_pool(self, server: Server, options: LoadOptions, *, as_only_one: bool) -> Pool:
         return Pool(server, options.num_workers, partial(_launch, options.for_dataloader(as_only_one=as_only_one)))
-
-    def keep(self, idle: IdlePool | None) -> None:
-        self._idle = idle
-
-    def take_idle_pool(self) -> IdlePool | None:
-        idle, self._idle = self._idle, None
-        return idle
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -127,10 +120,10 @@ class _Itself(Dataset[Any]):
         return batch
 
 
-def pinner(options: LoadOptions) -> Callable[[Any], Any]:
-    """Return the function that pins a batch which was made in this process, when and as a DataLoader would."""
+def pinner(options: LoadOptions) -> Callable[[Any], Any] | None:
+    """Return any function that pins a batch which was made in this process, when and as a DataLoader would."""
     if not options.pin_memory:
-        return unchanged
+        return None
     waiting: list[Any] = []
     settings = replace(options, num_workers=0).for_dataloader()
     pinned = _started(DataLoader(_Itself(), sampler=(waiting.pop() for _ in count()), **settings))

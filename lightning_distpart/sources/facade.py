@@ -50,9 +50,6 @@ class Facade(Source):
     def _shard_lists(self) -> dict[str, dict[str, str]]:
         return self._inner._shard_lists()
 
-    def _users_objects(self) -> list[object]:
-        return self._inner._users_objects()
-
     def _names_of(self, drawn: list[Any]) -> list[Any]:
         return self._inner._names_of(drawn)
 

@@ -82,7 +82,7 @@ class IndexFeed:
             return None
         step = self._pending.popleft()
         parts = [(self._pool.result(call)[0], planned.ids or planned.indices) for planned, call in step]
-        return Step.of(parts, step[0][0].location)
+        return Step(parts, step[0][0].location)
 
     def _ask(self, planned: PlannedBatch, rank: int) -> PendingCall:
         request = Request(planned.indices, planned.pass_number, names=planned.ids, task=self._settings.job)

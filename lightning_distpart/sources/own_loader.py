@@ -9,6 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.copies import detached
 from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.feeds import StepPlan
 from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
@@ -16,12 +18,11 @@ from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
 from lightning_distpart.runtime.seeding import generators_preserved, seed_generators, seeds_from_key, set_sample_key
+from lightning_distpart.runtime.sharing import shared_batches
 from lightning_distpart.runtime.source import Facts, Identity, Source, digest_of_text, source_repr
 from lightning_distpart.runtime.state import Cursor, read_count, read_field
 from lightning_distpart.sources.own_workers import ShortBatch, WorkerStart, collated
-from lightning_distpart.sources.stream.lengths import longer_than_stated, shorter_than_stated
-from lightning_distpart.sources.stream.reading import EMPTY_EPOCH
-from lightning_distpart.sources.stream.refills import detached
+from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, longer_than_stated, shorter_than_stated
 from lightning_distpart.sources.stream.whole import mismatch
 
 _END = object()
@@ -173,12 +174,16 @@ class OwnLoaderPlan(StepPlan):
             yield loader.collate_fn(left_over)
 
     def _agreed(self, batches: Iterator[Batch], digests: list[str], ledger: Ledger) -> Iterator[Batch]:
-        """Yield this rank's batches until any rank has run out, and add to ``digests`` on the way."""
+        """Yield this rank's batches until all ranks have run out, and add to ``digests`` on the way."""
         team, is_dealt = self.team(), self.source.is_dealt
+        if not is_dealt:
+            say = partial(ledger.say, rank=self.layout().rank)
+            batches = shared_batches(batches, team, say, drop_last=self.context.drop_last)
         for number in count(1):
             is_saved = number.bit_count() == 1
             is_compared = is_dealt and number % self._batches_in_a_step() == 0 and not team.is_alone
-            batch, notes = team.exchange(partial(_next_batch, batches, is_saved or is_compared))
+            among = team if is_dealt or is_saved else Team(1)
+            batch, notes = among.exchange(partial(_next_batch, batches, is_saved or is_compared))
             if is_dealt and len(set(notes)) > 1:
                 raise mismatch("The ranks", (number - 1) * (self.source.loader.batch_size or 1))
             if None in notes:
@@ -188,13 +193,6 @@ class OwnLoaderPlan(StepPlan):
                     _UNREADABLE if _UNREADABLE in notes else digest_of_text(notes[:1] if is_dealt else notes)
                 )
             yield batch
-        if going := [rank for rank, note in enumerate(notes) if note is not None]:
-            line = (
-                f"All ranks stop when the first runs out, which leaves out the rest of the stream on {len(going)} of "
-                f"{len(notes)} ranks. To see all the data, give the ranks equal shares, or pass "
-                "DataLoader(Stream(dataset, presplit=True, on_exhausted='repeat'))."
-            )
-            ledger.warn(line, rank=self.layout().rank, dropped=0, loss_is_unknown=True)
 
     def _unread(self, batches: Iterator[Batch], start: Cursor, digests: list[str], ledger: Ledger) -> Iterator[Batch]:
         """Pass over the batches that were trained on before the checkpoint, up to the first that differs."""

@@ -19,6 +19,7 @@ from lightning_distpart.runtime.source import source_repr
 from lightning_distpart.sources.columns import as_weights
 
 _BLOCK = 256
+_MOST_SEARCHED = 100_000
 _LARGEST_QUIET_GAP = 0.1
 
 
@@ -26,8 +27,8 @@ class Rebalance:
     """Brings a `Stream`'s classes to the wanted shares in one pass, without knowing their frequencies beforehand.
 
     Pass it as a stream's ``rebalance``, for training. Every class must occur all through the stream, or through each
-    shard. A share that is missed by more than 10 points gives a warning. Repeated samples come side by side, so give
-    the stream a ``shuffle_buffer`` too.
+    shard. Shards that are sorted by class are refused. A share that is missed by more than 10 points gives a warning.
+    Repeated samples come side by side, so give the stream a ``shuffle_buffer`` too.
 
     Args:
         label: A function from a raw sample to its class, or the key or index of the field that holds it.
@@ -111,6 +112,32 @@ class Rebalance:
                 "stream, or through each shard.",
                 PartitionWarning,
                 stacklevel=2,
+            )
+
+    def _require_mixed(self, shards: Mapping[str, Iterator[Any]]) -> None:
+        """Refuse shards, given by name, of which half lack a class that is common in another or has a large share."""
+        labels = {name: (plain_label(self._label(one)) for one in samples) for name, samples in shards.items()}
+        heads = {name: head for name, own in labels.items() if (head := Counter(islice(own, _BLOCK)))}
+        common: set[Hashable] = set()
+        counts: Mapping[Hashable, float]
+        for counts in (*heads.values(), self._shares or {}):  # type: ignore[assignment]
+            common |= {name for name, count in counts.items() if count >= _LARGEST_QUIET_GAP * sum(counts.values())}
+        fewest = 1 if self._shares else 2
+        wanted = {name for name in common if self._shares is None or self._shares.get(name)}
+
+        def lacks_classes(shard: str) -> bool:
+            found, rest = set(heads[shard]), islice(labels[shard], _MOST_SEARCHED)
+            while len(found) < fewest or not wanted <= found:
+                if not (more := set(islice(rest, _BLOCK))):
+                    return True
+                found |= more
+            return False
+
+        if (lacking := list(filter(lacks_classes, heads))) and 2 * len(lacking) >= len(heads):
+            raise ValueError(
+                f"Rebalance balances each shard by itself, but {lacking[0]} holds only the classes "
+                f"{list(heads[lacking[0]])[:5]}. Write shards that each hold all the classes. Or make each class's "
+                "shards a task: MultiTask({name: Stream.from_shards(...)}, weights=..., mix='sample')."
             )
 
     def _targets(self, seen: "Counter[Hashable]") -> dict[Hashable, float]:

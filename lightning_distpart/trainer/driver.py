@@ -27,10 +27,6 @@ class TrainerDriver(Driver):
         self._trainer, self._direct, self._too_early, self.exact_means = trainer, direct, too_early, exact_means
         self._skip_step = skip_step or super().skip_step
 
-    @property
-    def reloads(self) -> bool:
-        return internals.reloads_loaders(self._trainer)
-
     def purpose(self) -> Purpose:
         reader = internals.who_reads()
         # A wrapper may read for the Trainer in a thread of its own.

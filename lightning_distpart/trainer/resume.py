@@ -121,8 +121,6 @@ class ProgressTracker:
             return
         progress = self._adapted(saved or self._progress_from(counted, loader), loader)
         self._progress, self._from_foreign_checkpoint, self._last_loader = progress, False, loader
-        if internals.reloads_loaders(trainer):  # it may do so before this loader's first batch
-            loader._note_objects()
         self._loaded_in_epoch = internals.last_reload_epoch(trainer)
         self._enter_epoch(progress.state.cursor.epoch, counted)
         internals.set_total_batches(trainer, progress.total_batches * loader.sampler.turns)
@@ -223,8 +221,6 @@ class ProgressTracker:
         trainer, progress, loader = self.trainer, self.stop(), self._loader()
         if progress is None or loader is None:
             return
-        if internals.reloads_loaders(trainer) and not loader.num_workers:
-            loader._note_objects()
         internals.allow_plateau_step(trainer)
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not stopped:

@@ -56,6 +56,7 @@ def load():
 
 
 def shards(counts, **options):
+    options = {"on_exhausted": "stop", **options}  # the default of the releases that are pinned
     return Stream.from_shards(list(enumerate(counts)), read, shuffle_buffer=8, transform=noisy, **options)
 
 
@@ -91,7 +92,7 @@ SOURCES = {
     "shards that repeat": lambda: shards(UNEVEN, on_exhausted="repeat"),
     "sized shards": lambda: shards(UNEVEN, sizes=UNEVEN),
     "even shards with steps": lambda: shards([13] * 6, steps_per_epoch=11),
-    "presplit": lambda: Stream(own_share, presplit=True, shuffle_buffer=4, transform=noisy),
+    "presplit": lambda: Stream(own_share, presplit=True, shuffle_buffer=4, transform=noisy, on_exhausted="stop"),
     "presplit that repeats": lambda: Stream(own_share, presplit=True, on_exhausted="repeat", transform=noisy),
     "tasks": lambda: MultiTask({"a": Noisy(29), 7: Task(Noisy(13), batch_size=2)}, temperature=2),
     "loaders as tasks": lambda: MultiTask(

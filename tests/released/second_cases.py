@@ -49,7 +49,7 @@ def collate_documents(samples):
 
 
 def document_shards(**options):
-    return Stream.from_shards(list(enumerate(cases.UNEVEN)), cases.read, transform=document, **options)
+    return Stream.from_shards(list(enumerate(cases.UNEVEN)), cases.read, transform=document, on_exhausted="stop", **options)
 
 
 class OwnShuffle(IterableDataset):

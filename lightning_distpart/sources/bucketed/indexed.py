@@ -18,7 +18,7 @@ from lightning_distpart.runtime.source import Facts, Identity, digest, source_re
 from lightning_distpart.runtime.tables import is_table
 from lightning_distpart.sources.batches import BatchPass, BatchSource, IndexBatch, Tail
 from lightning_distpart.sources.columns import as_counts
-from lightning_distpart.sources.stream.grouping import UNEVEN_SINGLES
+from lightning_distpart.sources.stream.reading import UNEVEN_SINGLES
 
 
 class BucketedDataset(BatchSource):

@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distpart.order.buckets import make_buckets
+from lightning_distpart.order.buckets import make_buckets, split_batches
 from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.notes import Note, Shortfall
+from lightning_distpart.runtime.pool import Note, Shortfall
 from lightning_distpart.runtime.ranks import Placement
 from lightning_distpart.runtime.source import Facts, Identity, Sample
 from lightning_distpart.sources.bucketed.indexed import report_unused_batch_size
-from lightning_distpart.sources.stream.grouping import Group, Grouping, Member, Size, UnfitSample
+from lightning_distpart.sources.stream.records import Group, part_of, samples_in
+from lightning_distpart.sources.windows import Member, Size, UnfitSample, WindowGrouping
 
 # Two lengths need more samples to choose from for as little padding. Checkpoints rely on these numbers.
 _BATCHES_IN_A_WINDOW, _BATCHES_OF_PAIRS = 48, 128
 _SKIPPED = "on_oversize='skip' has left out {samples} samples with {tokens} tokens"
 
 
-class StreamBucketing(Grouping):
+class StreamBucketing(WindowGrouping):
     """Cuts each window of a stream into batches of similar lengths."""
 
     name = "Bucketed"
@@ -42,8 +43,8 @@ class StreamBucketing(Grouping):
             return facts
         return facts._replace(not_for_evaluation="on_oversize='skip' may leave out samples ('isolate' keeps them)")
 
-    def window_tokens(self, size: Size) -> int:
-        return self._max_tokens * (_BATCHES_OF_PAIRS if isinstance(size, tuple) else _BATCHES_IN_A_WINDOW)
+    def window_tokens(self, size: Size, groups: int) -> int:
+        return self._max_tokens * (groups or (_BATCHES_OF_PAIRS if isinstance(size, tuple) else _BATCHES_IN_A_WINDOW))
 
     def measure(self, sample: Sample, first: tuple[Sample, Size] | None) -> tuple[Sample, Size]:
         try:
@@ -76,6 +77,25 @@ class StreamBucketing(Grouping):
 
     def finish(self, group: Group) -> Group:
         return group
+
+    def divided(self, batches: list[Group], count: int) -> list[Group]:
+        """Halve the largest batches until there are ``count`` of them, or only single samples are left."""
+        owners, slots = [(batch, row) for batch in batches for row in range(len(batch.ids))], list[range]()
+        for batch in batches:
+            start = slots[-1].stop if slots else 0
+            slots.append(range(start, start + len(batch.ids)))
+        parts = []
+        for part in split_batches(slots, count):
+            batch, first = owners[part.start]
+            rows, notes = slice(first, first + len(part)), () if first else batch.notes
+            trace = part_of(batch.trace, range(rows.start, rows.stop))
+            parts.append(Group(batch.samples[rows], batch.members[rows], batch.ids[rows], trace, batch.digest, notes))
+        return parts
+
+    def first_of_last_steps(self, batches: list[Group], ranks: int) -> int | None:
+        """Cut evaluation's last batches into two steps that each have a sample for every rank, if that can be done."""
+        firsts, samples = range(ranks, len(batches) - ranks - 1, -1), samples_in(batches)
+        return next((first for first in firsts if ranks <= samples_in(batches[:first]) <= samples - ranks), None)
 
     def report_unused(self, placement: Placement, ledger: Ledger, rank: int) -> None:
         report_unused_batch_size(self._max_tokens, placement, ledger, rank)

@@ -2,90 +2,75 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lightning_distpart.order.keys import Ints
 from lightning_distpart.order.steps import Layout
-from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
-from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.runtime.feeds import FeedPlan, LazyLocation, Services, Step
 from lightning_distpart.runtime.ids import TaskIds, TracedIds
-from lightning_distpart.runtime.plan import Batch
-from lightning_distpart.runtime.pool import Call, Job, PendingCall
+from lightning_distpart.runtime.pool import Call, PendingCall
 from lightning_distpart.runtime.source import TaskName
-from lightning_distpart.runtime.state import Location
-from lightning_distpart.sources.indexed import RunningStart
+from lightning_distpart.runtime.state import Cursor, Location
+from lightning_distpart.sources.indexed import TaskPlan
 from lightning_distpart.sources.multitask.by_step import labelled
-from lightning_distpart.sources.multitask.mix_reader import MixReader, MixReply, MixRequest, MixRows
+from lightning_distpart.sources.multitask.mix_reader import MixReader, MixRequest, MixRows, collated
 from lightning_distpart.sources.multitask.quota import TaskQuota
-from lightning_distpart.sources.stream.mixed_shards import ReaderPlaces, ReaderShares
-from lightning_distpart.sources.stream.position import StreamPosition
-from lightning_distpart.sources.stream.status import RankStatus
-from lightning_distpart.sources.stream.whole import mismatch
+from lightning_distpart.sources.stream.batching import BatchMaker, Part
+from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
+from lightning_distpart.sources.stream.whole import SameSteps
 
-_READ_AHEAD = 2**13  # a rank's samples that may be read at once
-_FIRST_BLOCK, _LARGEST_BLOCK = 2**15, 2**17  # and that are planned at once
-
-
-class _Draws(NamedTuple):
-    """As in `MixRows`, with a row for each step."""
-
-    tasks: Ints
-    indices: Ints
-    positions: Ints
+_BLOCK = 2**16  # a rank's samples that are planned at once, since each task has a fixed cost
 
 
 class MixReaders:
     """What outlives an epoch: the readers in the workers, and where the streams stand."""
 
-    def __init__(
-        self,
-        settings: Sequence[ReadSettings],
-        places: dict[int, StreamPosition],
-        shares: dict[int, ReaderShares],
-        jobs: Sequence[Job],
-    ) -> None:
-        self.start = partial(MixReader, settings, dict(places), shares)
-        self.places = places
-        self.own_places = {task: ReaderPlaces(jobs[task].data, own) for task, own in shares.items()}
-        self.digests: dict[int, str | None] = dict.fromkeys(places, "")
+    def __init__(self, plans: Sequence[FeedPlan], cursors: Sequence[Cursor], services: Services) -> None:
+        settings, starts = [plan.settings() for plan in plans], {}
+        self.split = {}
+        """The feeds of streams of which each device reads its own shards. Their samples come to this process."""
+        self.places: dict[int, Location | None] = {}
+        for task, (plan, cursor) in enumerate(zip(plans, cursors, strict=True)):
+            if isinstance(plan, SplitPlan):
+                self.split[task], self.places[task] = plan.open(cursor, services), cursor.location
+            elif isinstance(plan, WholePlan):
+                starts[task], self.places[task] = plan.start(cursor), cursor.location
+        self.whole = {task: SameSteps(start, settings[task], services) for task, start in starts.items()}
+        self.start = partial(MixReader, settings, starts, set(self.split))
         self.started: set[int] = set()
+        self.counts: deque[dict[int, list[int]]] = deque(maxlen=services.pool.size)
+        """As in `MixRequest`."""
 
 
 class SampleMixer:
-    """Works out which sample of which task fills each row, and checks that all readers see the same streams.
-
-    A step goes to one worker. Where readers have shards of their own, a device's readers take its steps in turn, and
-    each batch goes to the worker that has its reader.
-    """
+    """Works out which sample of which task fills each row, and asks the workers for steps in turn."""
 
     def __init__(
         self,
         quota: TaskQuota,
-        names: Sequence[TaskName],
-        starts: Sequence[StreamPosition | RunningStart | ReaderShares],
-        settings: Sequence[ReadSettings],
+        plans: Mapping[TaskName, FeedPlan],
+        cursors: Sequence[Cursor],
         services: Services,
-        readers: MixReaders | None,
+        readers: MixReaders,
     ) -> None:
-        self._quota, self._names, self._services, self._done = quota, names, services, quota.done
-        self._settings = replace(settings[0], job=None)
-        self._orders = {task: start.order for task, start in enumerate(starts) if isinstance(start, RunningStart)}
-        streams = {task: start for task, start in enumerate(starts) if isinstance(start, StreamPosition)}
-        shares = {task: start for task, start in enumerate(starts) if isinstance(start, ReaderShares)}
-        self.readers = readers or MixReaders(settings, streams, shares, services.pool.jobs[None].data)
-        all_readers = max((len(own.assignment.ranks) for own in shares.values()), default=0)
-        self._readers_of_device = all_readers // self._settings.layout.world_size
-        positions = [getattr(start, "position", 0) for start in starts]
+        self._quota, self._names, self._services, self._done = quota, list(plans), services, quota.done
+        self.readers, self._devices = readers, plans[self._names[0]].settings().of_devices()
+        self._makers = [BatchMaker(services.pool.jobs[None], own) for own in self._devices if readers.split]
+        self._orders, positions = {}, []
+        for task, (plan, cursor) in enumerate(zip(plans.values(), cursors, strict=True)):
+            position = readers.whole[task].position.count if task in readers.whole else 0
+            if isinstance(plan, TaskPlan):
+                self._orders[task], position = plan.start(cursor)
+            positions.append(position)
         self._bases = np.array(positions, dtype=np.int64) - quota.counts_before(quota.done)
-        self._bases[list(shares)] = quota.epoch << 32  # they have no running position, which only seeds collate_fn
+        self._bases[list(readers.split)] = (
+            quota.epoch << 32
+        )  # they have no running position, which only seeds collate_fn
         self._plan = self._all_steps()
-        self._pending: deque[list[tuple[MixRequest, PendingCall]]] = deque()
+        self._pending: deque[tuple[MixRequest, PendingCall]] = deque()
 
     @property
     def is_drained(self) -> bool:
@@ -93,125 +78,75 @@ class SampleMixer:
         return not self._pending
 
     def prefetch(self) -> None:
-        if (step := next(self._plan, None)) is None:
+        if (request := next(self._plan, None)) is None:
             return
-        pool, readers, calls = self._services.pool, self.readers, []
-        for worker, batches in self._by_worker(step.batches).items():
-            start = None if worker in readers.started else readers.start
-            readers.started.add(worker)
-            request = step if batches is step.batches else step._replace(batches=batches)
-            calls.append((request, pool.submit(worker, Call(None, start, request))))
-        self._pending.append(calls)
+        pool, readers = self._services.pool, self.readers
+        worker = pool.next_worker()
+        start = None if worker in readers.started else readers.start
+        readers.started.add(worker)
+        self._pending.append((request, pool.submit(worker, Call(None, start, request))))
+        for feed in readers.split.values():
+            feed.prefetch()
 
     def take(self) -> Step | None:
         if not self._pending:
             self.prefetch()
         if not self._pending:
             return None
-        calls, readers = self._pending.popleft(), self.readers
-        if readers.places or readers.own_places:
-            room = 96 + 384 * len(readers.own_places) * len(self._settings.of_devices())
-            parts, notes = self._services.team.exchange(partial(self._results, calls), room=room)
-            if differing := [rank for rank, note in enumerate(notes) if note[0] != notes[0][0]]:
-                raise mismatch(f"Ranks 0 and {differing[0]}", max(stop for _, stop in calls[0][0].spans.values()))
-            for task, status in chain.from_iterable(statuses for _, statuses in notes):
-                readers.own_places[task].hear(RankStatus(*status))
+        (request, call), readers, drawn = self._pending.popleft(), self.readers, {}
+        for task, feed in readers.split.items():
+            drawn[task] = feed.draw(dict(enumerate(request.counts[-1][task])))
+            readers.places[task] = feed.location()
+        work = partial(self._parts, request, call, drawn)
+        if readers.places:
+            parts, notes = self._services.team.exchange(work, room=64 + 48 * len(readers.whole))
+            SameSteps.compare_ranks(notes, max(notes[0], default=[0])[0])
         else:
-            parts, _ = self._results(calls)
-        self._done += self._settings.layout.global_batch_size
-        own_places = {task: places.location() for task, places in readers.own_places.items()}
-        return Step.of(parts, LazyLocation(partial(self._location, self._done, dict(readers.places), own_places)))
+            parts, _ = work()
+        readers.places |= {task: LazyLocation(same.position.location) for task, same in readers.whole.items()}
+        self._done += self._devices[0].layout.global_batch_size
+        return Step(parts, LazyLocation(partial(self._location, self._done, dict(readers.places))))
 
-    def _by_worker(self, batches: list[MixRows]) -> dict[int, list[MixRows]]:
-        pool = self._services.pool
-        if not self._readers_of_device:
-            return {pool.next_worker(): batches}
-        by_worker: dict[int, list[MixRows]] = {}
-        for turn, batch in enumerate(batches):
-            own_reader = batch.reader % self._readers_of_device * len(batches) + turn
-            by_worker.setdefault(own_reader % pool.size, []).append(batch)
-        return by_worker
+    def _parts(self, request: MixRequest, call: PendingCall, drawn: Mapping[int, Any]) -> tuple[list[Part], Any]:
+        """Return this rank's batches with their ids, and what all ranks must have seen of the streams."""
+        batches, infos = self._services.pool.result(call)
+        parts, all_names = [], self._names
+        for turn, (planned, batch) in enumerate(zip(request.batches, batches, strict=True)):
+            ids, traces = planned.indices, {all_names[task]: info.ids[turn].trace for task, info in infos.items()}
+            for task, of_devices in drawn.items():
+                singles = of_devices[planned.device]
+                planned.put(task, [samples[0] for samples, _ in singles], batch)
+                planned.put(task, [own_ids[0] for _, own_ids in singles], ids)
+                traces[all_names[task]] = [own_ids.trace[0] for _, own_ids in singles]
+            names = itemgetter(*planned.tasks)(all_names) if len(ids) > 1 else (all_names[planned.tasks[0]],)
+            if drawn:
+                batch = collated(self._makers[turn], planned, batch, ids, names[0])
+            parts.append((labelled(batch, list(names)), TracedIds(TaskIds(names, ids), traces)))
+        return parts, [self.readers.whole[task].hear(info) for task, info in infos.items()]
 
-    def _results(self, calls: list[tuple[MixRequest, PendingCall]]) -> tuple[list[tuple[Batch, TracedIds]], Any]:
-        """Return this rank's batches with their ids, and what it has to tell the others."""
-        by_device, statuses, replies, all_names = {}, [], [], self._names
-        for request, call in calls:
-            batches, reply = self._services.pool.result(call)
-            for planned, batch, ids, traces in zip(request.batches, batches, reply.ids, reply.traces, strict=True):
-                names = itemgetter(*planned.tasks)(all_names) if len(ids) > 1 else (all_names[planned.tasks[0]],)
-                traced = TracedIds(TaskIds(names, ids), traces and {all_names[t]: traces[t] for t in traces})
-                by_device[planned.device] = labelled(batch, list(names)), traced
-            statuses += reply.statuses
-            replies.append(reply)
-        parts = list(map(by_device.__getitem__, sorted(by_device)))
-        return parts, (self._compare_workers(replies) if self.readers.places else b"", statuses)
-
-    def _compare_workers(self, replies: list[MixReply]) -> bytes:
-        """Return a digest of where the streams stand, for comparing the ranks."""
-        readers, checks = self.readers, replies[0].checks
-        for task, seen in checks.items():
-            agree = all(reply.checks[task].digest == seen.digest for reply in replies)
-            if not agree or readers.digests[task] not in ("", seen.digest_before):
-                raise mismatch(f"The workers of rank {self._settings.layout.rank}", seen.place.position)
-            readers.places[task], readers.digests[task] = seen.place, seen.digest
-        return fingerprint([(*seen.place[:3], seen.digest) for seen in checks.values()])
-
-    def _location(
-        self, done: int, streams: Mapping[int, StreamPosition], own: Mapping[int, Location]
-    ) -> dict[str, Any]:
-        places: list[Location] = [{"position": p} for p in (self._bases + self._quota.counts_before(done)).tolist()]
-        for task, place in ({task: at.location() for task, at in streams.items()} | dict(own)).items():
-            places[task] = place
-        return self._quota.location(done, places)
+    def _location(self, done: int, streams: Mapping[int, Location | None]) -> dict[str, Any]:
+        positions = (self._bases + self._quota.counts_before(done)).tolist()
+        return self._quota.location(done, [streams.get(task, {"position": at}) for task, at in enumerate(positions)])
 
     def _all_steps(self) -> Iterator[MixRequest]:
-        quota, layouts = self._quota, [own.layout for own in self._settings.of_devices()]
+        quota, readers, layouts = self._quota, self.readers, [own.layout for own in self._devices]
         step, size = layouts[0].global_batch_size, layouts[0].batch_size
-        behind = self._bases + quota.counts_before(quota.done)
-        workers, together = self._services.pool.size, max(_READ_AHEAD // (size * len(layouts)), 1)
-        goes_to_its_reader = self._readers_of_device and workers > 1
-        for starts in _blocks(range(quota.done, quota.total, step), size * len(layouts)):
-            of_devices = [self._draws(layout, starts) for layout in layouts]
-            rows = (self._rows(layout, starts, draws) for layout, draws in zip(layouts, of_devices, strict=True))
-            for number, (start, *batches) in enumerate(zip(starts, *rows, strict=True)):
-                spans = {}
-                if self.readers.places:
-                    before, behind = behind, self._bases + quota.counts_before(start + step)
-                    spans = {task: (int(before[task]), int(behind[task])) for task in self.readers.places}
-                is_told = number % together < workers and not goes_to_its_reader
-                coming = _coming(of_devices, number, together, workers) if is_told else None
-                yield MixRequest(batches, quota.epoch, spans, coming)
+        all_starts, steps_at_once = range(quota.done, quota.total, step), max(_BLOCK // (size * len(layouts)), 1)
+        for first in range(0, len(all_starts), steps_at_once):
+            starts = all_starts[first : first + steps_at_once]
+            for start, *batches in zip(starts, *(self._rows(layout, starts) for layout in layouts), strict=True):
+                if readers.places:
+                    tasks = quota.tasks_at(np.arange(start, start + step, dtype=np.int64))[0].reshape(-1, size)
+                    readers.counts.append({task: (tasks == task).sum(axis=1).tolist() for task in readers.places})
+                yield MixRequest(batches, quota.epoch, list(readers.counts))
 
-    def _draws(self, layout: Layout, starts: range) -> _Draws:
-        """Return one device's samples of the steps that begin at these turns."""
+    def _rows(self, layout: Layout, starts: range) -> Iterator[MixRows]:
+        """Yield one device's batches of the steps that begin at these turns."""
         tasks, ordinals = self._quota.tasks_at(layout.own_positions(starts.start, len(starts)).ravel())
         positions = self._bases[tasks] + ordinals
         indices = positions.copy()
-        # NumPy sorts small types in linear time.
-        by_task = np.argsort(tasks.astype(np.min_scalar_type(len(self._names))), kind="stable")
-        for task, places in enumerate(np.split(by_task, np.cumsum(np.bincount(tasks), dtype=np.int64)[:-1])):
-            if task in self._orders and len(places):
-                indices[places] = self._orders[task](positions[places])
-        return _Draws(*(column.reshape(-1, layout.batch_size) for column in (tasks, indices, positions)))
-
-    def _rows(self, layout: Layout, starts: range, draws: _Draws) -> Iterator[MixRows]:
-        readers, rank = self._readers_of_device or 1, layout.rank
-        first = (self._quota.epoch * self._quota.total + starts[0]) // starts.step  # over all epochs, to be fair to all
-        for step, (tasks, indices, positions) in enumerate(zip(*draws, strict=True), first):
-            yield MixRows(rank, rank * readers + step % readers, tasks.tolist(), indices.tolist(), positions)
-
-
-def _coming(of_devices: list[_Draws], step: int, together: int, workers: int) -> tuple[Ints, Ints]:
-    """Return the tasks and indices of this step's worker, until the end of the ``together`` steps read at once."""
-    own = slice(step, step - step % together + together, workers)
-    tasks = np.concatenate([draws.tasks[own] for draws in of_devices], axis=None)
-    return tasks, np.concatenate([draws.indices[own] for draws in of_devices], axis=None)
-
-
-def _blocks(starts: range, samples_in_a_step: int) -> Iterator[range]:
-    """Yield the steps to plan at once: few at first, to start soon, then many, since each task has a fixed cost."""
-    samples = _FIRST_BLOCK
-    while starts:
-        steps = max(samples // samples_in_a_step, 1)
-        yield starts[:steps]
-        starts, samples = starts[steps:], _LARGEST_BLOCK
+        for task, order in self._orders.items():
+            if len(rows := np.flatnonzero(tasks == task)):
+                indices[rows] = order(positions[rows])
+        tasks, indices, positions = (column.reshape(-1, layout.batch_size) for column in (tasks, indices, positions))
+        return map(partial(MixRows, layout.rank), tasks.tolist(), indices.tolist(), positions)

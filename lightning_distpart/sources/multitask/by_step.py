@@ -128,4 +128,4 @@ def _labelled(name: TaskName, step: Step, location: Location, *, as_list: bool =
         )
         for batch, ids in step.parts
     ]
-    return Step.of(parts, location)
+    return Step(parts, location)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -15,31 +15,18 @@ from lightning_distpart.runtime.datasets import beneath_subsets
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples, ToldEpoch
 from lightning_distpart.runtime.ids import TracedIds
-from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
+from lightning_distpart.runtime.plan import Adapted, Context, SavedData
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.source import TaskName
 from lightning_distpart.runtime.state import Cursor, Location, read_count, read_field
-from lightning_distpart.sources.indexed import RunningStart
-from lightning_distpart.sources.multitask.by_sample import SampleMixer
+from lightning_distpart.sources.multitask.by_sample import MixReaders, SampleMixer
 from lightning_distpart.sources.multitask.by_step import EachInTurn, StepMixer, TaskFeeds
 from lightning_distpart.sources.multitask.quota import TaskQuota, changed_shares, make_quota, saved_places, turns_done
 from lightning_distpart.sources.multitask.task import Task
-from lightning_distpart.sources.stream.mixed_shards import ReaderShares
-from lightning_distpart.sources.stream.position import StreamPosition
-from lightning_distpart.sources.stream.readers import readers_in_a_mixture
+from lightning_distpart.sources.stream.plans import WholePlan
 
 if TYPE_CHECKING:
     from lightning_distpart.sources.multitask.source import MultiTask
-
-
-class MixablePlan(Protocol):
-    """The plan of a task whose samples can share a batch with other tasks'."""
-
-    def start(self, cursor: Cursor) -> StreamPosition | RunningStart: ...
-
-    def shares(self, cursor: Cursor, readers_of_device: int) -> ReaderShares:
-        """In place of `start`, where `Plan.own_shards` says so."""
 
 
 class MixturePlan(FeedPlan):
@@ -50,9 +37,10 @@ class MixturePlan(FeedPlan):
     def __init__(self, source: "MultiTask", context: Context) -> None:
         super().__init__(source, context)
         self._names = list(map(str, source.tasks))
+        self._streamed_tasks = sum(task.source._facts().streamed for task in source.tasks.values())
         self._parts = [self._plan_of(name, task) for name, task in source.tasks.items()]
 
-    def task_plans(self) -> Mapping[TaskName, Plan]:
+    def task_plans(self) -> Mapping[TaskName, FeedPlan]:
         return dict(zip(self.source.tasks, self._parts, strict=True))
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
@@ -101,6 +89,7 @@ class MixturePlan(FeedPlan):
         seed = derive_key(self.context.seed, f"task {name}")
         changes: dict[str, Any] = {"placement": placement, "seed": seed, "task": name, "task_tail": task._tail}
         changes["in_shared_batches"] = self.context.training and self.source._mix == "sample"
+        changes["streamed_tasks"] = self._streamed_tasks
         try:
             plan = task.source._plan(replace(self.context, **changes))
             plan.check()
@@ -163,7 +152,7 @@ class TrainingPlan(MixturePlan):
         if not self._by_sample:
             return jobs
         of_tasks = list(jobs.values())
-        return {None: of_tasks[0]._replace(data=of_tasks)}
+        return {**jobs, None: of_tasks[0]._replace(data=of_tasks)}
 
     def team(self) -> Team:
         for part in self._parts:
@@ -224,32 +213,14 @@ class TrainingPlan(MixturePlan):
         cursors = [Cursor(quota.first_pass, 0, place) for place in saved_places(cursor.location, self._names)]
         if not self._by_sample:
             return StepMixer(quota, self._feeds(cursors, services) if last is None else last.tasks)
-        starts = self._starts(cursors, services.ledger)
-        if any(isinstance(start, StreamPosition) for start in starts):
+        if any(isinstance(part, WholePlan) for part in self._parts):
             line = "With mix='sample', every reader passes over the whole of each stream"
             shards = (
                 "that has no shards" if self.is_virtual else "and of all its shards, unless you set virtual_devices"
             )
             services.ledger.say(f"{line} {shards}.", rank=self.layout().rank)
-        readers = last.readers if last is not None and last.is_drained else None
-        settings = [part.settings() for part in self._parts]
-        return SampleMixer(quota, list(self.source.tasks), starts, settings, services, readers)
-
-    def _starts(self, cursors: list[Cursor], ledger: Ledger) -> list[StreamPosition | RunningStart | ReaderShares]:
-        """Return where each task of ``mix="sample"`` goes on."""
-        parts = [
-            (cast(MixablePlan, part), at, part.own_shards(at)) for part, at in zip(self._parts, cursors, strict=True)
-        ]
-        counts = [shards for _, _, shards in parts if shards]
-        readers = readers_in_a_mixture(counts, self.layout().world_size) if counts else 0
-        if counts:
-            line = (
-                f"With mix='sample', each of {readers * self.layout().world_size} readers has shards of its own, and "
-                "goes on to its next pass by itself. So where their shares are uneven, some samples come again before "
-                "others have come. Many shards of equal size avoid that."
-            )
-            ledger.say(line, rank=self.layout().rank)
-        return [part.shares(at, readers) if shards else part.start(at) for part, at, shards in parts]
+        readers = last.readers if last is not None and last.is_drained else MixReaders(self._parts, cursors, services)
+        return SampleMixer(quota, self.task_plans(), cursors, services, readers)
 
     def _steps_for_a_pass(self) -> Floats:
         return np.array([part.steps_for_a_pass() for part in self._parts], dtype=np.float64)

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from lightning_distpart.arguments import MOST_STEPS, epoch_length, one_of, positive_number, whole_number
 from lightning_distpart.order.keys import Floats
 from lightning_distpart.order.shares import by_capacity, by_temperature
+from lightning_distpart.runtime.fetch import unchanged
 from lightning_distpart.runtime.plan import Context, Plan
 from lightning_distpart.runtime.source import Facts, Identity, Source, TaskName, source_repr
 from lightning_distpart.sources.columns import as_shares
@@ -133,35 +134,28 @@ class MultiTask(Source):
     def _plan(self, context: Context) -> Plan:
         return TrainingPlan(self, context) if context.training else EvaluationPlan(self, context)
 
-    def _without_collate_fns(self) -> "MultiTask":
+    def _with_each_task(self, change: Callable[[Source], Source], *, collates: bool) -> "MultiTask":
         mixture = copy.copy(self)
         mixture.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
         for task in mixture.tasks.values():
-            task.collate_fn = None
+            task.source, task.collate_fn = change(task.source), task.collate_fn if collates else None
         return mixture
+
+    def _without_collate_fns(self) -> "MultiTask":
+        return self._with_each_task(unchanged, collates=False)
 
     def _shard_lists(self) -> dict[str, dict[str, str]]:
         lists = {str(name): task.source._shard_lists() for name, task in self.tasks.items()}
         return {name: of_task[""] for name, of_task in lists.items() if of_task}
 
-    def _users_objects(self) -> list[object]:
-        return [[task.source._users_objects(), task.collate_fn, task._tail] for task in self.tasks.values()]
-
     def _reordered_since_version_1(self) -> bool:
         return any(task.source._reordered_since_version_1() for task in self.tasks.values())
 
     def _for_peek(self) -> Source:
-        mixture = copy.copy(self)
-        mixture.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
-        for task in mixture.tasks.values():
-            task.source = task.source._for_peek()
-        return mixture
+        return self._with_each_task(lambda source: source._for_peek(), collates=True)
 
     def _without_data(self) -> Source:
-        mixture = self._without_collate_fns()
-        for task in mixture.tasks.values():
-            task.source = task.source._without_data()
-        return mixture
+        return self._with_each_task(lambda source: source._without_data(), collates=False)
 
     def _require_trainable(self) -> None:
         unknown = [name for name, task in self.tasks.items() if task.source._facts().size is None]

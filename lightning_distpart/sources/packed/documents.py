@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_distpart.runtime.source import Sample
-from lightning_distpart.sources.stream.grouping import UnfitSample
+from lightning_distpart.sources.windows import UnfitSample
 
 Document = dict[str, NDArray[Any]]
 _MADE_HERE = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -20,7 +20,7 @@ from lightning_distpart.runtime.tolerance import BadSample, Failure, Patch, Tole
 from lightning_distpart.sources.indexed import IndexedSource
 from lightning_distpart.sources.packed.documents import Document, as_document, fields_of, require_fields_of
 from lightning_distpart.sources.packed.rows import Row, RowFormat, watching_for_a_mask
-from lightning_distpart.sources.stream.grouping import UnfitSample
+from lightning_distpart.sources.windows import UnfitSample
 
 _MOST_INDICES = 2**62
 Piece = tuple[Span, Sample]
@@ -169,9 +169,6 @@ class PackedDataset(IndexedSource):
         source = copy.copy(self)
         source.dataset = range(_MOST_INDICES)
         return source
-
-    def _users_objects(self) -> list[object]:
-        return [self._documents, self._format]
 
     def _require_unchanged_size(self) -> None:
         if len(self._documents) != len(self._lengths):

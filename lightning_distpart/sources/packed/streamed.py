@@ -6,18 +6,19 @@ from lightning_distpart.order.keys import Ints, derive_key
 from lightning_distpart.order.packing import Packing
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.runtime.fetch import Collate
-from lightning_distpart.runtime.notes import Shortfall, add_note
+from lightning_distpart.runtime.pool import Shortfall, add_note
 from lightning_distpart.runtime.source import Facts, Identity, Sample
 from lightning_distpart.sources.packed.documents import Document, as_document, fields_of, require_fields_of
 from lightning_distpart.sources.packed.rows import Row, RowFormat, tokens_in, watching_for_a_mask
-from lightning_distpart.sources.stream.grouping import Group, Grouping, Member, Size, UnfitSample
+from lightning_distpart.sources.stream.records import Group
+from lightning_distpart.sources.windows import Member, Size, UnfitSample, WindowGrouping
 
 # A window's last row is half empty on average, which is then 0.2% of it. Checkpoints rely on this number.
 _ROWS_IN_A_WINDOW = 256
 _TRUNCATED = "on_oversize='truncate' has cut {tokens} tokens from {samples} documents"
 
 
-class StreamPacking(Grouping):
+class StreamPacking(WindowGrouping):
     """Packs each window of a stream into rows."""
 
     name = "Packed"
@@ -31,8 +32,8 @@ class StreamPacking(Grouping):
     def facts(self, of_stream: Facts) -> Facts:
         return of_stream._replace(unit="rows", lengths=tokens_in, row_length=self._max_length)
 
-    def window_tokens(self, size: Size) -> int:
-        return _ROWS_IN_A_WINDOW * self._max_length
+    def window_tokens(self, size: Size, groups: int) -> int:
+        return (groups or _ROWS_IN_A_WINDOW) * self._max_length
 
     def measure(self, sample: Sample, first: tuple[Document, Size] | None) -> tuple[Document, int]:
         fields, length = fields_of(sample)

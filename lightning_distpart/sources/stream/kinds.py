@@ -2,8 +2,9 @@
 
 import copy
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,17 +13,20 @@ from torch.utils.data import get_worker_info
 from lightning_distpart.order.keys import Ints
 from lightning_distpart.order.steps import Layout
 from lightning_distpart.runtime.epochs import tell_epoch
+from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.fetch import Collate
+from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.own_generators import OwnGenerators
-from lightning_distpart.runtime.source import Identity, Sample, digest, digest_of_text
+from lightning_distpart.runtime.ranks import Placement
+from lightning_distpart.runtime.source import Facts, Identity, Sample, digest, digest_of_text
 from lightning_distpart.sources.libraries import for_pass, is_hugging_face_stream, shard_names
+from lightning_distpart.sources.libraries.own_state import has_own_state, private_copy
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
 from lightning_distpart.sources.rebalance import Rebalance
-from lightning_distpart.sources.stream.copying import private_copy
-from lightning_distpart.sources.stream.grouping import Grouping
-from lightning_distpart.sources.stream.marks import has_own_state
+from lightning_distpart.sources.stream.records import Group
 from lightning_distpart.sources.stream.shard_list import ShardList, list_shards
 
-OnExhausted = Literal["stop", "repeat"]
+OnExhausted = Literal["share", "stop", "repeat"]
 CatchUp = Callable[[int], None]
 """Prepares the user's stream for the pass with this number."""
 _MOST_OPEN_SHARDS = 4
@@ -39,6 +43,40 @@ class StreamOptions:
     on_exhausted: OnExhausted
 
 
+class Grouping(ABC):
+    """How `Packed` or `Bucketed` joins a stream's samples. To a reader, each row or batch is then one sample."""
+
+    name: str
+    makes_batches = False
+    """Whether a group is a device's whole batch, and not one of its samples."""
+
+    @abstractmethod
+    def options(self) -> Identity:
+        """Return the user's arguments that decide the groups."""
+
+    @abstractmethod
+    def facts(self, of_stream: Facts) -> Facts: ...
+
+    @abstractmethod
+    def open(self, stream: "PlainStream", settings: ReadSettings, ref: Any, place: int, window: int) -> Any:
+        """Return what is read in place of a `ShardPass`."""
+
+    @abstractmethod
+    def require_steady_count(self, stream: "PlainStream", settings: ReadSettings, shard: int) -> None:
+        """Refuse a shard that makes other groups in each pass, before they are counted."""
+
+    @abstractmethod
+    def finish(self, group: Group) -> Sample:
+        """Do the work that only the reader who keeps the group need do."""
+
+    def watched(self, collate: Collate) -> Collate:
+        """As `Source._watched`."""
+        return collate
+
+    def report_unused(self, placement: Placement, ledger: Ledger, rank: int) -> None:
+        """Say that a batch size which the user gave has no effect."""
+
+
 class PlainStream:
     """One iterable, of which every reader reads the whole."""
 
@@ -47,8 +85,8 @@ class PlainStream:
     sizes: Ints | None = None
     is_uncounted = False
     """Whether the sizes are to be counted, and that has not been done."""
-    refills: bool | None = None
-    """Whether it overwrites the samples that it has given, once that is known."""
+    sees_workers = False
+    """Whether ``get_worker_info()`` works in it, so that it can split itself among a rank's workers."""
     stated_length: int | None = None
     """From the ``__len__`` behind a user's DataLoader: the samples, or for a presplit stream this rank's batches."""
     grouping: Grouping | None = None
@@ -75,8 +113,6 @@ class PlainStream:
     def identity(self) -> Identity:
         options = self.options
         identity: Identity = {"source": "Stream", "shuffle_buffer": options.shuffle_buffer, "presplit": self.presplit}
-        if self.is_split(training=True):
-            identity["on_exhausted"] = options.on_exhausted
         if options.rebalance is not None:
             identity["rebalance"] = options.rebalance._description()
         if self.grouping is not None:
@@ -99,13 +135,23 @@ class PlainStream:
         stream.grouping, stream.sizes = None, self._given_sizes
         return stream
 
+    def with_options(self, **changes: Any) -> "PlainStream":
+        stream = copy.copy(self)
+        stream.options = replace(self.options, **changes)
+        return stream
+
     def records_in(self, shard: int | None) -> int | None:
         """Return how many samples the user's code should give for a shard, if that is known."""
         sizes = self.sizes if self.grouping is None else self._given_sizes
         return None if sizes is None else int(sizes[shard])
 
     def agreement(self) -> Identity:
-        return {**self.identity(), "steps_per_epoch": self.options.steps_per_epoch or 0}
+        options = self.options
+        return {
+            **self.identity(),
+            "steps_per_epoch": options.steps_per_epoch or 0,
+            "on_exhausted": options.on_exhausted,
+        }
 
     def is_split(self, *, training: bool) -> bool:
         """Whether each rank reads a share of its own."""
@@ -116,11 +162,11 @@ class PlainStream:
 
         Shards, and a share that is there to be repeated, are stored data. They are read ahead, which is quicker.
         """
-        is_stored = self.num_shards or self.options.on_exhausted == "repeat" or type(self.dataset) in (range, tuple)
+        is_stored = self.num_shards or self.options.on_exhausted == "repeat"
         return get_worker_info() is None and not is_stored and self.grouping is None
 
-    def open_at_once(self, num_shards: int, *, training: bool) -> int:
-        """Return how many of so many shards a reader takes turns with. They share the shuffle buffer."""
+    def open_at_once(self, num_shards: int, room: int = _MOST_OPEN_SHARDS) -> int:
+        """Return how many of so many shards a reader takes turns with in training. They share the shuffle buffer."""
         return 1
 
     def shard_list(self) -> ShardList | None:
@@ -195,9 +241,9 @@ class PlainStream:
 
 
 class PresplitStream(PlainStream):
-    """An iterable that yields only this rank's share. The rank's workers each read the whole of that."""
+    """An iterable that yields only this rank's share. Each worker reads the whole of that, unless it splits itself."""
 
-    presplit = True
+    presplit = sees_workers = True
 
     def is_split(self, *, training: bool) -> bool:
         return True
@@ -239,12 +285,10 @@ class ShardedStream(PlainStream):
         # Shares of unknown sizes could not be evaluated in equal steps, and neither could whole batches.
         return training or ((self.sizes is not None or self.is_uncounted) and not self.makes_batches)
 
-    def open_at_once(self, num_shards: int, *, training: bool) -> int:
-        if not training:
-            return 1
+    def open_at_once(self, num_shards: int, room: int = _MOST_OPEN_SHARDS) -> int:
         if self._open_shards is not None:
             return min(self._open_shards, num_shards)
-        return max(min(_MOST_OPEN_SHARDS, num_shards, self.options.shuffle_buffer // 2), 1)
+        return max(min(_MOST_OPEN_SHARDS, room, num_shards, self.options.shuffle_buffer // 2), 1)
 
     def name(self, shard: int | None) -> str:
         if shard is None:

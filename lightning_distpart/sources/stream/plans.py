@@ -1,39 +1,46 @@
 """The two plans of a stream: every reader passes over all of it, or each rank reads a share of its own."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from lightning_distpart.order.shards import Piece
+from lightning_distpart.errors import RankMismatchError
+from lightning_distpart.order.shards import one_by_one
 from lightning_distpart.order.steps import checked_steps, evaluation_steps
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, ReadSettings, Services
 from lightning_distpart.runtime.fetch import Collate, SeedSamples
-from lightning_distpart.runtime.isolation import isolated
+from lightning_distpart.runtime.isolation import Isolation
 from lightning_distpart.runtime.ledger import Ledger
 from lightning_distpart.runtime.plan import Adapted, Context, Plan, SavedData
 from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.rank_seeds import are_seeded_apart
 from lightning_distpart.runtime.source import Source
 from lightning_distpart.runtime.state import Cursor, Location
-from lightning_distpart.sources.stream.assignment import ShardAssigner
-from lightning_distpart.sources.stream.batching import origin_and_position
-from lightning_distpart.sources.stream.counting import count_shards
+from lightning_distpart.sources.stream.assignment import Assigner, after_change, whole_pass
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.lengths import longer_than_stated, shorter_than_stated
-from lightning_distpart.sources.stream.order import PassOrder
-from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
-from lightning_distpart.sources.stream.readers import readers_for_each_device
-from lightning_distpart.sources.stream.records import shards_and_records
-from lightning_distpart.sources.stream.remainder import ShardChange, Unread
-from lightning_distpart.sources.stream.shard_list import ShardList
-from lightning_distpart.sources.stream.split_feed import SplitFeed
+from lightning_distpart.sources.stream.position import Position, Share
+from lightning_distpart.sources.stream.reader import Reader, size_of, unread_after
+from lightning_distpart.sources.stream.reading import longer_than_stated, shorter_than_stated
+from lightning_distpart.sources.stream.records import POSITION_BITS, shards_and_records
+from lightning_distpart.sources.stream.shard_list import ShardChange, ShardList
+from lightning_distpart.sources.stream.split import SplitFeed
+from lightning_distpart.sources.stream.survey import compare_first_records, count_shards, require_mixed_classes
 from lightning_distpart.sources.stream.whole import WholeFeed
 
+# With virtual devices these numbers decide the batches. All readers together open at most so many shards, unless there
+# are more devices than that. An open shard of a packed mixture holds a window of tokens, so it has fewer, and smaller.
+_MOST_READERS_OF_A_DEVICE = 4
+_MOST_OPEN_SHARDS = 256
+_MOST_WINDOWS_IN_A_MIXTURE = 32
+_ROWS_IN_A_MIXTURES_WINDOW = 128
+_SHARDS_TO_COMPARE = 3  # in case the first are empty
+_PASSED_AT_ONCE = 1024
 # A change in these leaves each shard's samples in their order, so the pass can go on with what it has not read.
-_ASSIGNMENT_FACTS = {"shards", "shard names", "sizes", "on_exhausted"}
+_ASSIGNMENT_FACTS = {"shards", "shard names", "sizes"}
 # After a change in these, a place counts other things.
 _SHAPE_FACTS = {"source", "presplit", "max_length", "max_tokens", "on_oversize"}
 
@@ -49,12 +56,8 @@ class StreamPlan(FeedPlan):
         self._stream = stream
 
     @abstractmethod
-    def _steps_left_in_pass(self, location: Location) -> int | None:
-        """Return the steps that the pass has left, if they are known. A damaged or unfit location is refused."""
-
-    @abstractmethod
-    def _after_change(self, location: Location, change: ShardChange) -> Location | None:
-        """Return the location in the present list of shards, or None if what is left cannot be given."""
+    def _steps_left_in_pass(self, position: Position) -> int | None:
+        """Return the steps that the pass has left, if they are known. A position that does not fit is refused."""
 
     @property
     def runs_on(self) -> bool:
@@ -88,7 +91,7 @@ class StreamPlan(FeedPlan):
         self.prepare()
         if cursor.ended and not self.runs_on:
             return 0
-        in_pass = None if cursor.location is None else self._steps_left_in_pass(cursor.location)
+        in_pass = None if cursor.location is None else self._steps_left_in_pass(self._saved(cursor.location))
         if (steps_per_epoch := self._stream.options.steps_per_epoch) is not None:
             return 0 if cursor.ended else max(steps_per_epoch - cursor.position, 0)
         return self.length() if in_pass is None else in_pass
@@ -117,9 +120,25 @@ class StreamPlan(FeedPlan):
 
     def count_pass(self, number: int, most: int) -> int | None:
         stream = self._stream.ungrouped() if self._stream.makes_batches else self._stream
-        samples = isolated(iter(WholeStream(stream, self.settings(), StreamPosition(number))))
-        size = sum(1 for _ in islice(samples, most + 1))
+        size, _ = self._pass_over(stream, whole_pass(stream, number), most + 1)
         return size if size <= most else None
+
+    def _saved(self, location: Location, num_shards: int | None = None) -> Position:
+        return Position.of(location, self._stream, self.settings(), num_shards or self._stream.num_shards)
+
+    def _resumed(self, location: Location) -> Position:
+        position = self._saved(location)
+        return self._pass_over(self._stream, position._replace(skip=0), position.skip)[1] if position.skip else position
+
+    def _pass_over(self, stream: PlainStream, start: Position, count: int) -> tuple[int, Position]:
+        """Read up to so many samples of one queue, in this process. Return how many there were, and what is left."""
+        (share,) = start.shares
+        reader = Reader(stream, replace(self.settings(), open_shards=1), start, share)
+        with Isolation():
+            size = sum(
+                size_of(reader.draw(min(count - done, _PASSED_AT_ONCE))) for done in range(0, count, _PASSED_AT_ONCE)
+            )
+        return size, start._replace(shares=[Share([unread_after(share.queues[0], reader.progress)])])
 
     def names_of(self, ids: Sequence[Any]) -> list[Any] | None:
         return shards_and_records(ids)
@@ -135,14 +154,16 @@ class StreamPlan(FeedPlan):
         regrouped = self._stream.grouping is not None and ("sizes" in saved.identity) != self._stream.has_fixed_windows
         if regrouped or changed & _SHAPE_FACTS or ("shards" in saved.identity) != bool(self._stream.num_shards):
             return Adapted(None)
-        moved: Location | None = location
-        if changed & _ASSIGNMENT_FACTS or self.shard_changes(saved):
-            if change is None and not changed & {"shards", "shard names"}:  # the same list, as far as is known
-                change = ShardChange(list(range(self._stream.num_shards)), self._stream.num_shards)
-            moved = self._after_change(location, change) if change and self._stream.num_shards else None
-        if moved is None:
+        if change is None and not changed & {"shards", "shard names"}:  # the same list, as far as is known
+            change = ShardChange(list(range(self._stream.num_shards)), self._stream.num_shards)
+        if change is None:
             return Adapted(None)
-        return Adapted(moved if strict and exact else _with_lenient_marks(moved), exact)
+        position: Position | None = self._saved(location, len(change.new_index))
+        if position and not (change.is_none and ("sizes" not in changed or not position.batch_size)):
+            position = after_change(position, change, self._stream, self.settings())
+        if position and not (strict and exact):
+            position = position.with_pieces(lambda one: one._replace(mark=one.mark and one.mark._replace(strict=False)))
+        return Adapted(position.location(), exact) if position else Adapted(None)
 
     def location_for_restart(self, location: Location) -> Location | None:
         return location if self.runs_on else None
@@ -163,20 +184,23 @@ class WholePlan(StreamPlan):
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
         self._report_unused(services.ledger)
-        start, common_steps = self.start(cursor), None
+        start, common_steps = self.start(cursor), math.inf
         if not self.context.training and (size := self._stated_size()) is not None:
             last_rank = replace(self.layout(), rank=self.layout().world_size - 1)
-            common_steps = len(evaluation_steps(last_rank, size, start=start.offset))
+            common_steps = len(evaluation_steps(last_rank, size, start=start.count))
         return WholeFeed(self._stream, self.settings(), services, start, common_steps)
 
     def length(self) -> int | None:
         return super().length() if self._stated_size() is None else self._stated_steps(0)
 
-    def start(self, cursor: Cursor) -> StreamPosition:
-        return StreamPosition.of(cursor.location, self.first_pass(cursor), self._stream.num_shards)
+    def start(self, cursor: Cursor) -> Position:
+        if cursor.location is None:
+            return whole_pass(self._stream, self.first_pass(cursor))
+        position = self._resumed(cursor.location)
+        return position._replace(shares=[Share([position.unread], snapshot=position.shares[0].snapshot)], batch_size=0)
 
-    def _steps_left_in_pass(self, location: Location) -> int | None:
-        return self._stated_steps(self.start(Cursor(0, 0, location)).offset)
+    def _steps_left_in_pass(self, position: Position) -> int | None:
+        return self._stated_steps(position.count)
 
     def _stated_size(self) -> int | None:
         size = self._stream.stated_length
@@ -189,25 +213,11 @@ class WholePlan(StreamPlan):
         options: dict[str, Any] = {"training": context.training, "drop_last": context.drop_last, "pad": context.pads}
         return len(checked_steps(self.layout(), size, start=offset, **options))
 
-    def _after_change(self, location: Location, change: ShardChange) -> Location | None:
-        start, settings = StreamPosition.of(location, 0, len(change.new_index)), self.settings()
-        if change.is_none:
-            return location
-        if start.place is None and start.offset:  # format version 1 does not say which shard was under way
-            return None
-        order = start.order
-        if order is None:
-            order = list(PassOrder(self._stream, settings, start.pass_number, len(change.new_index)))
-        unread = [Unread(ref, Piece(0), []) for ref in order[start.place or 0 :]]
-        if unread and start.mark is not None:
-            unread[0].marks.append(start.mark)
-        unread = change.applied(unread, PassOrder(self._stream, settings, start.pass_number))
-        mark = unread[0].marks[0] if unread and unread[0].marks else None
-        return start._replace(place=0, mark=mark, order=[one.ref for one in unread]).location()
-
 
 class SplitPlan(StreamPlan):
     """Each rank reads its own shards, or its own presplit stream."""
+
+    _is_surveyed = False
 
     def check(self) -> None:
         if self._stream.presplit and len(self.devices()) > 1:
@@ -218,20 +228,37 @@ class SplitPlan(StreamPlan):
         super().check()
 
     def settings(self) -> ReadSettings:
-        settings = super().settings()
-        if not self.is_virtual:
+        settings, stream = super().settings(), self._stream
+        if not settings.training:
             return settings
-        return replace(settings, workers=readers_for_each_device(self._stream.num_shards, settings.layout.world_size))
+        if not self.is_virtual:
+            return replace(settings, open_shards=stream.open_at_once(stream.num_shards))
+        devices, most = (
+            settings.layout.world_size,
+            _MOST_WINDOWS_IN_A_MIXTURE if self._is_packed_mixture else _MOST_OPEN_SHARDS,
+        )
+        room = most // self.context.streamed_tasks // devices
+        open_shards = stream.open_at_once(stream.num_shards, room)
+        readers = min(stream.num_shards // devices, room // open_shards, _MOST_READERS_OF_A_DEVICE)
+        return replace(settings, workers=max(readers, 1), open_shards=open_shards)
+
+    @property
+    def _is_packed_mixture(self) -> bool:
+        return self.context.in_shared_batches and self._stream.grouping is not None
 
     def repeats_ids(self) -> bool:
         return self.context.training and (self.runs_on or self._stream.options.on_exhausted == "repeat")
 
     def shard_of(self, sample_id: int) -> int | None:
-        return None if self._stream.presplit else origin_and_position(sample_id)[0]
+        return None if self._stream.presplit else sample_id >> POSITION_BITS
 
     def team(self) -> Team:
         team, world_size = super().team(), self.devices().step
-        ends_by_agreement = self.context.training and self._stream.sizes is None and not self.context.peek
+        ends_by_agreement = (
+            self.context.training
+            and not self.context.peek
+            and (self._stream.sizes is None or self.context.in_shared_batches)
+        )
         if ends_by_agreement and team.is_alone and world_size > 1:
             raise ValueError(
                 f"world_size={world_size}, but there is no process group. Ranks that read shares of "
@@ -239,13 +266,42 @@ class SplitPlan(StreamPlan):
             )
         return team
 
-    def open(self, cursor: Cursor, services: Services) -> Feed:
+    def open(self, cursor: Cursor, services: Services) -> SplitFeed:
         self.report_risks(services.ledger)
         self._report_unused(services.ledger)
-        settings = self.settings()
-        if self._stream.presplit:
+        stream, settings, at_once = self._stream, self.settings(), 1
+        if stream.presplit:
             settings = replace(settings, seeded_apart=are_seeded_apart(services.team))
-        return SplitFeed(self._stream, settings, services, cursor.location, self.first_pass(cursor))
+        if settings.in_shared_batches:  # each sample counts as a batch, so that a step can take any number
+            at_once = -(-settings.layout.batch_size // self.context.streamed_tasks)
+            settings = replace(settings, layout=replace(settings.layout, batch_size=1))
+        assigner = Assigner(stream, settings)
+        if cursor.location is not None:
+            position = assigner.fitted(self._resumed(cursor.location))
+        else:
+            has_small_windows = self._is_packed_mixture and not stream.has_fixed_windows
+            position = assigner.start(self.first_pass(cursor), _ROWS_IN_A_MIXTURES_WINDOW if has_small_windows else 0)
+        self._compare_ranks(settings, services.team)
+        if stream.num_shards and not self._is_surveyed:
+            self._survey(settings, services, position)
+        return SplitFeed(stream, settings, services, position, is_resumed=cursor.location is not None, at_once=at_once)
+
+    def _compare_ranks(self, settings: ReadSettings, team: Team) -> None:
+        team.require_agreement("a split stream", {"num_workers": settings.workers}, "Give every rank the same.")
+        if len(set(team.gather(self._stream.shard_list_digest()))) > 1:
+            raise RankMismatchError(
+                "The ranks have different lists of shards, or have them in different orders. Sort the list, and "
+                "shuffle a Hugging Face dataset with one seed on all ranks."
+            )
+
+    def _survey(self, settings: ReadSettings, services: Services, position: Position) -> None:
+        stream, order = self._stream, position.shards(self._stream, settings)
+        if not services.team.is_alone:
+            unread = [order[piece.first] for piece in islice(one_by_one(position.unread), _SHARDS_TO_COMPARE)]
+            compare_first_records(stream, settings, services, unread)
+        if stream.options.rebalance is not None and stream.num_shards > 1:
+            require_mixed_classes(stream, settings, services)
+        self._is_surveyed = True
 
     def steps_left(self, cursor: Cursor) -> int | None:
         left = super().steps_left(cursor)
@@ -260,7 +316,7 @@ class SplitPlan(StreamPlan):
         samples, layout = int(self._stream.sizes.sum()), self.layout()
         if not self.context.training and samples < layout.world_size:
             raise layout.too_few_to_evaluate(samples)
-        if not (steps := len(ShardAssigner(self._stream, self.settings()).steps(samples, layout.rank))):
+        if not (steps := len(Assigner(self._stream, self.settings()).steps(samples, layout.rank))):
             raise layout.too_few_for_a_batch(samples)
         return steps
 
@@ -269,18 +325,7 @@ class SplitPlan(StreamPlan):
             return "a presplit stream may give the ranks different step counts. Use Stream.from_shards, or sync"
         return super().why_uneven()
 
-    def _steps_left_in_pass(self, location: Location) -> int | None:
-        assigner = ShardAssigner(self._stream, self.settings())
-        samples = assigner.restore(location).samples
+    def _steps_left_in_pass(self, position: Position) -> int | None:
+        assigner = Assigner(self._stream, self.settings())
+        samples = assigner.samples_left(assigner.fitted(position))
         return None if samples is None else len(assigner.steps(samples, self.layout().rank))
-
-    def _after_change(self, location: Location, change: ShardChange) -> Location | None:
-        return ShardAssigner(self._stream, self.settings()).after_change(location, change)
-
-
-def _with_lenient_marks(location: Mapping[str, Any]) -> Location:
-    """Return a location whose samples may read back differently, with a warning. A mark ends with its strictness."""
-    if "ranks" not in location:
-        return {**location, "last": [*location["last"][:-1], False]} if location.get("last") else location
-    ranks = [{**rank, "last": [[*mark[:-1], False] for mark in rank.get("last", ())]} for rank in location["ranks"]]
-    return {**location, "ranks": ranks}

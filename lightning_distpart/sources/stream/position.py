@@ -1,139 +1,208 @@
-"""A place in a stream that is read whole, shard after shard."""
+"""A place in a stream: the pieces that its readers have yet to read. Only here does it become plain values."""
 
-from bisect import bisect_right
-from collections.abc import Generator, Iterator, Sequence
-from itertools import chain, groupby, islice
-from operator import itemgetter
-from typing import Any, NamedTuple, cast
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightning_distpart.errors import PartitionWarning, ResumeError
+from lightning_distpart.order.keys import derive_key
+from lightning_distpart.order.permutation import Permutation
+from lightning_distpart.order.shards import Piece, Queue
 from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.fingerprint import fingerprint, is_image, leaves
+from lightning_distpart.runtime.old_positions import migrated
 from lightning_distpart.runtime.source import Sample
-from lightning_distpart.runtime.state import Location, read_count
+from lightning_distpart.runtime.state import Location, damaged
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.marks import Mark, Snapshot
-from lightning_distpart.sources.stream.order import PassOrder, ShardRef, order_to_save, saved_order
-from lightning_distpart.sources.stream.reading import ShardPass, empty_stream, too_short
-from lightning_distpart.sources.stream.records import Trace, shifted
-from lightning_distpart.sources.stream.windows import AnyPass, open_pass
+from lightning_distpart.sources.stream.records import Group
+
+_PLAIN = (int, str)
+# WebDataset notes where a sample was read from, which may differ between machines.
+_PLACE_FIELDS = ("__url__", "__local_path__")
 
 
-class StreamPosition(NamedTuple):
-    """The first three fields are the same for all who read the stream. Format version 1 has only those."""
+class Mark(NamedTuple):
+    """The fingerprint of a sample that a reader gave, and its position in its shard."""
+
+    position: int
+    digest: str
+    strict: bool = True
+    """Whether another sample at that position is an error, not a warning."""
+
+    def matches(self, sample: Sample) -> bool:
+        if sample_digest(sample) == self.digest:
+            return True
+        with suppress(OSError):  # format versions up to 3 knew an image that had only been opened by its pixels
+            for image in filter(is_image, dict(leaves(sample)).values()):
+                image.load()
+        return sample_digest(sample) == self.digest
+
+    def report_difference(self, fault: str) -> None:
+        if self.strict:
+            raise ResumeError(f"Cannot resume. {fault} To go on all the same, pass on_data_change='warn'.")
+        warnings.warn(fault, PartitionWarning, stacklevel=2)
+
+
+class Snapshot(NamedTuple):
+    """A stream's own ``state_dict()`` from just before the sample at ``position``."""
+
+    position: int
+    digest: str
+    """Of that sample, to check that loading the state leads to it."""
+    state: Any
+    first: str
+    """The fingerprint of the pass's first sample, to check that the stream carries nothing from earlier passes."""
+
+
+def sample_digest(sample: Sample) -> str:
+    """Checkpoints store this, so it may never change."""
+    if type(sample) is Group:
+        return sample.digest
+    if type(sample) is dict and _PLACE_FIELDS[0] in sample:
+        sample = {key: value for key, value in sample.items() if key not in _PLACE_FIELDS}
+    if type(sample) is dict and all(type(key) is str and type(value) in _PLAIN for key, value in sample.items()):
+        return _text_digest(sorted(sample.items()))
+    return _text_digest(sample) if type(sample) in _PLAIN else fingerprint(sample).hex()
+
+
+def _text_digest(plain: object) -> str:
+    """Several times as quick as `fingerprint`, for the raw samples that most streams have."""
+    return hashlib.blake2b(ascii(plain).encode(), digest_size=8).hexdigest()
+
+
+class ShardRef(NamedTuple):
+    """One reading of one shard. The last three fields fix the order of its samples."""
+
+    shard: int | None
+    """Its index in the present list of shards. None stands for a stream that has none."""
+    pass_number: int
+    number: int
+    """Its index in the list that the pass began with, which a restart may have changed."""
+    buffer: int
+    """Its part of the shuffle buffer."""
+
+
+class PassOrder(Sequence[ShardRef]):
+    """The usual order of a pass's shards. A stream without shards has the same entry at every place."""
+
+    def __init__(self, stream: PlainStream, settings: ReadSettings, num_shards: int, pass_number: int) -> None:
+        self._pass_number, self._buffer = pass_number, 0
+        self._shards: Sequence[int] = range(num_shards)
+        if settings.training:
+            self._buffer = stream.options.shuffle_buffer // stream.open_at_once(num_shards)
+            self._shards = _shuffled(num_shards, derive_key(settings.seed, "shards", pass_number))
+
+    def __len__(self) -> int:
+        return len(self._shards) or 1
+
+    def __getitem__(self, place: Any) -> Any:
+        shard = self._shards[place] if self._shards else None
+        return ShardRef(shard, self._pass_number, -1 if shard is None else shard, self._buffer)
+
+
+@lru_cache(maxsize=4)  # each of a process's readers asks, and a preview has thousands
+def _shuffled(count: int, key: int) -> Sequence[int]:
+    return tuple(Permutation(count, key)(np.arange(count, dtype=np.int64)).tolist()) if count else ()
+
+
+class Share(NamedTuple):
+    """What one device has left to read."""
+
+    queues: list[Queue]
+    """One for each of its readers."""
+    turn: int = 0
+    """The reader that gives the next batch."""
+    lap: int = 0
+    """Above 0, it has been through its share, and repeats that under ``on_exhausted="repeat"``."""
+    snapshot: Snapshot | None = None
+
+    @property
+    def pieces(self) -> Queue:
+        return [piece for queue in self.queues for piece in queue]
+
+
+class Position(NamedTuple):
+    """What is left of a pass. Where every reader passes over the whole stream, they all have one share of one queue."""
 
     pass_number: int
-    offset: int = 0
-    """The samples behind it in this pass."""
-    position: int = 0
-    """The same, and those of earlier passes where passes run on into each other."""
-    place: int | None = None
-    """Of the shard under way, in the pass's order."""
-    mark: Mark | None = None
-    """Of the last sample that was taken from that shard."""
-    snapshot: Snapshot | None = None
+    shares: list[Share]
+    batch_size: int = 0
+    """That for which the shares were cut, if the stream is split."""
+    count: int = 0  # type: ignore[assignment]
+    """If it is not split, the samples behind, with those of earlier passes where it runs on."""
     order: list[ShardRef] | None = None
     """Where the pass does not follow the usual one."""
+    window: int = 0
+    """The rows in a window of `Packed`, if they are fewer than usual."""
+    borrows: bool = False
+    """Whether devices borrow batches in spite of ``on_exhausted="stop"``, because one had none for the first step."""
+    skip: int = 0
+    """Samples at the start of the queue that have been trained on. Only the first format has them."""
 
-    @classmethod
-    def of(cls, location: Location | None, first_pass: int, num_shards: int) -> "StreamPosition":
-        if location is None:
-            return cls(first_pass)
-        start = cls(*(read_count(location, name) for name in ("pass", "offset", "position")))  # type: ignore[arg-type]
-        if "place" not in location:
-            return start
-        return start._replace(
-            place=read_count(location, "place"),
-            mark=None if location.get("last") is None else Mark.of(location["last"]),
-            snapshot=Snapshot.of(location.get("own_state")),
-            order=saved_order(location, num_shards),
-        )
+    @property
+    def unread(self) -> Queue:
+        return [piece for share in self.shares if not share.lap for piece in share.pieces]
+
+    def shards(self, stream: PlainStream, settings: ReadSettings, num_shards: int | None = None) -> Sequence[ShardRef]:
+        """Return the shard at each place. ``num_shards`` is for a list that has changed since."""
+        return self.order or PassOrder(stream, settings, num_shards or stream.num_shards, self.pass_number)
+
+    def with_pieces(self, change: Callable[[Piece], Piece]) -> "Position":
+        shares = [share._replace(queues=[list(map(change, queue)) for queue in share.queues]) for share in self.shares]
+        return self._replace(shares=shares)
 
     def location(self) -> dict[str, Any]:
-        location: dict[str, Any] = {"pass": self.pass_number, "offset": self.offset, "position": self.position}
-        if self.place is not None:
-            location |= {"place": self.place, "last": self.mark and list(self.mark), **order_to_save(self.order)}
-        if self.snapshot is not None:
-            location["own_state"] = self.snapshot._asdict()
-        return location
+        devices = [
+            {"queues": _plain(queues), "turn": turn, "lap": lap, "own_state": snapshot and snapshot._asdict()}
+            for queues, turn, lap, snapshot in self.shares
+        ]
+        numbers = {name: getattr(self, name) for name in _NUMBERS}
+        return {"pass": self.pass_number, "devices": devices, "order": _plain(self.order), **numbers}
 
-
-class _Stretch(NamedTuple):
-    """One shard in a `WholeStream`. Both positions are running ones, of the shard's and the pass's first samples."""
-
-    start: int
-    pass_start: int
-    shard: AnyPass
-    pass_number: int
-    order: list[ShardRef] | None
-
-
-class WholeStream:
-    """A stream's shards one after another from a place on, and its passes too if it is endless.
-
-    It gives bare samples, for speed, and can say where a running position lies. Finished shards are not opened.
-    """
-
-    def __init__(self, stream: PlainStream, settings: ReadSettings, start: StreamPosition) -> None:
-        self._stream, self._settings, self._start = stream, settings, start
-        self._stretches: list[_Stretch] = []
-
-    def __iter__(self) -> Iterator[Sample]:
-        samples = chain.from_iterable(self._shards())
-        # Format version 1 does not say which shard was under way.
-        return (
-            islice(samples, self._start.offset, None) if self._start.place is None and self._start.offset else samples
-        )
-
-    def place_after(self, position: int, digest: str) -> StreamPosition:
-        """Return the place after the sample at this position, which has this fingerprint."""
-        start, pass_start, shard, pass_number, order = self._stretches[self._index_of(position)]
-        mark, snapshot = Mark(position - start, digest), shard.snapshot_before(position - start)
-        return StreamPosition(pass_number, position + 1 - pass_start, position + 1, shard.place, mark, snapshot, order)
-
-    def locate(self, position: int) -> tuple[AnyPass, int]:
-        """Return the shard of a running position, and the position in that."""
-        stretch = self._stretches[self._index_of(position)]
-        return stretch.shard, position - stretch.start
-
-    def trace(self, positions: Sequence[int], samples: list[Sample]) -> Trace:
-        """Return what names the raw samples at these rising positions."""
-        if not positions:
-            return []
-        if self._stream.grouping is not None:
-            return self._stream.grouping.trace(samples)
-        parts = [(self._index_of(positions[0]), positions)]
-        if self._index_of(positions[-1]) != parts[0][0]:
-            parts = [(index, list(own)) for index, own in groupby(positions, self._index_of)]
-        stretches = ((self._stretches[index], own) for index, own in parts)
-        return [cast(ShardPass, stretch.shard).trace(shifted(own, -stretch.start)) for stretch, own in stretches]
-
-    def forget_before(self, position: int) -> None:
-        if len(self._stretches) > 1:
-            del self._stretches[: max(self._index_of(position), 0)]
-
-    def _index_of(self, position: int) -> int:
-        return bisect_right(self._stretches, position, key=itemgetter(0)) - 1
-
-    def _shards(self) -> Iterator[Iterator[Sample]]:
-        start = self._start
-        while True:
-            end = yield from self._shards_of_pass(start)
-            if end < start.position:
-                raise too_short("the stream", start.offset)
-            if end == start.position - start.offset and (self._settings.endless or not self._settings.may_be_empty):
-                raise empty_stream(start.pass_number)
-            if not self._settings.endless:
-                return
-            start = StreamPosition(start.pass_number + 1, 0, end)
-
-    def _shards_of_pass(self, start: StreamPosition) -> Generator[Iterator[Sample], None, int]:
-        """Yield each shard's samples, and return the running position at which the pass ends."""
-        order = PassOrder(self._stream, self._settings, start.pass_number) if start.order is None else start.order
-        pass_start, mark = start.position - start.offset, start.mark
-        taken = 0 if mark is None else mark.position + 1
-        position = pass_start if start.place is None else start.position - taken
-        for place in range(start.place or 0, len(order)):
-            shard = open_pass(self._stream, self._settings, order[place], place)
-            self._stretches.append(_Stretch(position, pass_start, shard, start.pass_number, start.order))
-            yield shard.read() if mark is None else shard.read(taken, [mark], start.snapshot)
-            position, mark = position + shard.length, None
+    @classmethod
+    def of(cls, location: Location, stream: PlainStream, settings: ReadSettings, num_shards: int) -> "Position":
+        """Read a location of any format version. ``num_shards`` is that of the list that it was saved for."""
+        try:
+            if "devices" not in location:
+                order_of = partial(PassOrder, stream, settings, num_shards)
+                location = migrated(location, num_shards, order_of, endless=settings.endless)
+            order = location.get("order") and [ShardRef(*values) for values in location["order"]]
+            numbers = {name: location[name] for name in _NUMBERS if name in location}
+            position = cls(location["pass"], list(map(_share, location["devices"])), order=order, **numbers)
+            position._check(num_shards)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise damaged(f"its list of unread shards does not fit the data ({error!r})") from None
         return position
+
+    def _check(self, num_shards: int) -> None:
+        places = len(self.order or ()) or num_shards
+        numbers = [self.pass_number, self.count, self.window, self.skip, len(self.shares) - 1]
+        for share in self.shares:
+            numbers += share.lap, share.turn, len(share.queues) - 1 - share.turn
+            for first, shards, start, stop, period, phase, width, mark in share.pieces:
+                numbers += first, shards - 1, start, stop or 0, period - width, phase, width - 1
+                numbers.append(start - 1 - mark.position if mark else 0)
+                numbers.append(places and places - first - shards)
+        for ref in self.order if self.order and num_shards else ():
+            numbers += *ref, num_shards - 1 - ref.shard  # type: ignore[operator, arg-type]
+        if not all(type(number) is int and number >= 0 for number in numbers):
+            raise ValueError("a number is out of range")
+
+
+_NUMBERS = "batch_size", "count", "window", "borrows", "skip"
+
+
+def _plain(value: Any) -> Any:
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _share(saved: Location) -> Share:
+    queues = [[Piece(*values) for values in queue] for queue in saved["queues"]]
+    queues = [[piece._replace(mark=piece.mark and Mark(*piece.mark)) for piece in queue] for queue in queues]
+    snapshot = saved.get("own_state") and Snapshot(**saved["own_state"])
+    return Share(queues, saved.get("turn", 0), saved.get("lap", 0), snapshot)

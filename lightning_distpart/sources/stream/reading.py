@@ -5,19 +5,20 @@ import logging
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, compress, count, islice, repeat
+from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from typing import Any, TypeVar
 
 from lightning_distpart.errors import PartitionWarning, ResumeError, StreamError
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import derive_key
+from lightning_distpart.runtime.copies import detached
 from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.isolation import borrow, isolated
+from lightning_distpart.runtime.isolation import WatchedWorker, borrow, show_worker
 from lightning_distpart.runtime.reads import now_reading
 from lightning_distpart.runtime.seeding import (
     GeneratorStates,
@@ -28,16 +29,16 @@ from lightning_distpart.runtime.seeding import (
     set_sample_key,
 )
 from lightning_distpart.runtime.source import Sample
-from lightning_distpart.sources.stream.copying import private_copy
+from lightning_distpart.sources.libraries import is_repeatable
+from lightning_distpart.sources.libraries.own_state import has_own_state, own_state, private_copy
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.marks import Mark, Snapshot, has_own_state, own_state, sample_digest
-from lightning_distpart.sources.stream.order import ShardRef
-from lightning_distpart.sources.stream.records import RebalancedRecords, Run
-from lightning_distpart.sources.stream.refills import safe_to_hold
+from lightning_distpart.sources.stream.position import Mark, ShardRef, Snapshot, sample_digest
+from lightning_distpart.sources.stream.records import RebalancedRecords, Trace, records_of
 
 EMPTY_REMEDY = "If it holds a generator or an open file that was used up, make that anew in each __iter__."
 EMPTY_EPOCH = f"The stream gave no batch in an epoch, so that epoch is skipped. {EMPTY_REMEDY}"
 SAME_LENGTHS = "Under Packed or Bucketed, the transform must also give every reader the same lengths."
+UNEVEN_SINGLES = "batches of one sample cannot give the ranks equal step counts. Raise max_tokens, or sync"
 _FEWEST_BETWEEN_SNAPSHOTS, _MOST_BETWEEN_SNAPSHOTS = 16, 1024
 _SNAPSHOT_LAG = 8
 _ONLY_THE_TRANSFORM = (
@@ -48,7 +49,7 @@ _RESTARTED = (
     "The resume is not exact: the stream does not give the samples that it gave before the checkpoint. As under plain "
     "DDP, it is read from its start."
 )
-_HEAD_SAMPLES = 4
+HEAD_SAMPLES = 4
 Item = TypeVar("Item")
 _log = logging.getLogger("lightning_distpart")
 
@@ -56,134 +57,124 @@ _log = logging.getLogger("lightning_distpart")
 class ShardPass:
     """One pass over the stream or a shard, rebalanced and shuffled: a function of the seed and ``ref``.
 
-    It seeds the global generators, so it must be read through `isolated`.
+    It seeds the global generators, so it must be read in an `Isolation`.
     """
+
+    burst = None
+    """How many samples are read in one go. None leaves that to the time that they take."""
 
     def __init__(self, stream: PlainStream, settings: ReadSettings, ref: ShardRef, place: int = 0) -> None:
         self.ref, self.place, self.name = ref, place, stream.name(ref.shard)
-        self.length = 0
-        """The samples that it gives, once it has been read to its end."""
-        self._stream, self._key = stream, derive_key(settings.seed, "stream", ref.pass_number, ref.number)
-        self._buffer_key = derive_key(self._key, "buffer") if ref.buffer > 1 else 0
+        self._stream, self._settings = stream, settings
+        self._key = derive_key(settings.seed, "stream", ref.pass_number, ref.number)
+        self._buffer_key = derive_key(self._key, "buffer")
         self._seeds = seeds_from_key(
             derive_key(self._key, "rank", settings.layout.rank) if settings.seeded_apart else self._key
         )
-        # A shuffle buffer and rebalancing hold samples that the stream's own state knows nothing of.
-        is_direct = ref.buffer <= 1 and stream.options.rebalance is None
-        self._uses_own_state = settings.training and is_direct and ref.shard is None
-        self._settings = settings
-        self.first = ""
-        """The fingerprint of the first sample of a stream without shards, where a snapshot or a substitute needs it."""
+        # A shuffle buffer and rebalancing hold samples, of which the stream's own state knows nothing.
+        self._holds_samples = ref.buffer > 1 or stream.options.rebalance is not None
+        self._uses_own_state = settings.training and not self._holds_samples and ref.shard is None
+        self.head: list[str] = []
+        """The fingerprints of its first records, as far as they have been read."""
         self._records: int | None = None
         """The samples that the user's code gave, once it has given all."""
         self._snapshots: deque[Snapshot] = deque()
         self._seeded: GeneratorStates | None = None
         self._seeds_own_generators = True
-        self._restarted_at = 0
+        self._worker: WatchedWorker | None = None
         self._rebalanced_records = None if stream.options.rebalance is None else RebalancedRecords()
 
-    def read(
-        self,
-        start: int = 0,
-        marks: Sequence[Mark] = (),
-        snapshot: Snapshot | None = None,
-        *,
-        on_head: Callable[[str], None] | None = None,
-        lazy_head: bool = False,
-    ) -> Iterator[Sample]:
-        """Return the samples from position ``start`` on. Those before it are checked against ``marks``.
+    @property
+    def raw(self) -> "ShardPass":
+        return self
 
-        ``on_head`` is given the fingerprint of the pass's first samples: at once, or when they have been read anyway.
+    @property
+    def origin(self) -> int:
+        """What names its samples. See `sample_id`."""
+        return self.place if self.ref.shard is None else self.ref.number
+
+    def offer_worker(self, info: Any, *, is_begun: bool) -> None:
+        """Let a presplit stream see its worker. One that asks which that is has a share of its own in each.
+
+        Such a share has a place beyond those of the ranks. A stream that began without one is shown a single worker.
         """
-        marks = sorted({mark.position: mark for mark in marks if mark.position < start}.values())
-        if snapshot is not None and self._uses_own_state and marks and snapshot.position <= marks[-1].position:
-            if (samples := self._from_snapshot(snapshot, marks[-1], start)) is not None:
+        layout = self._settings.layout
+
+        def note_use(name: str) -> None:
+            if name in ("id", "num_workers", "seed") and info.num_workers > 1 and not self.head:
+                self.place = layout.rank + layout.world_size * (info.id + 1)
+
+        is_whole_share = is_begun and self.place == layout.rank
+        self._worker = WatchedWorker(info, note_use, **({"id": 0, "num_workers": 1} if is_whole_share else {}))
+
+    def read(self, start: int = 0, mark: Mark | None = None, snapshot: Snapshot | None = None) -> Iterator[Sample]:
+        """Return the samples from position ``start`` on. ``mark`` is one before it, which must read back the same."""
+        if mark is None:
+            return self._from_start(start)
+        if snapshot and self._uses_own_state and snapshot.position <= mark.position:
+            if (samples := self._from_snapshot(snapshot, mark, start)) is not None:
                 return samples
-            self._records = None
             _log.warning("The stream's load_state_dict does not lead to the saved samples, so it is read again.")
-        strict_marks = [mark._replace(strict=True) for mark in marks]
-        if marks and self._stream.may_use_samples_up and (samples := self._unless_repeated(start)) is not None:
+        if self._stream.may_use_samples_up and (samples := self._unless_repeated()) is not None:
             return samples
-        if marks and (samples := self._from_either_seeding(start, strict_marks, on_head)) is not None:
-            return samples
-        if not (marks and self._stream.restarts_if_changed):
-            return self._from_start(start, marks, on_head, lazy_head)
-        try:
-            return self._from_start(start, strict_marks, on_head, lazy_head)
-        except ResumeError:
-            return self._restarted(self._from_start(0), start)
-
-    def _unless_repeated(self, start: int) -> Iterator[Sample] | None:
-        """Begin the stream twice. If it gives other samples, return all that it gives, since none is to be skipped."""
-        # Two are compared, since a stream may let go of each sample only when it is asked for the next.
-        first = list(islice(self._from_start(0), max(self._stream.looked_at, 2)))
-        again = self._from_start(0)
-        second = list(islice(again, 2))
-        if list(map(sample_digest, first[:2])) == list(map(sample_digest, second)):
-            return None
-        return self._restarted(chain(first, second, again), start)
-
-    def _restarted(self, samples: Iterator[Sample], start: int) -> Iterator[Sample]:
-        if not self._settings.layout.rank:
-            warnings.warn(_RESTARTED, PartitionWarning, stacklevel=2)
-        self._restarted_at = start
-        self.length += start
-        return samples
-
-    def _from_either_seeding(
-        self, start: int, marks: list[Mark], on_head: Callable[[str], None] | None
-    ) -> Iterator[Sample] | None:
-        """Earlier releases did not seed a stream's own generators. A pass that they began goes on in that order."""
         generators = self._stream.own_generators()
         borrow(generators, self.ref.pass_number)
-        for is_seeded in (True, False) if generators else ():
+        # Earlier releases did not seed a stream's own generators. A pass that they began goes on in that order.
+        for is_seeded in (True, False) if generators else (True,) * self._stream.restarts_if_changed:
             self._seeds_own_generators = is_seeded
-            heads: list[str] = []
             with suppress(ResumeError):
-                samples = self._from_start(start, marks, heads.append)
-                if on_head is not None:
-                    on_head(heads[0])
-                return samples
+                return self._from_start(start, mark._replace(strict=True))
         self._seeds_own_generators = True
-        return None
+        return (
+            self._restarted(self._from_start(0)) if self._stream.restarts_if_changed else self._from_start(start, mark)
+        )
 
-    def _from_start(
-        self,
-        start: int,
-        marks: Sequence[Mark] = (),
-        on_head: Callable[[str], None] | None = None,
-        lazy_head: bool = False,
-    ) -> Iterator[Sample]:
-        self._records, self.length = None, 0
-        samples = self._arranged(self._raw(self._open(), 0, self._stream.take_begun()), start)
-        if on_head is not None:
-            head = _head(samples, on_head)
-            samples = chain(head if lazy_head else list(head), samples)
-        position = 0
-        for mark in marks:
-            if self._digest_after(samples, mark.position - position, start) != mark.digest:
-                self._report_difference(mark)
-            position = mark.position + 1
-        if not skip(samples, start - position):
-            raise too_short(self.name, start)
+    def safe_to_hold(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        """Return its samples as copies, since a stream may write later samples into the buffers of earlier ones."""
+        return samples if self._holds_samples else map(detached, samples)
+
+    def _unless_repeated(self) -> Iterator[Sample] | None:
+        """Begin the stream twice. If it gives other samples, return all that it gives, since none is to be skipped."""
+        # Two are compared, since a stream may let go of each sample only when it is asked for the next.
+        first = list(islice(map(detached, self._from_start(0)), max(self._stream.looked_at, 2)))
+        again = self._from_start(0)
+        second = list(islice(map(detached, again), 2))
+        if list(map(sample_digest, first[:2])) == list(map(sample_digest, second)):
+            return None
+        return self._restarted(chain(first, second, again))
+
+    def _restarted(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        if not self._settings.layout.rank:
+            warnings.warn(_RESTARTED, PartitionWarning, stacklevel=2)
+        return samples
+
+    def _from_start(self, start: int, mark: Mark | None = None) -> Iterator[Sample]:
+        self._records, self.head = None, []
+        samples = self._raw(self._open(), 0, self._stream.take_begun())
+        if self._holds_samples:
+            samples = self._arranged(map(detached, samples), start)
+        fault = (
+            "is not the one that was read before the checkpoint, so the rest of this pass may repeat some samples and "
+            "miss others. Likely causes: it shuffles with an unseeded generator of its own, it carries state from pass "
+            "to pass, or its files have changed (or moved, if samples hold paths). Shuffle with the global generators, "
+            "by set_epoch or with shuffle_buffer, and move other randomness into transform."
+        )
+        pass_over(samples, 0, start, mark, self.name, f"Sample {mark and mark.position} of {self.name} {fault}")
         return samples
 
     def describe(self, position: int) -> str:
-        """Name the sample at this position by its place in the user's data. It replays the pass: use it for errors."""
-        numbers: Iterator[int] = count() if self._records is None else iter(range(self._records))
-        if self._stream.options.rebalance is not None:
-            again = ShardPass(self._stream.for_peek(), self._settings, self.ref)
-            numbers = (number for number, _ in isolated(again._read_rebalanced()))
-        with suppress(StreamError, StopIteration):
-            return f"record {next(islice(self._shuffled(numbers), position, None))} of {self.name}"
-        return f"a record of {self.name}"
+        return f"record {self.name_of(position)[1]} of {self.name}"
 
-    def trace(self, positions: Sequence[int]) -> Run:
+    def name_of(self, position: int) -> tuple[int, int]:
+        """Return the shard of a sample that has just been read, and its place in the user's data."""
+        return records_of(self.trace([position])[0])[0]  # type: ignore[arg-type]
+
+    def trace(self, positions: Sequence[int], samples: object = None) -> Trace:
         """Return what names the samples at these positions. They have just been read, and later calls go forwards."""
         shard = self.place if self.ref.shard is None else self.ref.shard
         if self._rebalanced_records is not None:
-            return shard, self._rebalanced_records.at(positions), 0, 0, None
-        return shard, positions, self.ref.buffer, self._buffer_key, self._records
+            return [(shard, self._rebalanced_records.at(positions), 0, 0, None)]
+        return [(shard, positions, self.ref.buffer, self._buffer_key, self._records)]
 
     def once_more(self) -> Iterator["ShardPass"]:
         """Yield this shard and then each of the others, unshuffled, to be read in another process."""
@@ -200,9 +191,6 @@ class ShardPass:
             snapshots.popleft()
         return snapshots[0] if snapshots else None
 
-    def _read_rebalanced(self) -> Iterator[tuple[int, Sample]]:
-        yield from self._rebalanced(self._raw(self._open(), 0))
-
     def _open(self) -> Iterable[Sample]:
         if (catch_up := self._stream.take_catch_up()) is not None:
             catch_up(self.ref.pass_number)
@@ -214,10 +202,14 @@ class ShardPass:
             (generators.reseed if self._stream.presplit else generators.seed)(self._key)
         self._snapshots.clear()
         self._seeded = generator_states() if self._uses_own_state else None
+        show_worker(self._worker)
         try:
-            return self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._settings.layout)
+            iterable = self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._settings.layout)
         except Exception as error:
             raise self._failure(error) from error
+        if is_repeatable(iterable):  # so a run with these libraries does not depend on the number of workers
+            show_worker(None)
+        return iterable
 
     def _raw(self, iterable: Iterable[Sample], first: int, samples: Iterator[Sample] | None = None) -> Iterator[Sample]:
         """Yield the user's samples as they come, the first of them being record number ``first``."""
@@ -227,10 +219,10 @@ class ShardPass:
             raise self._failure(error) from error
         # This counts the samples without running any Python for each. Every reader of a plain stream sees them all.
         countdown = repeat(True, sys.maxsize - first)
-        counted = safe_to_hold(compress(samples, countdown), self._stream, self._settings.layout.batch_size)
+        counted: Iterator[Sample] = compress(samples, countdown)
         size = self._stream.records_in(self.ref.shard)
-        if self._settings.max_bad_samples and self.ref.shard is None and not first:
-            counted = chain(map(self._as_first, islice(counted, 1)), counted)
+        if not first:
+            counted = chain(map(self._added_to_head, islice(counted, HEAD_SAMPLES)), counted)
         try:
             holder = next(filter(has_own_state, (iterable, samples)), None) if self._uses_own_state else None
             if holder is not None:
@@ -241,15 +233,14 @@ class ShardPass:
         except Exception as error:
             raise self._failure(error, f", at record {sys.maxsize - length_hint(countdown)}") from error
         self._records = sys.maxsize - length_hint(countdown)
-        self.length = self._restarted_at + self._records
         if size not in (None, self._records):
             raise StreamError(
                 f"sizes gives {size} samples for {self.name}, but it holds {'more' if has_more else 'fewer'}. "
                 'Pass sizes="count", or leave sizes out.'
             )
 
-    def _as_first(self, sample: Sample) -> Sample:
-        self.first = sample_digest(sample)
+    def _added_to_head(self, sample: Sample) -> Sample:
+        self.head.append(sample_digest(sample))
         return sample
 
     def _arranged(self, raw: Iterator[Sample], start: int) -> Iterator[Sample]:
@@ -264,17 +255,14 @@ class ShardPass:
 
     def _rebalanced(self, raw: Iterator[Sample]) -> Iterator[tuple[int, Sample]]:
         """Yield each sample after its record's number."""
-        rebalance, given = self._stream.options.rebalance, 0
+        rebalance = self._stream.options.rebalance
         assert rebalance is not None
         try:
-            for numbered in rebalance._apply(enumerate(raw), derive_key(self._key, "rebalance")):
-                given += 1
-                yield numbered
+            yield from rebalance._apply(enumerate(raw), derive_key(self._key, "rebalance"))
         except StreamError:
             raise
         except Exception as error:
             raise self._failure(error) from error
-        self.length = given
 
     def _with_snapshots(self, samples: Iterator[Sample], holder: object, position: int) -> Iterator[Sample]:
         """Take the stream's state now and then: less often as the pass goes on, and less often if it is large.
@@ -287,9 +275,7 @@ class ShardPass:
             given = 0
             for sample in islice(samples, gap):
                 if not given:
-                    digest = sample_digest(sample)
-                    self.first = self.first if position else digest
-                    self._snapshots.append(Snapshot(position, digest, state, self.first))
+                    self._snapshots.append(Snapshot(position, sample_digest(sample), state, self.head[0]))
                 given += 1
                 yield sample
             if given < gap:
@@ -307,7 +293,7 @@ class ShardPass:
             if _first_digest(private_copy(original)) != snapshot.first:
                 return None
             seed_generators(self._seeds)  # reading that sample may have drawn from them
-            iterable, self.first = private_copy(original), snapshot.first
+            iterable, self.head = private_copy(original), [snapshot.first] * bool(snapshot.position)
             iterator = None if has_own_state(iterable) else iter(iterable)
             holder: Any = iterable if iterator is None else iterator
             if holder is original:  # it could not be copied
@@ -318,12 +304,9 @@ class ShardPass:
             samples = chain([first], samples)
             if sample_digest(first) != snapshot.digest:
                 return None
-            if self._digest_after(samples, mark.position - snapshot.position, start) != mark.digest:
-                return None
+            pass_over(samples, snapshot.position, start, mark._replace(strict=True), self.name)
         except Exception:  # reading from the start either works, or raises the error that matters
             return None
-        if not skip(samples, start - mark.position - 1):
-            raise too_short(self.name, start)
         if original is self._stream.dataset:
             self._stream.note_resumed_pass(partial(self._catch_up, iterable))
         return samples
@@ -340,37 +323,16 @@ class ShardPass:
                 return
         deque(self._open(), maxlen=0)
 
-    def _digest_after(self, samples: Iterator[Sample], skipped: int, start: int) -> str:
-        for sample in islice(samples, skipped, skipped + 1):
-            return sample_digest(sample)
-        raise too_short(self.name, start)
-
-    def _report_difference(self, mark: Mark) -> None:
-        fault = (
-            f"Sample {mark.position} of {self.name} is not the one that was read before the checkpoint, so the rest of "
-            "this pass may repeat some samples and miss others. Likely causes: it shuffles with an unseeded generator "
-            "of its own, it carries state from pass to pass, or its files have changed (or moved, if samples hold "
-            "paths). Shuffle with the global generators, by set_epoch or with shuffle_buffer, and move other "
-            "randomness into transform."
-        )
-        if mark.strict:
-            raise ResumeError(f"Cannot resume. {fault} To go on all the same, pass on_data_change='warn'.")
-        warnings.warn(fault, PartitionWarning, stacklevel=2)
-
     def _failure(self, error: Exception, place: str = "") -> StreamError:
         hint = _ONLY_THE_TRANSFORM if self._settings.max_bad_samples else ""
         return StreamError(f"Reading {self.name} failed with {type(error).__name__}{place}: {error}{hint}")
 
 
-def _head(samples: Iterator[Sample], on_head: Callable[[str], None]) -> Iterator[Sample]:
-    digests: list[str] = []
-    for sample in islice(samples, _HEAD_SAMPLES):
-        digests.append(sample_digest(sample))
-        if len(digests) == _HEAD_SAMPLES:
-            on_head(sample_digest(digests))
-        yield sample
-    if len(digests) < _HEAD_SAMPLES:
-        on_head(sample_digest(digests))
+def open_pass(stream: PlainStream, settings: ReadSettings, ref: ShardRef, place: int = 0, window: int = 0) -> ShardPass:
+    """Return a `ShardPass`, or for `Packed` and `Bucketed` what wraps one."""
+    if stream.grouping is None:
+        return ShardPass(stream, settings, ref, place)
+    return stream.grouping.open(stream, settings, ref, place, window)  # type: ignore[no-any-return]
 
 
 def _first_digest(iterable: Iterable[Sample]) -> str | None:
@@ -382,12 +344,35 @@ def skip(samples: Iterator[object], count: int) -> bool:
     return not count or any(True for _ in islice(samples, count - 1, count))
 
 
-def too_short(name: str, position: int) -> ResumeError:
-    return ResumeError(
-        f"Cannot resume at sample {position}: {name} ends before it, so it has changed. "
-        "Restore it, or start from the weights alone."
-    )
+def pass_over(
+    samples: Iterator[Sample], position: int, start: int, mark: Mark | None, name: str, fault: str = ""
+) -> None:
+    """Read from ``position`` up to ``start``. ``fault`` is what to say if the marked sample has changed."""
+    if mark is not None:
+        found = list(islice(samples, mark.position - position, mark.position - position + 1))
+        if not (mark.matches(found[0]) if found else mark.strict):
+            mark.report_difference(fault)
+        position = mark.position + 1 if found else 0
+    if not skip(samples, start - position) and (mark is None or mark.strict):
+        raise ResumeError(
+            f"Cannot resume at sample {start}: {name} ends before it, so it has changed. "
+            "Restore it, or start from the weights alone."
+        )
 
 
 def empty_stream(pass_number: int) -> ValueError:
     return ValueError(f"The stream is empty in pass {pass_number}. {EMPTY_REMEDY}")
+
+
+def longer_than_stated(dataset: object) -> str:
+    return (
+        f"{type(dataset).__name__} gives more samples than its __len__ says. As in Lightning, an epoch ends at that "
+        "length, and the rest is left out. To use all of it, correct __len__ or remove it."
+    )
+
+
+def shorter_than_stated(dataset: object) -> str:
+    return (
+        f"{type(dataset).__name__} has ended before the length that its __len__ gives. So schedules count on too many "
+        "steps, and Lightning skips the validation at the epoch's end. Correct __len__, or remove it."
+    )

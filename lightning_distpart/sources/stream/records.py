@@ -14,12 +14,14 @@ import numpy as np
 
 from lightning_distpart.order.buffer import numbers_before_shuffle
 from lightning_distpart.runtime.ids import TracedIds
+from lightning_distpart.runtime.pool import Note
 from lightning_distpart.runtime.source import Sample
 
 Run = tuple[int, Sequence[int], int, int, int | None]
 """A shard, positions in it, the size and key of the shuffle buffer that lies between those and the records, and the
 shard's length if it has been read to its end. A plain tuple, to travel small."""
 _KEPT_BEHIND = 4096
+POSITION_BITS = 40
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,30 @@ class RowTrace:
 
 
 Trace = list[Run | RowTrace]
+
+
+@dataclass
+class Group:
+    """The samples of one row or batch."""
+
+    samples: list[Sample]
+    members: list[tuple[int, ...]]
+    """Each one's place in its window, and whatever else its source wants to know later."""
+    ids: list[int]
+    trace: Run
+    digest: str
+    """Of its window, and where that begins."""
+    notes: tuple[Note, ...] = ()
+    """For the rank that takes it to report."""
+
+
+def samples_in(batches: list[Group]) -> int:
+    return sum(len(batch.ids) for batch in batches)
+
+
+def sample_id(origin: int, position: int) -> int:
+    """Name a sample by its shard, or its rank's own stream, and its position there."""
+    return origin << POSITION_BITS | position
 
 
 def shards_and_records(ids: Sequence[Any]) -> list[Any]:
@@ -55,18 +81,6 @@ def one_for_each(trace: Trace) -> Iterator[Run | RowTrace]:
     """Yield a trace for each sample or row."""
     for part in trace:
         yield from [part] if isinstance(part, RowTrace) else (part_of(part, [n]) for n in range(len(part[1])))
-
-
-def positions_in(samples: list[tuple[int, Sample]]) -> Sequence[int]:
-    """Return the rising positions that the samples are paired with."""
-    span = range(samples[0][0], samples[-1][0] + 1)
-    return span if len(span) == len(samples) else [position for position, _ in samples]
-
-
-def shifted(positions: Sequence[int], by: int) -> Sequence[int]:
-    if isinstance(positions, range):
-        return range(positions.start + by, positions.stop + by, positions.step)
-    return [position + by for position in positions]
 
 
 class RebalancedRecords:

@@ -49,6 +49,25 @@ class ShardList(NamedTuple):
         return [unmatched[key].popleft() if unmatched[key] else None for key in mine]
 
 
+class ShardChange(NamedTuple):
+    """How the saved list of shards became the present one."""
+
+    new_index: list[int | None]
+    """For each saved shard, its index now, or None if it is gone."""
+    num_shards: int
+
+    @property
+    def is_none(self) -> bool:
+        return self.new_index == list(range(self.num_shards))
+
+    def description(self) -> str:
+        removed = self.new_index.count(None)
+        added = self.num_shards - len(self.new_index) + removed
+        if added or removed:
+            return f"{added} of the {self.num_shards} shards are new, and {removed} of the saved ones are gone"
+        return "the shards are listed in another order"
+
+
 def list_shards(shards: Sequence[object]) -> tuple[ShardList, str]:
     """Return the list, and one digest of it that is equal on machines that keep the shards in other folders."""
     listed, folders = ShardList([], []), []

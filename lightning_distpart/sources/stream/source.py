@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,15 +17,14 @@ from lightning_distpart.runtime.tables import is_read_once, is_table, rows_of
 from lightning_distpart.sources.columns import Weights, as_counts
 from lightning_distpart.sources.libraries import HuggingFaceShards, is_hugging_face_stream, reordered_since_version_1
 from lightning_distpart.sources.rebalance import Rebalance
-from lightning_distpart.sources.stream.grouping import Grouping
 from lightning_distpart.sources.stream.kinds import (
+    Grouping,
     OnExhausted,
     PlainStream,
     PresplitStream,
     ShardedStream,
     StreamOptions,
 )
-from lightning_distpart.sources.stream.mixed_shards import MixedShardsPlan
 from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
 
 
@@ -51,9 +50,10 @@ class Stream(Source):
             length.
         rebalance: The wanted class shares, as a `Rebalance`. It is for training only.
         presplit: Whether the iterable already yields only this rank's share. The global batches then depend on the
-            device count.
-        on_exhausted: What to do when some ranks of a presplit stream run out first, in an epoch of one pass. ``"stop"``
-            ends the epoch on all ranks. ``"repeat"`` starts their shares again until the others are through.
+            device count. It may split itself among the workers too, by ``get_worker_info()``.
+        on_exhausted: What to do when some ranks of a presplit stream run out first, in an epoch of one pass.
+            ``"share"`` has the others make batches for them, so that every sample comes once. ``"stop"`` ends the epoch
+            on all ranks. ``"repeat"`` starts their shares again until the others are through.
 
     Raises:
         TypeError: If ``iterable`` can be read only once, as a generator object can, or is a string, path, dict, set,
@@ -85,7 +85,7 @@ class Stream(Source):
         steps_per_epoch: int | None = None,
         rebalance: Rebalance | None = None,
         presplit: bool = False,
-        on_exhausted: OnExhausted = "stop",
+        on_exhausted: OnExhausted = "share",
     ) -> None:
         _require_repeatable(iterable)
         if not (rebalance is None or isinstance(rebalance, Rebalance)):
@@ -95,7 +95,7 @@ class Stream(Source):
             whole_number("shuffle_buffer", shuffle_buffer, minimum=0),
             None if steps_per_epoch is None else epoch_length("steps_per_epoch", steps_per_epoch, MOST_STEPS),
             rebalance,
-            one_of("on_exhausted", on_exhausted, ("stop", "repeat")),
+            one_of("on_exhausted", on_exhausted, ("share", "stop", "repeat")),
         )
         kind = PresplitStream if flag("presplit", presplit) else PlainStream
         self._kind = kind(iterable, options)
@@ -111,7 +111,7 @@ class Stream(Source):
         shuffle_buffer: int = 0,
         steps_per_epoch: int | None = None,
         rebalance: Rebalance | None = None,
-        on_exhausted: OnExhausted = "stop",
+        on_exhausted: OnExhausted = "share",
         open_shards: int | None = None,
     ) -> "Stream":
         """Return a stream over shards, such as files, in which each reader opens only its own.
@@ -132,8 +132,9 @@ class Stream(Source):
                 last stopped, and a stream that ends starts again.
             rebalance: The wanted class shares, as a `Rebalance`. Each shard must hold all the classes. It is for
                 training only, and cannot be combined with ``sizes``.
-            on_exhausted: What to do when some ranks run out first, in an epoch of one pass. ``"stop"`` ends the epoch
-                on all ranks. ``"repeat"`` starts their shares again until the others are through.
+            on_exhausted: What to do when some ranks run out first, in an epoch of one pass. ``"share"`` has the others
+                make batches for them, so that every sample comes once. ``"stop"`` ends the epoch on all ranks.
+                ``"repeat"`` starts their shares again until the others are through.
             open_shards: The most shards that one batch mixes. Each reader has so many open at once. The default is 4
                 with a ``shuffle_buffer``, and else 1.
 
@@ -257,16 +258,13 @@ class Stream(Source):
         listed = self._kind.shard_list()
         return {} if listed is None else {"": listed.to_dict()}
 
-    def _users_objects(self) -> list[object]:
-        return [self._kind.dataset, self._kind.options, getattr(self._kind, "shards", None), self._kind.grouping]
-
     def _reordered_since_version_1(self) -> bool:
         return reordered_since_version_1(self._kind.dataset) or bool(find_generators(self._kind.dataset))
 
     def _plan(self, context: Context) -> Plan:
-        if context.in_shared_batches and self._kind.num_shards:
-            return MixedShardsPlan(self, context, self._kind)
-        is_split = self._kind.is_split(training=context.training) and not context.in_shared_batches
+        # Without virtual devices, a mixture by sample must not depend on the number of readers.
+        is_virtual = context.placement.virtual_devices is not None and not context.placement.stands_for_real
+        is_split = self._kind.is_split(training=context.training) and (is_virtual or not context.in_shared_batches)
         return (SplitPlan if is_split else WholePlan)(self, context, self._kind)
 
     def _watched(self, collate: Collate) -> Collate:
@@ -281,8 +279,7 @@ class Stream(Source):
         if self._kind.grouping is not None:  # the groups depend on what the transform gives
             return self
         stream = copy.copy(self)
-        stream._kind = copy.copy(self._kind)
-        stream._kind.options = replace(self._kind.options, transform=None)
+        stream._kind = self._kind.with_options(transform=None)
         return stream
 
 

@@ -1,6 +1,6 @@
-"""What training takes in place of a stream's sample whose transform fails.
+"""A stream's transform that fails, and what training takes in place of the sample under ``max_bad_samples``.
 
-It is another of the same batch. A batch without any takes one of the first of the same shard. What a reader has had
+That is another of the same batch. A batch without any takes one of the first of the same shard. What a reader has had
 before would be cheaper, but it depends on where the run was resumed.
 """
 
@@ -9,18 +9,27 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
+from lightning_distpart.errors import StreamError
 from lightning_distpart.order.substitutes import any_beside
 from lightning_distpart.runtime.child import LookFailed, in_child, shared_channel
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.runtime.tolerance import Failure, Patch, Tolerance
 from lightning_distpart.sources.stream.reading import ShardPass
-from lightning_distpart.sources.stream.records import records_of
 
 Place = tuple[ShardPass, int]
 Named = tuple[tuple[int, int], Sample]
 Transform = Callable[[Sample, list[int]], Sample]
 _CHOSEN_AMONG = 32
+
+
+def transform_a_copy(transform: Callable[[Sample], Sample], sample: Sample) -> Sample:
+    # A sample may be transformed again, as a substitute or with other seeds.
+    return transform(sample.copy() if type(sample) is dict else sample)
+
+
+def transform_failed(place: str, error: Exception) -> StreamError:
+    return StreamError(f"The transform of {place} failed with {type(error).__name__}: {error}")
 
 
 def patched(
@@ -37,16 +46,17 @@ def patched(
     def patch(row: int) -> Patch:
         if good or not tolerance.training:
             # A copy, because a collate_fn may change its samples.
-            others = ((name_of(*places[n]), copy.deepcopy(results[n])) for n in any_beside(row, seeds[row][-1], good))
-            return tolerance.patch(name_of(*places[row]), results[row], others)
+            others = (
+                (ShardPass.name_of(*places[n]), copy.deepcopy(results[n]))
+                for n in any_beside(row, seeds[row][-1], good)
+            )
+            return tolerance.patch(ShardPass.name_of(*places[row]), results[row], others)
         attempts = _from_the_start(*places[row], transform, seeds[row])
-        return _apart(partial(tolerance.patch, name_of(*places[row]), results[row], attempts), stream, results[row])
+        return _apart(
+            partial(tolerance.patch, ShardPass.name_of(*places[row]), results[row], attempts), stream, results[row]
+        )
 
     return [patch(row) if type(sample) is Failure else sample for row, sample in enumerate(results)]
-
-
-def name_of(shard: ShardPass, position: int) -> tuple[int, int]:
-    return records_of(shard.trace([position]))[0]
 
 
 def _apart(find: Callable[[], Patch], stream: object, failure: Failure) -> Patch:
@@ -73,16 +83,16 @@ def _from_the_start(shard: ShardPass, position: int, transform: Transform, seeds
 
 def _first_samples(shard: ShardPass, position: int, key: int) -> Iterator[Named]:
     """Yield raw samples after their names, the best first."""
-    bad = name_of(shard, position)
+    bad = shard.name_of(position)
     for again in shard.once_more():
         samples = isolated(_named(again), at_once=1)
         for first in samples:
             # A live stream gives new samples when it is opened again. Any that were read and not used would be lost.
-            is_live = again.first != shard.first
+            is_live = shard.ref.shard is None and again.head[:1] != shard.head[:1]
             some = [first, *islice(samples, 0 if is_live else _CHOSEN_AMONG - 1)]
             yield from (named for named in any_beside(None, key, some) if is_live or named[0] != bad)
 
 
 def _named(shard: ShardPass) -> Iterator[Named]:
     for position, sample in enumerate(shard.read()):
-        yield name_of(shard, position), sample
+        yield shard.name_of(position), sample

@@ -1,188 +1,226 @@
-"""A stream that every reader passes over. Each keeps its slice of its own steps."""
+"""A stream that every reader passes over. Each keeps its rank's slice of the steps that are its turn."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import accumulate, count
 from typing import Any
 
 from lightning_distpart.errors import RankMismatchError
+from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.steps import Steps, evaluation_steps, share, training_steps
 from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.feeds import ReadSettings, Services, Step
+from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
+from lightning_distpart.runtime.fingerprint import is_readable
 from lightning_distpart.runtime.ids import TracedIds
-from lightning_distpart.runtime.isolation import isolated
+from lightning_distpart.runtime.isolation import Isolation
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
-from lightning_distpart.runtime.source import Sample
-from lightning_distpart.sources.stream.batching import BatchMaker, describe, ids_in
-from lightning_distpart.sources.stream.grouping import UNEVEN_SINGLES, Group, divided, samples_in
+from lightning_distpart.sources.stream.assignment import whole_pass
+from lightning_distpart.sources.stream.batching import BatchMaker, stream_key
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.marks import sample_digest
-from lightning_distpart.sources.stream.position import StreamPosition, WholeStream
-from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, SAME_LENGTHS
-from lightning_distpart.sources.stream.records import Trace
+from lightning_distpart.sources.stream.position import Position, Share
+from lightning_distpart.sources.stream.reader import Reader, Stretch, cut, samples_of, size_of, unread_after
+from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, SAME_LENGTHS, UNEVEN_SINGLES, empty_stream
+from lightning_distpart.sources.stream.records import samples_in
 
-SAME_STREAM_REMEDY = (
-    "Every reader must get the same samples in the same order. Shuffle with the global generators, by set_epoch or "
-    "with shuffle_buffer; sort file lists; and move other randomness into transform. If the stream already splits "
-    f"itself by rank, pass presplit=True to Stream or PartitionedDDPStrategy. {SAME_LENGTHS}"
+_UNREADABLE = (
+    "The stream's samples hold objects that cannot be compared, so it would go unnoticed if readers got different "
+    "ones, as from a stream that splits itself by rank. Yield plain values, tensors or arrays, or pass presplit=True."
 )
-
-
-Digests = tuple[str | None, str]
-"""The fingerprints of a step's first sample, where readers are compared, and of its last."""
 
 
 @dataclass
 class StepInfo:
     """What a reader says of one step."""
 
-    place: StreamPosition
-    positions: Sequence[range] = ()
+    position: Position
+    """After the step."""
+    digest: str | None
+    """The fingerprint of the last sample before that position."""
+    before: tuple[int, str | None]
+    """The samples behind the step before, which another worker gave, and the fingerprint of its last."""
+    size: int
+    """The step's samples over all ranks. A pass that does not run on has ended once it is 0."""
+    ids: list[TracedIds] = field(default_factory=list)
     """Of each of this rank's batches: one, or one for each of its virtual devices."""
-    digests: Digests | None = None
-    digests_before: Digests | None = None
-    """Of the step before, which another worker gave."""
-    size: int = 0
-    """The step's samples over all ranks. None are left once it is 0."""
     dropped: int = 0
     dropped_samples: int = 0
     """The same, unless those were whole batches."""
-    ids: Sequence[Sequence[int]] = ()
     is_last_for_all: bool = False
     """Whether only some ranks have a batch in the next step, which could not be told beforehand."""
-    traces: Sequence[Trace] = ()
-    """For each of ``positions``."""
+    is_readable: bool = True
 
 
-class WholeReader:
-    """Lives in a worker. It cuts the stream into steps, and keeps its rank's slice of every step that is its turn."""
+class Slicer:
+    """Lives in a worker. It cuts what its reader gives into steps, and makes this rank's batches of some."""
 
-    def __init__(self, settings: ReadSettings, start: StreamPosition, worker: int, compared: bool, job: Job) -> None:
-        self._stream = WholeStream(job.data, settings, start)
-        self._settings, self._start, self._worker, self._compared = settings, start, worker, compared
-        self._position = start.position
-        self._devices, self._dropped = settings.of_devices(), list[Sample]()
-        self._makes_batches, self._ends_unevenly = job.data.makes_batches, False
-        self._makers = [BatchMaker(job, own) for own in self._devices]
-        self._key = self._makers[0].key(0 if settings.endless else start.pass_number)
-        self._answers = isolated(
-            self._own_steps(),
-            samples_in_each=settings.layout.batch_size * len(self._devices),
-            at_once=1 if job.data.must_be_fresh() else None,
-        )
+    def __init__(self, settings: ReadSettings, start: Position, job: Job) -> None:
+        self._stream: PlainStream = job.data
+        self._settings, self._layout, self._devices = settings, settings.layout, settings.of_devices()
+        key = stream_key(settings, 0 if settings.endless else start.pass_number)
+        if settings.in_shared_batches:
+            key = derive_key(settings.seed, "train task")
+        self._makers = [BatchMaker(job, own, key) for own in self._devices]
+        self._full_slices = self._slices(self._layout.global_batch_size)
+        # A short last step is sliced in another way, so no sample of a step is sure to be another rank's.
+        self._keeps_all = not settings.endless and not (settings.training and settings.drop_last and not settings.pads)
+        self._bucketing: Any = job.data.makes_batches and job.data.grouping
+        """That of `Bucketed`, whose samples are whole batches here, and can be divided."""
+        self._isolation, self._position = Isolation(), start
+        self._digest: str | None = None
+        self._held: list[Stretch] = []
+        self._is_last_for_all = False
+        self._begin(start)
 
-    def __call__(self, _: None) -> tuple[list[Batch], StepInfo]:
-        if (answer := next(self._answers, None)) is None:  # only a finite pass ends, and its offset is its position
-            end = StreamPosition(self._start.pass_number, self._position, self._position)
-            lost = samples_in(self._dropped) if self._makes_batches else len(self._dropped)
-            return [], StepInfo(end, dropped=len(self._dropped), dropped_samples=lost)
-        shares, info = answer
-        batches, ids, info.traces = [], [], list(map(self._stream.trace, info.positions, shares))
-        for maker, samples, positions in zip(self._makers, shares, info.positions, strict=False):
-            samples = maker.transformed(samples, positions, self._key, self._stream.locate)
-            batches.append(maker.collated(samples, positions, self._key, partial(describe, self._stream.locate)))
-            ids.append(ids_in(samples, positions))
-        info.ids = ids
-        if batches:
-            self._stream.forget_before(info.positions[0][0])
+    def __call__(self, steps: Sequence[Sequence[int] | None]) -> tuple[list[Batch], StepInfo]:
+        """Make the last of these steps. In a mixture by sample, each says how many samples every device takes."""
+        is_first = self._digest is None
+        with self._isolation:
+            for counts in steps[:-1]:
+                self._step(counts, [])
+            start, slices = self._position.count, self._full_slices
+            before = start, self._digest
+            if (counts := steps[-1]) is not None:
+                bounds = list(accumulate(counts, initial=0))
+                slices = [range(*bounds[own.layout.rank :][:2]) for own in self._devices]
+            stretches = self._step(counts, slices)
+        size = self._position.count - start
+        info = StepInfo(self._position, self._digest, before, size, is_last_for_all=self._is_last_for_all)
+        if is_first and size:
+            info.is_readable = is_readable(stretches[-1].samples[-1])
+        if counts is None and size < self._layout.global_batch_size:
+            stretches = self._short_step(stretches, info)
+            slices = list(filter(None, self._slices(size_of(stretches)))) if size else []
+        batches = []
+        for maker, rows in zip(self._makers, slices, strict=False):
+            batch, ids = maker.batch(
+                cut(stretches, rows.start, rows.stop), range(start + rows.start, start + rows.stop)
+            )
+            batches.append(batch)
+            info.ids.append(ids)
         return batches, info
 
-    def _own_steps(self) -> Iterator[tuple[list[list[Sample]], StepInfo]]:
-        settings, before = self._settings, None
-        for step, samples in enumerate(self._steps()):
-            start, self._position = self._position, self._position + len(samples)
-            turn = (step - self._worker) % settings.workers
-            if turn not in (0, settings.workers - 1):
-                continue
-            digests = sample_digest(samples[0]) if self._compared else None, sample_digest(samples[-1])
-            if turn == 0:
-                place = self._stream.place_after(self._position - 1, digests[1])
-                if self._makes_batches and len(samples) < settings.layout.world_size:
-                    samples = divided(samples, settings.layout.world_size)
-                mine = list(filter(None, (_my_share(own, len(samples)) for own in self._devices)))
-                positions = [range(start + rows.start, start + rows.stop) for rows in mine]
-                shares = [samples[rows.start : rows.stop] for rows in mine]
-                yield (
-                    shares,
-                    StepInfo(place, positions, digests, before, len(samples), is_last_for_all=self._ends_unevenly),
-                )
-            before = digests
+    def _begin(self, start: Position) -> None:
+        self._start, self._reader = start, Reader(self._stream, self._settings, start, start.shares[0])
 
-    def _steps(self) -> Iterator[list[Sample]]:
-        """Yield each step's samples over all ranks."""
-        layout, samples = self._settings.layout, iter(self._stream)
-        size = layout.global_batch_size
+    def _step(self, counts: Sequence[int] | None, own: list[range]) -> list[Stretch]:
+        """Return the next step's samples over all ranks. Only those in ``own`` are sure not to be overwritten."""
+        size = self._layout.global_batch_size if counts is None else sum(counts)
         # Evaluation looks ahead, so that a tail too small for all ranks can borrow from the step before.
-        wanted = size if self._settings.training else size + layout.world_size
-        held = list(islice(samples, wanted))
-        while len(held) == wanted:
-            yield held if wanted == size else held[:size]
-            held = held[size:]
-            held += islice(samples, size)
-        divides = self._makes_batches and not self._settings.training
-        for tail_size in self._divisible_tail(held) if divides else self._tail_sizes(len(held)):
-            yield held[:tail_size]
-            held = held[tail_size:]
-        self._dropped = held
+        wanted = size if self._settings.training else size + self._layout.world_size
+        stretches, done = self._held, size_of(self._held)
+        if self._keeps_all and (own or not self._settings.training):
+            own = [range(done, wanted)]
+        for rows in own:
+            stretches += self._draw(rows.start - done) + self._draw(len(rows), copied=True)
+            done = rows.stop
+        stretches += self._draw(wanted - done)
+        if (left := size_of(stretches)) < wanted:
+            size = self._tail_size(stretches)
+        self._held = []
+        if size < left:
+            stretches, self._held = cut(stretches, 0, size), cut(stretches, size, left)
+        if size:
+            self._move_past(stretches[-1], size)
+        return stretches
 
-    def _divisible_tail(self, batches: list[Group]) -> list[int]:
-        """Cut evaluation's last batches into one step or two, so that each has a sample for each rank."""
-        layout, samples = self._settings.layout, samples_in(batches)
-        if len(batches) <= layout.world_size:
-            if not self._position and 0 < samples < layout.world_size and not self._settings.idle_ranks:
-                raise replace(layout, unit="samples").too_few_to_evaluate(samples)
-            return [len(batches)] if batches else []
-        for first in range(layout.world_size, len(batches) - layout.world_size - 1, -1):
-            if layout.world_size <= samples_in(batches[:first]) <= samples - layout.world_size:
-                return [first, len(batches) - first]
-        self._ends_unevenly = True
-        return [layout.world_size, len(batches) - layout.world_size]
+    def _draw(self, count: int, *, copied: bool = False) -> list[Stretch]:
+        stretches = self._reader.draw(count, copied=copied) if count else []
+        while self._settings.endless and (missing := count - size_of(stretches)):
+            self._begin(whole_pass(self._stream, self._start.pass_number + 1, self._start.window))
+            if not (more := self._reader.draw(missing, copied=copied)):
+                raise empty_stream(self._start.pass_number)
+            stretches += more
+        return stretches
 
-    def _tail_sizes(self, left: int) -> list[int]:
-        settings, layout, whole = self._settings, self._settings.layout, self._position == 0
-        if settings.training and settings.drop_last and whole and not settings.may_be_empty:
-            raise layout.too_few_for_a_batch(left)
+    def _move_past(self, last: Stretch, size: int) -> None:
+        rest = last.rest()
+        queue = unread_after(self._start.shares[0].queues[0], (last.source.number, [rest]))
+        share = Share([queue], snapshot=last.source.shard.snapshot_before(rest.mark.position))
+        self._digest = rest.mark.digest
+        self._position = self._start._replace(shares=[share], count=self._position.count + size)
+
+    def _slices(self, size: int) -> list[range]:
+        if self._settings.training and size < self._layout.global_batch_size:
+            return [_training_steps(own, size).positions(0) for own in self._devices]
+        return [share(own.layout, 0, size) for own in self._devices]
+
+    def _short_step(self, stretches: list[Stretch], info: StepInfo) -> list[Stretch]:
+        """Note what the pass leaves out at its end, or divide its last batches so that every rank has one."""
+        samples = samples_of(stretches or self._held)
+        if not info.size:
+            info.dropped = len(samples)
+            info.dropped_samples = samples_in(samples) if self._bucketing else len(samples)
+        elif self._bucketing:
+            samples = self._bucketing.divided(samples, self._layout.world_size)
+            info.size = len(samples)
+            return [Stretch(stretches[-1].source, range(len(samples)), samples)]
+        return stretches
+
+    def _tail_size(self, stretches: list[Stretch]) -> int:
+        """Return how many of a pass's last samples make the next step."""
+        settings, layout, left = self._settings, self._layout, size_of(stretches)
+        is_all = not self._position.count
+        if is_all and not settings.may_be_empty:
+            if not left:
+                raise empty_stream(self._start.pass_number)
+            if settings.training and settings.drop_last:
+                raise layout.too_few_for_a_batch(left)
         if settings.training:
-            return [left] if _training_steps(settings, left) else []
-        if whole and 0 < left < layout.world_size and not settings.idle_ranks:
-            raise layout.too_few_to_evaluate(left)
-        steps = evaluation_steps(replace(layout, rank=0), left)
-        return [steps.position_after(step + 1) - steps.position_after(step) for step in range(len(steps))]
-
-
-def _my_share(settings: ReadSettings, size: int) -> range:
-    if settings.training and size < settings.layout.global_batch_size:
-        return _training_steps(settings, size).positions(0)
-    return share(settings.layout, 0, size)
+            return left if _training_steps(settings, left) else 0
+        samples = samples_in(samples_of(stretches)) if self._bucketing else left
+        if is_all and 0 < samples < layout.world_size and not settings.idle_ranks:
+            raise replace(layout, unit=layout.counted).too_few_to_evaluate(samples)
+        if self._bucketing and left > layout.world_size:
+            size = self._bucketing.first_of_last_steps(samples_of(stretches), layout.world_size)
+            self._is_last_for_all = size is None
+            return size or layout.world_size
+        return evaluation_steps(replace(layout, rank=0), left).position_after(1)
 
 
 def _training_steps(settings: ReadSettings, size: int) -> Steps:
     return training_steps(settings.layout, size, drop_last=settings.drop_last, pad=settings.pads)
 
 
+class SameSteps:
+    """Checks that all workers of all ranks see the same stream."""
+
+    def __init__(self, start: Position, settings: ReadSettings, services: Services) -> None:
+        self.position = start
+        """After the latest step."""
+        self._digest: str | None = None
+        self._settings, self._services = settings, services
+
+    def hear(self, info: StepInfo) -> tuple[Any, ...]:
+        """Compare a worker's step with the one before. Return what the ranks must have in common."""
+        if info.before != (self.position.count, self._digest):
+            raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.position.count)
+        if not (info.is_readable or self._services.team.is_alone):
+            self._services.ledger.warn(_UNREADABLE, rank=self._settings.layout.rank, dropped=0)
+        self.position, self._digest = info.position, info.digest
+        return info.position.count, info.position.pass_number, info.digest, info.dropped
+
+    @staticmethod
+    def compare_ranks(notes: list[Any], position: int) -> None:
+        if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
+            raise mismatch(f"Ranks 0 and {differing[0]}", position)
+
+
 class WholeFeed:
-    """Asks the workers for steps in turn, and checks that all readers of all ranks see the same stream.
+    """Asks the workers for steps in turn.
 
     ``common_steps`` are those that every rank will ask for, where ranks stop at lengths of their own.
     """
 
     def __init__(
-        self,
-        stream: PlainStream,
-        settings: ReadSettings,
-        services: Services,
-        start: StreamPosition,
-        common_steps: int | None = None,
+        self, stream: PlainStream, settings: ReadSettings, services: Services, start: Position, common_steps: float
     ) -> None:
-        self._settings, self._services, self._start = settings, services, start
-        self._asked, self._taken, self._common_steps = count(), 0, common_steps
+        self._settings, self._services, self._common_steps = settings, services, common_steps
+        self._start_slicer, self._same = partial(Slicer, settings, start), SameSteps(start, settings, services)
+        self._asked, self._is_over = count(), False
         self._pending: deque[PendingCall] = deque()
-        self._room = 128 if stream.grouping is None else 224
-        self._last_digest: Digests | None = None
-        self._last_place, self._over = start, False
         in_one_rank = 1 if settings.stands_for_real else len(settings.of_devices())
         if (readers := settings.layout.world_size // in_one_rank * settings.workers) > 1:
             work = "only its own share" if stream.grouping is None else "all of it to learn the lengths"
@@ -190,53 +228,48 @@ class WholeFeed:
             services.ledger.say(f"{line} {stream.faster_form()}", rank=settings.layout.rank)
 
     def prefetch(self) -> None:
-        settings, step = self._settings, next(self._asked)
-        compared = settings.workers > 1 or not self._services.team.is_alone
-        start = partial(WholeReader, settings, self._start, step, compared) if step < settings.workers else None
-        self._pending.append(self._services.pool.submit(step % settings.workers, Call(settings.job, start, None)))
+        workers, step = self._settings.workers, next(self._asked)
+        call = Call(self._settings.job, self._start_slicer if step < workers else None, [None] * min(step + 1, workers))
+        self._pending.append(self._services.pool.submit(step % workers, call))
 
     def take(self) -> Step | None:
-        if self._over:
+        if self._is_over:
             return None
-        layout, ledger = self._settings.layout, self._services.ledger
-        is_common = self._common_steps is None or self._taken < self._common_steps
-        self._taken += 1
-        (batches, info), notes = (self._services.team if is_common else Team(1)).exchange(
-            self._next_step, room=self._room
-        )
-        if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
-            raise mismatch(f"Ranks 0 and {differing[0]}", min(note[0][2] for note in notes))
-        if info.dropped:
-            ledger.say(
-                layout.dropped_line(info.dropped, info.place.offset + info.dropped),
-                rank=layout.rank,
-                dropped=info.dropped_samples,
-            )
-        if info.is_last_for_all:
-            ledger.uneven = UNEVEN_SINGLES
-        if 0 < info.size < layout.world_size:
-            self._over = True  # a rank without a batch asks no more, so the others must not wait for it
-        if self._settings.training and 0 < info.size < layout.global_batch_size:
-            tail = replace(_training_steps(self._settings, info.size), size=info.place.offset)
-            if line := tail.tail_line():
-                ledger.say(line, rank=layout.rank, repeated=tail.repeated)
-        if not info.size and not info.place.position:
-            ledger.warn(EMPTY_EPOCH, rank=layout.rank, dropped=0)
-        if not batches:
-            return None
-        ids = map(TracedIds, info.ids, info.traces)
-        return Step.of(list(zip(batches, ids, strict=True)), info.place.location())
+        team = self._services.team if self._common_steps > 0 else Team(1)
+        self._common_steps -= 1
+        (batches, info), notes = team.exchange(self._next_step, room=160)
+        self._same.compare_ranks(notes, min(notes)[0])
+        if info.size < self._settings.layout.global_batch_size or info.is_last_for_all:
+            self._report_tail(info)
+        parts = list(zip(batches, info.ids, strict=True))
+        return Step(parts, LazyLocation(info.position.location)) if parts else None
 
     def _next_step(self) -> tuple[tuple[list[Batch], StepInfo], Any]:
         if not self._pending:
             self.prefetch()
         batches, info = self._services.pool.result(self._pending.popleft())
-        lost_count = not info.size and info.place.position != self._last_place.position
-        if lost_count or (info.size and self._settings.workers > 1 and info.digests_before != self._last_digest):
-            raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.place.position)
-        self._last_digest, self._last_place = info.digests, info.place
-        return (batches, info), (info.place[:3], info.digests, info.dropped)
+        return (batches, info), self._same.hear(info)
+
+    def _report_tail(self, info: StepInfo) -> None:
+        layout, ledger, size = self._settings.layout, self._services.ledger, info.position.count
+        self._is_over = info.size < layout.world_size  # a rank without a batch asks no more, so none may wait for it
+        if info.is_last_for_all:
+            ledger.uneven = UNEVEN_SINGLES
+        if info.dropped:
+            line = layout.dropped_line(info.dropped, size + info.dropped)
+            ledger.say(line, rank=layout.rank, dropped=info.dropped_samples)
+        if self._settings.training and info.size:
+            tail = replace(_training_steps(self._settings, info.size), size=size)
+            if tail_line := tail.tail_line():
+                ledger.say(tail_line, rank=layout.rank, repeated=tail.repeated)
+        if not size:
+            ledger.warn(EMPTY_EPOCH, rank=layout.rank, dropped=0)
 
 
 def mismatch(readers: str, position: int) -> RankMismatchError:
-    return RankMismatchError(f"{readers} read different streams, by sample {position}. {SAME_STREAM_REMEDY}")
+    return RankMismatchError(
+        f"{readers} read different streams, by sample {position}. Every reader must get the same samples in the same "
+        "order. Shuffle with the global generators, by set_epoch or with shuffle_buffer; sort file lists; and move "
+        "other randomness into transform. If the stream already splits itself by rank, pass presplit=True to Stream "
+        f"or PartitionedDDPStrategy. {SAME_LENGTHS}"
+    )

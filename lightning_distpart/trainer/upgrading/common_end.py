@@ -1,7 +1,7 @@
 """Watching over a training loader that has been left to Lightning, so that no rank hangs or repeats another's work."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,6 +10,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.runtime.ledger import log
+from lightning_distpart.runtime.sharing import shared_batches
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.internals.waits import epoch_length
 from lightning_distpart.trainer.patches import Patches
@@ -22,15 +24,15 @@ _LEFT_OUT = (
 
 
 class CommonEnd:
-    """Cuts loaders with a length to the shortest rank's. Without one, the ranks agree on each step, as streams do."""
+    """Cuts loaders with a length to the shortest rank's. Without one, the ranks share their batches, as streams do."""
 
     def __init__(self, trainer: Trainer, patches: Patches, warn: Callable[[str], None]) -> None:
         self._trainer, self._patches, self._warn = trainer, patches, warn
         self._team = Team(trainer.world_size)
         self._loaders: list[Any] = []
-        self._is_needed = self._votes = False
+        self._is_needed = self._shares = False
         self._unproven: str | None = None
-        self._looked_at: list[Any] = []
+        self._batches: Iterator[Any] | None = None
         internals.on_loaders_ready(patches, trainer, self._attach)
 
     def require(self, must_differ: str | None) -> None:
@@ -42,28 +44,24 @@ class CommonEnd:
         self._unproven = self._unproven or must_differ
 
     def stand_ins(self) -> list[Any]:
-        self._looked_at = []
+        self._batches = None
         return self._loaders
 
     def step(self, fetch: Callable[[], Any]) -> Any:
-        if self._unproven is not None:
-            self._require_difference(fetch)
-        if self._looked_at:
-            fetch = partial(self._looked_at.pop, 0)
-        if not self._votes:
-            return fetch()
-        batch, have_batches = self._team.exchange(partial(_next_batch, fetch))
-        if all(have_batches):
-            return batch
-        if any(have_batches):
-            self._warn(
-                _LEFT_OUT.format(f"the rest of the train loader on {sum(have_batches)} of {len(have_batches)} ranks")
-            )
-        raise StopIteration
+        if self._batches is None:
+            self._batches = iter(fetch, None)
+            if self._unproven is not None:
+                self._batches = chain(self._require_difference(self._batches), self._batches)
+            if self._shares:
+                say = log.warning if self._trainer.is_global_zero else str
+                drop_last = all(getattr(loader, "drop_last", False) for loader in self._loaders)
+                self._batches = shared_batches(self._batches, self._team, say, drop_last=drop_last)  # type: ignore[arg-type]
+        return next(self._batches)
 
-    def _require_difference(self, fetch: Callable[[], Any]) -> None:
+    def _require_difference(self, batches: Iterator[Any]) -> list[Any]:
+        """Return the batches that were read to see it."""
         name, self._unproven = self._unproven, None
-        head = read_head(iter(fetch, None), self._team, _BATCHES_COMPARED)
+        head = read_head(batches, self._team, _BATCHES_COMPARED)
         self._team.raise_first(head.error)
         if head.doubt is None:
             raise RankMismatchError(
@@ -71,7 +69,7 @@ class CommonEnd:
                 "to a plain DataLoader, or split it by rank, as with WebDataset's nodesplitter=split_by_node. If all "
                 "ranks are meant to have the same, pass PartitionedDDPStrategy(presplit=True)."
             )
-        self._looked_at = head.batches
+        return head.batches
 
     def _attach(self, loaders: CombinedLoader) -> None:
         is_needed, self._is_needed = self._is_needed, False
@@ -79,12 +77,12 @@ class CommonEnd:
             return
         lengths = [length_of(loader) for loader in loaders.flattened]
         of_ranks = self._team.gather((None in lengths, loaders.limits))
-        self._votes = any(lacks_length for lacks_length, _ in of_ranks)
+        self._shares = any(lacks_length for lacks_length, _ in of_ranks)
         # Steps that take an iterator may take unequally on purpose.
-        if (self._votes or self._unproven) and not internals.steps_take_an_iterator(self._trainer):
+        if (self._shares or self._unproven) and not internals.steps_take_an_iterator(self._trainer):
             self._loaders = loaders.flattened
             internals.relay_reads(self._patches, loaders, self)
-        if self._votes:
+        if self._shares:
             return
         limits = [theirs for _, theirs in of_ranks]
         steps = [epoch_length(loaders, theirs) for theirs in limits]
@@ -92,10 +90,3 @@ class CommonEnd:
             loaders.limits = [min(of_loader) for of_loader in zip(*limits, strict=True)]
             kept = epoch_length(loaders, loaders.limits)
             self._warn(_LEFT_OUT.format(f"up to {max(steps) - kept} of a rank's {max(steps)} batches in each epoch"))
-
-
-def _next_batch(fetch: Callable[[], Any]) -> tuple[Any, bool]:
-    try:
-        return fetch(), True
-    except StopIteration:
-        return None, False

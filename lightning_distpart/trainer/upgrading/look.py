@@ -12,17 +12,15 @@ from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils import worker
 
-from lightning_distpart.loading.upgrade import batch_size_of
 from lightning_distpart.runtime.agreement import Team, settle_before_fork
+from lightning_distpart.runtime.copies import detached
 from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
+from lightning_distpart.runtime.isolation import WatchedWorker, show_worker
 from lightning_distpart.runtime.own_generators import find_generators
 from lightning_distpart.runtime.reachable import reachable
 from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, generators_unused_since
 from lightning_distpart.sources.own_workers import collated
-from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.refills import detached, safe_to_hold
 
 SAMPLES_COMPARED = 32
 _ASKS_FOR_ITS_WORKER, _DRAWS = 0, 1
@@ -73,11 +71,11 @@ def _read_one(batches: Iterator[Any], head: Head) -> bytes | str | None:
 class Look:
     """The head of a loader's first pass, and what its stream was seen to do on any rank."""
 
-    def __init__(self, loader: DataLoader[Any], stream: PlainStream, team: Team, count: int, among: Team) -> None:
-        """``stream`` is what the loader may become. The batches are compared ``among`` all ranks, or by each alone."""
+    def __init__(self, loader: DataLoader[Any], team: Team, count: int, among: Team) -> None:
+        """The batches are compared ``among`` all ranks, or by each alone."""
         watch, watched = _Watch(loader), copy.copy(loader)
         watched.collate_fn, watched.worker_init_fn = watch.collate, watch.start_worker
-        samples, self.samples = tee(safe_to_hold(_lazily(loader.dataset), stream, batch_size_of(loader)))
+        samples, self.samples = tee(map(detached, _lazily(loader.dataset)))
         """The pass as raw samples, if the loader has no workers. It keeps what is read, until the look is dropped."""
         if loader.num_workers:
             settle_before_fork()
@@ -116,35 +114,26 @@ class _Watch:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._collate, self._worker_init_fn = loader.collate_fn, loader.worker_init_fn
         self._states: GeneratorStates | None = None
+        # A worker_init_fn that only seeds may well ask for the id. One that divides the stream needs the count.
+        self._telling_names: tuple[str, ...] = ("num_workers",)
         self.seen = torch.zeros(2, dtype=torch.bool, device="cpu").share_memory_()
 
     def begin(self) -> None:
         self._states = generator_states()
 
     def start_worker(self, number: int) -> None:
-        info = worker._worker_info = cast(Any, _WatchedInfo(get_worker_info(), self.seen))
+        show_worker(WatchedWorker(get_worker_info(), self._note_use))
         if self._worker_init_fn is not None:
             self._worker_init_fn(number)
-        info.watched_names = "id", "num_workers"
+        self._telling_names = "id", "num_workers"
         self.begin()
+
+    def _note_use(self, name: str) -> None:
+        if name in self._telling_names:
+            self.seen[_ASKS_FOR_ITS_WORKER] = True
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
         if self._states is not None and not generators_unused_since(self._states):
             self.seen[_DRAWS], self._states = True, None
         return batch
-
-
-class _WatchedInfo:
-    """Stands in for what ``get_worker_info`` returns."""
-
-    # A worker_init_fn that only seeds may well ask for the id. One that divides the stream needs the count.
-    watched_names = ("num_workers",)
-
-    def __init__(self, info: object, seen: torch.Tensor) -> None:
-        self._info, self._seen = info, seen
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self.watched_names:
-            self._seen[_ASKS_FOR_ITS_WORKER] = True
-        return getattr(self._info, name)

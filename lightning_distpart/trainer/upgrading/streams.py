@@ -89,10 +89,8 @@ class StreamChooser:
         """A position means something only to what saved it. Earlier releases chose by other rules."""
         if (saved := self._occasion.saved) is None:
             return None
-        ranks = len((saved.cursor.location or {}).get("ranks", ()))
         if saved.data.get("presplit"):
-            fits = ranks in (0, self._occasion.world_size) or saved.epoch_finished
-            return self._presplit() if fits else self._own_loader("the checkpoint holds other ranks' shares")
+            return self._presplit()
         if not self._occasion.is_from_earlier_release:
             return None
         if saved.data["source"] == "DataLoader":
@@ -117,7 +115,7 @@ class StreamChooser:
         count = max(self._team.gather(max(batches, self._workers)))
         if not is_repeatable(self._dataset):
             tell_epoch(self._dataset, self._occasion.first_epoch)
-        look = partial(Look, self._own, self._stream._kind, self._team, count, among)
+        look = partial(Look, self._own, self._team, count, among)
         if not self._is_seeded_alike:
             return look()
         with generators_preserved(), sample_key_preserved():
@@ -165,7 +163,7 @@ class StreamChooser:
 
     def _as_stream(self, stream: Stream, description: str) -> Choice:
         kind = stream._kind
-        kind.restarts_if_changed = True
+        kind.restarts_if_changed, kind.sees_workers = True, False
         kind.may_use_samples_up = not (self._is_known or self._occasion.is_from_earlier_release)
         return Choice(stream, description, follows_real_rank=kind.presplit)
 
@@ -191,9 +189,11 @@ class StreamChooser:
         return Choice(source, description, warning, follows_real_rank=True)
 
     def _common_length(self) -> int | None:
-        """Return the shortest, because ranks that stop at lengths of their own would hang."""
-        lengths = self._team.gather(length_of(self._loader))
-        return None if None in lengths else min(lengths)  # type: ignore[type-var]
+        """Return the steps that the ranks' batches make between them."""
+        if None in (lengths := self._team.gather(length_of(self._loader))):
+            return None
+        steps, rest = divmod(sum(lengths), len(lengths))  # type: ignore[arg-type]
+        return steps + 1 if rest and not self._loader.drop_last else steps
 
 
 def _is_the_same_on_all_workers(digests: list[bytes], workers: int) -> bool:

@@ -1,7 +1,6 @@
-"""Copying a user's stream, so that reading the copy leaves the original where it is."""
+"""The state that a stream keeps itself: saving it as torchdata does, and copying the stream so as not to move it."""
 
 import copy
-import inspect
 import random
 from collections import deque
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_distpart.runtime.copies import is_plain_object
 from lightning_distpart.sources.libraries import hugging_face
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MOST_ITEMS = 1000
-_HEAP_TYPE = 1 << 9  # the flag of a class that is not built into Python
 
 
 def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
@@ -37,12 +36,29 @@ def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
     return copies.get(id(value), value)
 
 
-def is_plain_object(value: object) -> bool:
-    """Whether its ``__dict__`` is all there is to it, and it is no part of the run."""
-    kind = type(value)
-    if not hasattr(value, "__dict__") or inspect.isroutine(value) or hasattr(kind, "__del__"):
-        return False
-    if isinstance(value, torch.nn.Module) or hasattr(kind, "train_dataloader"):
-        return False
-    is_python_class = all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
-    return is_python_class and kind.__new__ is object.__new__
+def has_own_state(value: object) -> bool:
+    """Whether it follows torchdata's convention. A model that is also iterable means its weights by that."""
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return all(map(callable, methods)) and not isinstance(value, torch.nn.Module)
+
+
+def own_state(holder: Any) -> tuple[Any, int] | None:
+    """Return a copy of a stream's state and its number of values, unless a checkpoint could not hold it."""
+    try:
+        state = holder.state_dict()
+        return (copy.deepcopy(state), _count_plain_values(state)) if type(state) is dict else None
+    except Exception:  # then a resume reads the stream again, which gives the same samples
+        return None
+
+
+def _count_plain_values(value: Any) -> int:
+    """Raise for what ``torch.load(weights_only=True)`` would refuse."""
+    if type(value) is dict:
+        return sum(map(_count_plain_values, value.items()))
+    if type(value) in (list, tuple):
+        return sum(map(_count_plain_values, value))
+    if type(value) is torch.Tensor:
+        return 1 + value.numel() // 256
+    if value is None or type(value) in (bool, int, float, str):
+        return 1
+    raise TypeError(f"{type(value).__name__} is not a plain value")

@@ -1,0 +1,95 @@
+"""Copies of samples and batches: to hold while their stream reads on, and to send to another process."""
+
+import copy
+import inspect
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from lightning_distpart.errors import StreamError
+from lightning_distpart.runtime.fingerprint import is_image
+
+_IMMUTABLE = frozenset({int, float, str, bytes, bool, type(None)})
+_DEEPEST = 8
+_HEAP_TYPE = 1 << 9  # the flag of a class that is not built into Python
+
+
+def detached(value: Any, depth: int = 0) -> Any:
+    """Return a value that stays as it is, even if its stream writes later samples into the same buffer.
+
+    Tensors, arrays and the containers round them are copied. Objects inside a sample, such as a tokenizer, are shared.
+    """
+    kind = type(value)
+    if kind is dict and _IMMUTABLE.issuperset(map(type, value.values())):
+        return value.copy()
+    if kind in _IMMUTABLE or depth == _DEEPEST:
+        return value
+    if kind is dict:
+        return {key: detached(item, depth + 1) for key, item in value.items()}
+    if kind in (list, tuple):
+        is_flat = _IMMUTABLE.issuperset(map(type, value))
+        return kind(value if is_flat else (detached(item, depth + 1) for item in value))
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.memmap) and not value.flags.writeable:  # a copy would read the whole file
+        return value
+    if isinstance(value, np.ndarray | bytearray):
+        return value.copy()
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(detached(item, depth + 1) for item in value)
+    if isinstance(value, dict | list):
+        return _detached_subclass(value, depth)
+    if not depth and is_plain_object(value):
+        own = object.__new__(kind)
+        vars(own).update({name: detached(part, depth + 1) for name, part in vars(value).items()})
+        return own
+    return value
+
+
+def _detached_subclass(container: Any, depth: int) -> Any:
+    own = copy.copy(container)
+    for key in list(container) if isinstance(container, dict) else range(len(container)):
+        own[key] = detached(container[key], depth + 1)
+    return own
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its ``__dict__`` is all there is to it, and it is no part of the run."""
+    kind = type(value)
+    if not hasattr(value, "__dict__") or inspect.isroutine(value) or hasattr(kind, "__del__"):
+        return False
+    if isinstance(value, torch.nn.Module) or hasattr(kind, "train_dataloader") or is_image(value):
+        return False
+    is_python_class = all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
+    return is_python_class and kind.__new__ is object.__new__
+
+
+def pickled(value: object) -> bytes:
+    try:
+        return pickle.dumps(detached(value))  # a view would take its whole storage along
+    except Exception as error:
+        raise StreamError(
+            "Ranks and workers hand a stream's samples and batches to each other, so those must be picklable, but: "
+            f"{error}. Turn them into plain values or tensors in transform and collate_fn."
+        ) from error
+
+
+def sendable(samples: list[Any]) -> Any:
+    """Return what reaches the training process as these samples.
+
+    A DataLoader waits for ever for what its worker cannot pickle, and keeps a file open for each tensor that it sends.
+    """
+    return samples if get_worker_info() is None else _Parcel(pickled(samples))
+
+
+class _Parcel:
+    """Unpickles as its contents."""
+
+    def __init__(self, contents: bytes) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._contents,)

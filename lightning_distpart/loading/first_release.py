@@ -51,7 +51,7 @@ class _Attributes:
     """Takes the attributes of an object whose class is gone."""
 
 
-class _MixedShardsPlan:
+class _MixedShardsPlan(WholePlan):
     """Becomes the plan that its source has now."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -118,6 +118,7 @@ class OwnLoaderPlan(StepPlan):
         if (left := self.steps_left(start)) == 0:
             return
         source, ledger, rank = self.source, runtime.ledger, self.layout().rank
+        ranks = self.layout().world_size
         digests: list[str] = []
         batches = self._unread(self._agreed(self._new_pass(start), digests, ledger), start, digests, ledger)
         cursor, read = start, _batches_read(start)
@@ -131,7 +132,7 @@ class OwnLoaderPlan(StepPlan):
             for batch in step[:-1]:
                 yield batch, (), cursor
             read += self._batches_in_a_step()
-            location = {"digests": list(digests), **({"batches": read} if source.is_dealt else {})}
+            location = {"digests": list(digests), **({"batches": read} if source.is_dealt else {"ranks": ranks})}
             cursor = Cursor(start.epoch, start.position + taken, location, taken == left)
             yield step[-1], (), cursor
             if taken == left:

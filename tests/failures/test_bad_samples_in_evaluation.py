@@ -21,7 +21,7 @@ from tests.documents import all_tokens, document, length_of, lengths_of, tokens_
 from tests.failures.faults import Corrupt, decode, outcomes
 from tests.ranks import run_ranks
 from tests.streams import Counting, ids_in, numbered_shards
-from tests.toys import Recorder, flat, make_trainer
+from tests.toys import Recorder, fit, flat, make_trainer
 
 BAD = (0, 7, 8, 21, 1003)
 SIZES = [23, 9, 17]
@@ -95,6 +95,34 @@ def test_a_batch_of_only_bad_samples_is_skipped(limit, size):
 def test_it_is_an_error_on_every_rank_if_the_steps_sync(bad):
     for result in outcomes(2, lambda _: evaluate(Corrupt(10, (bad,)), 1, Means(on_step=True))):
         assert "No sample in a batch of rank 0 can be read" in str(result.error), result.trace
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda decoded: Stream(Counting(16), transform=decoded),
+        lambda decoded: numbered_shards([8, 8], transform=decoded),
+        lambda decoded: MultiTask({"a": Stream(Counting(16), transform=decoded)}),
+    ],
+)
+def test_an_unreadable_first_batch_does_not_hang_the_broadcast_of_buffers(make):
+    class Model(Recorder):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(1)
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + self.norm(batch[:, None].float()).sum()
+
+        def validation_step(self, batch, batch_idx):
+            self.evaluated.append((batch["batch"] if isinstance(batch, dict) else batch).tolist())
+
+    def job(rank):
+        data = PartitionedDataModule(range(8), make(partial(decode, (2, 3), int)), batch_size=2, max_bad_samples=9)
+        return flat(fit(data, Model()).evaluated)
+
+    first, second = run_ranks(2, job, timeout=30)
+    assert (len(first), len(second)) == (8, 6) and not {2, 3} & set(second)
 
 
 def test_a_rank_that_can_read_nothing():

@@ -67,9 +67,12 @@ def test_loaders_that_are_left_to_lightning_end_together():
             results.append((model.trained, len(model.evaluated) > 0, told, model.weights))
         return results
 
-    for first, second in zip(*run_ranks(2, job, timeout=60), strict=True):
-        assert first[:3] == ([[0, 1], [2, 3], [4, 5]] * 2, True, 1)
-        assert second[:3] == ([[8, 9], [10, 11], [12, 13]] * 2, True, 0)
+    own = [[0, 1], [2, 3], [4, 5]], [[8, 9], [10, 11], [12, 13]]
+    has_lengths = False, False, True, False, True
+    for first, second, is_cut in zip(*run_ranks(2, job, timeout=60), has_lengths, strict=True):
+        last_step = [] if is_cut else [[6, 7]]  # the rank that has run out is given the other's batch too
+        assert first[:3] == ((own[0] + last_step) * 2, True, is_cut)
+        assert second[:3] == ((own[1] + last_step) * 2, True, 0)
         assert first[3] == second[3]
 
 

@@ -199,7 +199,7 @@ def test_changed_data(saved, current, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state | {"version": 4}, "format version 4.*Upgrade"),
+        (lambda state: state | {"version": 5}, "format version 5.*Upgrade"),
         (lambda state: {}, "'version' is missing"),
         (lambda state: None, "found NoneType"),
         (lambda state: state | {"position": -1}, "negative"),

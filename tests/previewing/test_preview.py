@@ -188,7 +188,7 @@ def test_counts_that_max_samples_cuts_short_are_not_given():
 
 def test_it_logs_nothing_and_leaves_the_generators_alone(caplog):
     before = torch.get_rng_state()
-    assert "All ranks stop when the first runs out" in repr(preview(shards(), world_size=3, batch_size=4))
+    assert "leaves out a pass's last 3 samples" in repr(preview(shards(), world_size=3, batch_size=4))
     assert not caplog.records and torch.equal(before, torch.get_rng_state())
 
 

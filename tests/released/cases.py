@@ -283,6 +283,18 @@ def run_trainer(name, workers, *, keep=None, ckpt_path=None):
     return model.runs
 
 
+def differing(found, pinned):
+    """Return the names of the runs that differ. A stream's state has had another form since format version 4."""
+
+    def compared(name, run):
+        ids, draws, states = run.split() if isinstance(run, str) else run.values()
+        is_stream = any(word in name for word in ("stream", "shards", "presplit", "rebalanced", "mixed by sample"))
+        return ids, draws, None if is_stream else states
+
+    assert found.keys() == pinned.keys()
+    return {name for name in found if compared(name, found[name]) != compared(name, pinned[name])}
+
+
 def digests(runs_of_ranks, fields=("ids", "draws", "states")):
     """Return one digest for each field, over all steps of all ranks."""
     return {field: digest(as_version_1([run[field] for run in runs_of_ranks])) for field in fields}

@@ -49,7 +49,9 @@ def collate_documents(samples):
 
 
 def document_shards(**options):
-    return Stream.from_shards(list(enumerate(cases.UNEVEN)), cases.read, transform=document, on_exhausted="stop", **options)
+    return Stream.from_shards(
+        list(enumerate(cases.UNEVEN)), cases.read, transform=document, on_exhausted="stop", **options
+    )
 
 
 class OwnShuffle(IterableDataset):

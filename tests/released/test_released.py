@@ -22,6 +22,8 @@ CORRECTED = {
     2: {*STRIDED, "a user's sampler, train"},
     3: {*STRIDED, "WeightedRandomSampler, train", "SubsetRandomSampler, train"},
 }
+# In a stream that runs on, the samples that fill no step now begin the next pass's first.
+CARRIED = {"even shards with steps, train", "even shards with steps, train with the tail"}
 
 
 def pinned(file):
@@ -31,16 +33,15 @@ def pinned(file):
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     expected = pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
-    assert runs_on(ranks, workers, cases.run_source, cases.SOURCES) == expected
+    found = runs_on(ranks, workers, cases.run_source, cases.SOURCES)
+    assert cases.differing(found, expected) == (CARRIED if ranks == 3 else set())
 
 
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
     expected = pinned("trainers.json")[f"{ranks} ranks, {workers} workers"]
     found = runs_on(ranks, workers, cases.run_trainer, cases.IN_A_TRAINER)
-    assert found.keys() == expected.keys()
-    changed = {name for name in found if found[name] != expected[name]}
-    assert changed == (CORRECTED[ranks] if ranks > 1 else set())
+    assert cases.differing(found, expected) == (CORRECTED[ranks] if ranks > 1 else set())
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])

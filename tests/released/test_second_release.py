@@ -24,7 +24,10 @@ REORDERED = [
     "stream that splits by rank, declared",
 ]
 PADDED = ["shuffled, with a short last step", "a user's sampler"]
+IN_ONE_PASS = ["lopsided shards on virtual devices", "lopsided shards", "lopsided shards as a task"]
+"""Their ranks no longer go on to the next pass by themselves. test_uneven.py has their saved runs."""
 CORRECTED = [
+    "lopsided shards",
     *REORDERED,
     *PADDED,
     "shuffled, no injection",
@@ -46,13 +49,15 @@ def unpickled(name):
 
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
-    assert runs_on(ranks, workers) == pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
+    changed = cases.differing(runs_on(ranks, workers), pinned("loaders.json")[f"{ranks} ranks, {workers} workers"])
+    expected = {1: IN_ONE_PASS[:1], 2: IN_ONE_PASS, 3: [*IN_ONE_PASS, "even shards with steps"]}[ranks]
+    assert changed == {f"{name}, train" for name in expected}
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_released_states_go_on_with_the_same_samples(workers):
     states = pinned("states.json")
-    for name in second_cases.NAMES:
+    for name in (name for name in second_cases.NAMES if name not in IN_ONE_PASS):
         entry = states[f"{name}, {workers} workers"]
         assert continued(name, workers, entry["state"]) == entry["continued"], name
 
@@ -92,6 +97,10 @@ def test_a_released_checkpoint_goes_on_as_it_did(name):
     if name == "stream with its own generator":  # which is seeded from the next pass on
         assert [batches[:5] for batches in new["ids"]] == [batches[:5] for batches in old["ids"]]
         assert sorted(flat(flat(batches[5:] for batches in new["ids"]))) == list(range(42))
+    elif name == "lopsided shards":  # what is left of the ranks' passes is shared out again
+        assert [list(map(len, batches)) for batches in new["ids"]] == [
+            list(map(len, batches)) for batches in old["ids"]
+        ]
     else:
         assert new == old
 
@@ -110,6 +119,8 @@ def test_a_source_that_the_release_pickled_still_runs():
 def test_a_loader_that_the_release_pickled_goes_on_with_its_next_epoch():
     for name, old in unpickled("loaders").items():
         list(new := second_cases.make_loader(name, 0))
+        if name in IN_ONE_PASS:
+            new.load_state_dict(old.state_dict())
         assert cases.run_loader(old, 1, with_states=False) == cases.run_loader(new, 1, with_states=False), name
 
 

@@ -15,12 +15,12 @@ from torch.utils.data import IterableDataset
 from lightning_distpart import MultiTask, PartitionedDataModule, PartitionWarning, Stream
 from tests.ranks import run_ranks
 from tests.streams import ids_in, numbers
-from tests.toys import Recorder, fit, flat
+from tests.toys import Recorder, fit
 from tests.trainer.test_resume import HOOKS
 
 # A sample is its task's number times TASK, plus its pass's number times PASS, plus its id.
 TASK, PASS = 10**8, 10**4
-AHEAD_WITH_WORKERS = (371, 661, 779)  # a presplit rank with two workers is saved just after going on to its next pass
+AHEAD_WITH_WORKERS = (371, 661, 779)  # a presplit stream with two workers is saved just after a pass has begun
 KINDS = ("indexed", "plain", "own state", "presplit", "shards", "shards", "sized", "counted")
 
 
@@ -129,7 +129,7 @@ class Case:
         if kind == "presplit":
             counts = [chance.randint(5, 24) for _ in range(self.ranks)]
         pick = chance.choice
-        return Part(kind, counts, pick([0, 0, 8]), pick(["stop", "stop", "repeat"]), pick([None, None, 3]))
+        return Part(kind, counts, pick([0, 0, 8]), pick(["share", "share", "repeat"]), pick([None, None, 3]))
 
     def data(self, workers):
         if self.form == "finite":
@@ -200,28 +200,23 @@ def assert_counts(case, runs):
             counts = Counter(dict.fromkeys(ids_in(part.counts), 0)) + Counter(n for _, n in samples)
             assert max(counts.values(), default=0) - min(counts[n] for n in ids_in(part.counts)) <= 1
         else:
-            assert_running_passes(case, task, part, [n for _, n in samples], runs[-1], most_ranks)
+            assert_running_passes(case, part, [n for _, n in samples], most_ranks)
 
 
 def assert_finite_pass(case, part, ids, ranks):
     repeats = part.on_exhausted == "repeat" and part.kind in ("shards", "presplit")
+    step = ranks * case.batch_size
     assert set(ids) <= set(ids_in(part.counts))
-    assert repeats or len(ids) - len(set(ids)) <= (0 if case.drop_last or part.is_split else ranks - 1)
-    stops_early = part.kind in ("shards", "presplit") and not repeats and ranks > 1
-    if not (stops_early or "limit_train_batches" in case.options):
+    assert repeats or len(ids) - len(set(ids)) <= (0 if case.drop_last else step - 1)
+    if "limit_train_batches" not in case.options:
         assert sum(part.counts) - len(set(ids)) <= (0 if repeats else most_dropped(case, part, ranks))
 
 
-def assert_running_passes(case, task, part, samples, last_run, ranks):
-    fills = part.on_exhausted == "repeat" and case.drop_last and part.kind in ("shards", "presplit")
-    by_pass = Counter(n // PASS for n in set(samples))
-    for number, drawn in Counter(n // PASS for n in samples).items():
-        assert drawn - by_pass[number] <= (ranks * (case.batch_size - 1) if fills else 0)
-    # A pass that every reader has left behind must be whole.
-    latest = [[batch for _, batch in rank if any(n // TASK == task for n in batch)][-3:] for rank in last_run]
-    left_behind = min((n % TASK // PASS for n in flat(flat(latest)) if n // TASK == task), default=0)
-    may_drop = most_dropped(case, part, ranks) if part.is_split and case.form != "sample" else 0
-    assert all(sum(part.counts) - by_pass[number] <= may_drop for number in range(left_behind))
+def assert_running_passes(case, part, samples, ranks):
+    assert len(set(samples)) == len(samples)
+    by_pass = Counter(n // PASS for n in samples)
+    may_drop = most_dropped(case, part, ranks) if part.kind in ("sized", "counted") and case.form != "sample" else 0
+    assert all(sum(part.counts) - by_pass[number] <= may_drop for number in range(max(by_pass, default=0)))
 
 
 def most_dropped(case, part, ranks):
@@ -261,5 +256,4 @@ def test_with_virtual_devices_it_is_the_same_run_on_other_ranks_and_workers(seed
     unbroken, steps_kept = by_virtual_device(unbroken, devices), kept * before[0] // devices
     assert by_virtual_device(resumed, devices) == [device[steps_kept:] for device in unbroken]
     assert resumed_weights == pytest.approx(weights, abs=1e-9)
-    if case.form != "sample":  # there a device has several readers, which may be in different passes
-        assert_counts(case, [unbroken])
+    assert_counts(case, [unbroken])

@@ -6,6 +6,7 @@ import multiprocessing
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -257,18 +258,15 @@ class Shift:
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("form", ["kept", "made anew", "task"])
-def test_a_reloaded_stream_is_not_read_again(form, workers):
+@pytest.mark.parametrize("as_task", [False, True])
+def test_the_same_source_is_not_read_again_after_a_reload(as_task, workers):
     class Reloaded(PartitionedDataModule):
         def train_dataloader(self):
-            if form == "task":
-                self.train = MultiTask({"a": Stream(self.numbers)}, weights=[1], steps_per_epoch=10)
-            elif form == "made anew" or self.train is None:
-                self.train = Stream(lambda: endless(), steps_per_epoch=10)
+            if self.train is None and as_task:
+                self.train = MultiTask({"a": Stream(endless)}, weights=[1], steps_per_epoch=10)
+            elif self.train is None:
+                self.train = Stream(endless, steps_per_epoch=10)
             return super().train_dataloader()
-
-        def numbers(self):
-            return endless()
 
     data = Reloaded(batch_size=200, num_workers=workers)
     model = fit(data, OnAnything(), max_epochs=10, reload_dataloaders_every_n_epochs=1)
@@ -309,6 +307,58 @@ class Curriculum(PartitionedDataModule):
 def test_a_reload_takes_up_what_was_changed_in_place(way, workers):
     model = fit(Curriculum(way, workers), max_epochs=3, reload_dataloaders_every_n_epochs=1)
     assert model.trained == [[0, 1], [102, 103], [204, 205]]
+
+
+class Anew(PartitionedDataModule):
+    def __init__(self, make, workers=0):
+        super().__init__(batch_size=2, num_workers=workers)
+        self.make = make
+
+    def train_dataloader(self):
+        self.train = self.make(self.trainer.current_epoch)
+        return super().train_dataloader()
+
+
+def trained_anew(make, workers=0):
+    return fit(Anew(make, workers), max_epochs=3, reload_dataloaders_every_n_epochs=1).trained
+
+
+@pytest.mark.filterwarnings("ignore:Sample . of .* is not the one")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reload_takes_up_a_stream_with_another_generator(workers):
+    def make(epoch):
+        generator = random.Random(epoch)
+        return Stream(lambda: generator.sample(range(99), 99), steps_per_epoch=1)
+
+    def alone(epoch):
+        loader = PartitionedLoader(make(epoch), batch_size=2)
+        return [next(iter(loader)).tolist() for _ in range(3)]
+
+    expected = [alone(epoch)[epoch] for epoch in range(3)]
+    assert expected != alone(0)
+    assert trained_anew(make, workers) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Sample . of .* is not the one")
+@pytest.mark.parametrize(
+    ("sizes", "expected"), [((9, 9, 9), [[102, 103], [204, 205]]), ((9, 1, 9), [[100, 100], [200, 201]])]
+)
+def test_a_reload_takes_up_a_file_that_was_replaced(sizes, expected):
+    def make(epoch):
+        Path("new").write_text(" ".join(str(100 * epoch + number) for number in range(sizes[epoch])))
+        Path("new").replace("part")
+        return Stream.from_shards(["part"], lambda path: map(int, Path(path).read_text().split()), steps_per_epoch=1)
+
+    assert trained_anew(make) == [[0, 1], *expected]
+
+
+def test_a_reloaded_transform_may_close_over_an_unset_variable():
+    def make(epoch):
+        if epoch < 0:
+            unset = 0
+        return Stream(range(99), transform=lambda number: unset if number < 0 else number, steps_per_epoch=1)
+
+    assert trained_anew(make) == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_ranks_agree_on_keeping_their_readers():

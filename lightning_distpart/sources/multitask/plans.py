@@ -102,7 +102,8 @@ class EvaluationPlan(MixturePlan):
     """Every task in full, one after another."""
 
     def team(self) -> Team:
-        return Team(1) if self.why_uneven() else super().team()  # a rank could be a task ahead of the others
+        may_be_a_task_ahead = self.why_uneven() or self.context.max_bad_samples
+        return Team(1) if may_be_a_task_ahead else super().team()
 
     def length(self) -> int | None:
         return self.steps_left(Cursor(0, 0))

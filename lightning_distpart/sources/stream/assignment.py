@@ -62,7 +62,10 @@ class Assigner:
 
     def __init__(self, stream: PlainStream, settings: ReadSettings) -> None:
         self._stream, self._settings, self._layout = stream, settings, settings.layout
-        self._sizes = None if settings.in_shared_batches else stream.sizes
+        # Known sizes end a pass without its tail. For one shard in a fixed order, that would always be the same.
+        has_fixed_tail = settings.endless and stream.num_shards == 1 and stream.options.shuffle_buffer <= 1
+        self.sizes = None if settings.in_shared_batches or has_fixed_tail else stream.sizes
+        """Those that the shares are cut by."""
 
     def start(self, pass_number: int, window: int) -> Position:
         position = whole_pass(self._stream, pass_number, window)
@@ -94,7 +97,7 @@ class Assigner:
         return position._replace(shares=shares, batch_size=layout.batch_size).with_pieces(with_latest_mark)
 
     def samples_left(self, position: Position) -> int | None:
-        return None if self._sizes is None else self._sized(position).count(position.unread)
+        return None if self.sizes is None else self._sized(position).count(position.unread)
 
     def steps(self, samples: int, rank: int) -> Steps:
         """Cut a known number of samples into one rank's steps. A kept tail is spread, so nothing repeats."""
@@ -108,7 +111,7 @@ class Assigner:
 
     def _shares(self, pieces: Queue, position: Position) -> list[Share]:
         devices, readers = self._layout.world_size, self._settings.workers
-        if self._sizes is None:
+        if self.sizes is None:
             # One process may stand for all virtual devices. Beyond so many, they borrow and open no shard.
             reading = min(devices, _MOST_READING_DEVICES) if self._settings.is_virtual else devices
             return list(map(Share, assign(pieces, reading, readers) + assign([], devices - reading, readers)))
@@ -127,7 +130,7 @@ class Assigner:
 
     def _sized(self, position: Position) -> SizedShards:
         order = position.shards(self._stream, self._settings)
-        return SizedShards(self._sizes[[ref.shard for ref in order]])  # type: ignore[index]
+        return SizedShards(self.sizes[[ref.shard for ref in order]])  # type: ignore[index]
 
     def _stripes(self, rank: int, start: int) -> list[Queue]:
         return stripes(rank, start, self._settings.workers, self._layout.batch_size)
@@ -137,13 +140,13 @@ class Assigner:
         if not position.unread:
             return [Share(queues) for queues in assign([], ranks, workers)]
         if len(saved) != ranks:
-            raise _other_shares(len(saved), ranks, "ranks")
+            raise other_shares(len(saved), ranks, "ranks")
         shares = []
         for rank, share in enumerate(saved):
             pieces, queues = share.pieces, share.queues
             if any(piece.first != rank for piece in pieces):  # it splits itself among the workers too
                 if len(queues) != workers:
-                    raise _other_shares(len(queues), workers, "workers")
+                    raise other_shares(len(queues), workers, "workers")
             elif not fits:
                 start = common_start(pieces)
                 queues = assign(pieces, 1, workers)[0] if start is None else self._stripes(rank, start)
@@ -154,7 +157,7 @@ class Assigner:
         return shares
 
 
-def _other_shares(saved: int, present: int, readers: str) -> ResumeError:
+def other_shares(saved: int, present: int, readers: str) -> ResumeError:
     return ResumeError(
         f"A presplit stream was saved mid-pass on {saved} {readers}, and cannot go on with {present}: each one's share "
         f"would be another. Resume on {saved}, or from a checkpoint at the end of a pass, or use Stream.from_shards."

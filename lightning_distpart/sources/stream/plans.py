@@ -188,6 +188,8 @@ class WholePlan(StreamPlan):
         if not self.context.training and (size := self._stated_size()) is not None:
             last_rank = replace(self.layout(), rank=self.layout().world_size - 1)
             common_steps = len(evaluation_steps(last_rank, size, start=start.count))
+        if not self.context.training and self.context.max_bad_samples:
+            common_steps = 1  # a rank that skips a batch asks for the next while the others may be in a collective
         return WholeFeed(self._stream, self.settings(), services, start, common_steps)
 
     def length(self) -> int | None:
@@ -254,12 +256,8 @@ class SplitPlan(StreamPlan):
 
     def team(self) -> Team:
         team, world_size = super().team(), self.devices().step
-        ends_by_agreement = (
-            self.context.training
-            and not self.context.peek
-            and (self._stream.sizes is None or self.context.in_shared_batches)
-        )
-        if ends_by_agreement and team.is_alone and world_size > 1:
+        ends_by_agreement = self.context.training and Assigner(self._stream, self.settings()).sizes is None
+        if ends_by_agreement and team.is_alone and world_size > 1 and not self.context.peek:
             raise ValueError(
                 f"world_size={world_size}, but there is no process group. Ranks that read shares of "
                 "unknown sizes need one to end together. Call torch.distributed.init_process_group first."

@@ -67,7 +67,7 @@ class SplitFeed:
             self._policy = "stop"
         piece_bytes = 80 if stream.grouping is None else 120
         self._room = len(self._of_devices) * (320 + settings.workers * (16 + piece_bytes * settings.open_shards))
-        self._ahead = self._empty_passes = 0
+        self._ahead = 0
         self._is_first, self._is_resumed = True, is_resumed
         self._begin(position)
 
@@ -84,6 +84,7 @@ class SplitFeed:
         """Return so many batches for each of this rank's devices, or None at the end. All ranks call it together."""
         self._ahead = max(self._ahead - 1, 0)
         self._new, self._repeats = Counter[int](), Counter[int]()
+        self._read_at_pass_ends = Counter[int]()
         parts: ByDevice = {device: [] for device in self._devices}
         is_start = self._is_first and not self._is_resumed
         lacking = self._fill(parts, wants, self._batches, borrows=self._borrows or (is_start and self._can_borrow))
@@ -92,10 +93,10 @@ class SplitFeed:
         while lacking and (lacking := self._from_leftovers(parts, lacking)) and self._settings.endless:
             self._next_pass()
             lacking = self._fill(parts, lacking, self._batches, borrows=self._borrows)
-        new = sum(status.new for status in self._statuses.values())
+        new = self._all_new
         if lacking and new and self._borrows and not self._settings.drop_last:
             lacking = self._fill(parts, lacking, partial(self._copies, parts))
-        if lacking or not new:
+        if lacking or (self._policy == "repeat" and not new):
             self._report_end(new, len(self._statuses) - len(lacking), is_start)
             return None
         self._repeated += sum(status.repeated for status in self._statuses.values())
@@ -104,6 +105,10 @@ class SplitFeed:
 
     def location(self) -> Location:
         return LazyLocation(partial(_location, self._assigner, self._position, self._statuses, self._snapshots))
+
+    @property
+    def _all_new(self) -> int:
+        return sum(status.new for status in self._statuses.values())
 
     @property
     def _borrows(self) -> bool:
@@ -123,8 +128,8 @@ class SplitFeed:
 
     def _next_pass(self) -> None:
         self._report_known_tail()
-        self._empty_passes += 1
-        if self._empty_passes > _MOST_EMPTY_PASSES:
+        self._read_at_pass_ends[self._all_new] += 1
+        if self._read_at_pass_ends[self._all_new] > _MOST_EMPTY_PASSES:
             raise empty_stream(self._position.pass_number + 1 - _MOST_EMPTY_PASSES)
         self._is_resumed = False
         self._begin(self._assigner.start(self._position.pass_number + 1, self._position.window))
@@ -202,8 +207,6 @@ class SplitFeed:
         self._statuses = {number: _Status(*values) for number, values in filled.news.items()}
         if filled.has_borrowed and not self._borrows:
             self._position = self._position._replace(borrows=True)
-        if filled.has_borrowed or not filled.lacking:
-            self._empty_passes = 0
         for number, status in self._statuses.items():
             if status.heads:
                 self._compare_heads(number, status)
@@ -221,7 +224,7 @@ class SplitFeed:
         samples, rank = self._samples_left, self._layout.rank
         if is_start and lacking and not self._settings.may_be_empty:
             raise ValueError(f"Rank {min(lacking)}'s share of the stream is empty. Use fewer devices. {EMPTY_REMEDY}")
-        if samples is None or self._assigner.steps(samples, rank).uneven:
+        if samples is None or self._assigner.steps(samples, rank).uneven or self._settings.max_bad_samples:
             self._team = Team(1)
         self._is_first = False
         return None if rank in lacking else parts

@@ -73,6 +73,8 @@ class TrainingFetcher:
 
     def stand_ins(self) -> list[CountedLoader]:
         self._fetched, self._next_review, self._poll = 0, _FIRST_REVIEW, None
+        if self._beneath is not None:
+            self._beneath.stand_ins()  # so that it knows that a pass begins
         return [auditor.start_epoch(prefetched=self._is_prefetched) for auditor in self.auditors]
 
     def step(self, fetch: Callable[[], object]) -> object:

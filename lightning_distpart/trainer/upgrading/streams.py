@@ -35,6 +35,7 @@ from lightning_distpart.sources.libraries import is_repeatable, splits_by_rank, 
 from lightning_distpart.sources.own_loader import OwnLoader
 from lightning_distpart.sources.own_workers import WorkerStart, own_copy
 from lightning_distpart.sources.stream import Stream
+from lightning_distpart.sources.stream.assignment import other_shares
 from lightning_distpart.trainer import internals
 from lightning_distpart.trainer.upgrading.choice import Choice, LeftAlone, Occasion
 from lightning_distpart.trainer.upgrading.look import SAMPLES_COMPARED, Look, read_head
@@ -91,6 +92,9 @@ class StreamChooser:
             return None
         if saved.data.get("presplit"):
             return self._presplit()
+        ranks, present = (saved.cursor.location or {}).get("ranks"), self._occasion.world_size
+        if self._is_declared and isinstance(ranks, int) and ranks != present and not saved.epoch_finished:
+            raise other_shares(ranks, present, "ranks")
         if not self._occasion.is_from_earlier_release:
             return None
         if saved.data["source"] == "DataLoader":

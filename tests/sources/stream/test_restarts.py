@@ -28,7 +28,6 @@ from lightning_distpart import (
 from lightning_distpart.sources.stream.position import sample_digest
 from lightning_distpart.sources.stream.shard_list import list_shards
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.released.cases import as_version_1
 from tests.streams import count_read, ids_in, numbered_shards, numbers, reads
 from tests.toys import fit, flat, ids_of
 
@@ -54,6 +53,26 @@ def run(make, state=None, steps=None, world_size=1, **options):
 
     results = [job(0)] if world_size == 1 else run_ranks(world_size, job)
     return flat(samples for samples, _ in results), results[0][1]
+
+
+def as_version_1(state):
+    """Return the state as the first release would have saved it: without fingerprints or a list of the shards."""
+
+    def old(place):
+        if "tasks" in place:
+            return {
+                **place,
+                "tasks": {name: {**task, "place": old(task["place"])} for name, task in place["tasks"].items()},
+            }
+        if not place["batch_size"]:
+            return {"pass": place["pass"], "offset": place["devices"][0]["queues"][0][0][2], "position": place["count"]}
+        ranks = [
+            {"lap": 0, "turn": one["turn"], "lanes": [[piece[:-1] for piece in queue] for queue in one["queues"]]}
+            for one in place["devices"]
+        ]
+        return {"pass": place["pass"], "batch_size": place["batch_size"], "by_sample": False, "ranks": ranks}
+
+    return {**state, "version": 1, "shards": {}, "location": old(state["location"])}
 
 
 def flat_epochs(loader):
@@ -155,25 +174,6 @@ def test_a_version_1_state_restarts_the_changed_task_alone():
         loader.load_state_dict(as_version_1(state))
     after = flat(map(samples_of, itertools.islice(flat_epochs(loader), 13)))
     assert len(set(of_task("b", before + after))) == 40
-
-
-def test_ranks_in_different_passes_resume_on_another_layout_with_each_pass_whole():
-    class Reader:
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-        def __call__(self, shard):
-            return [10**5 * self.epoch + number for number in numbers(shard)]
-
-    def make():
-        return Stream.from_shards(list(enumerate([70, 5, 6])), Reader(), steps_per_epoch=1000, shuffle_buffer=8)
-
-    before, state = run(make, steps=9, world_size=3)
-    assert len({rank["ahead"] for rank in state["location"]["ranks"]}) > 1
-    after, _ = run(make, state, steps=90, world_size=2, num_workers=2, batch_size=3)
-    counts = Counter(before + after)
-    assert max(counts.values()) == 1
-    assert all(10**5 * epoch + number in counts for epoch in range(4) for number in ids_in([70, 5, 6]))
 
 
 class Unseeded(IterableDataset):

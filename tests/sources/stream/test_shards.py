@@ -59,7 +59,8 @@ def test_each_shard_is_opened_once_and_dealt_anew():
     (first, second), ledger = on_ranks(2, lambda: sharded(paths), epochs=2, num_workers=2)
     assert sorted(flat(first)) == sorted(flat(second)) == list(range(72)) and not ledger.logged
     assert {n for step in first for n in step[:4]} != {n for step in second for n in step[:4]}
-    assert opened() == sorted([path.name for path in paths] * 2)
+    # At the start, both ranks compare the first records of one shard.
+    assert sorted(Counter(opened()).values()) == [2] * 11 + [4]
 
 
 @pytest.mark.parametrize(("shards", "world_size", "workers"), [(1, 4, 0), (3, 2, 2)])
@@ -96,9 +97,9 @@ def test_a_wrong_size_names_its_shard(error, word):
 
 def test_stop_ends_all_together_and_reports_the_loss():
     paths = write_shards([8, 30])
-    (batches,), ledger = on_ranks(2, lambda: sharded(paths))
+    (batches,), ledger = on_ranks(2, lambda: sharded(paths, on_exhausted="stop"))
     assert len(batches) == 2 and len(set(flat(batches))) == 16
-    assert "all that is unread in 1 of 2 shards" in "".join(ledger.logged)
+    assert "the rest of the stream on 1 of 2 ranks" in "".join(ledger.logged)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -109,11 +110,11 @@ def test_repeat_sees_everything_and_counts_the_repeats(workers):
     assert ledger.repeated == len(flat(batches)) - 66 and f"repeated {ledger.repeated} " in "".join(ledger.logged)
 
 
-@pytest.mark.parametrize("on_exhausted", ["stop", "repeat"])
+@pytest.mark.parametrize("on_exhausted", ["share", "stop", "repeat"])
 def test_a_rank_with_tiny_shards_alone_shares_the_others(on_exhausted):
     paths = write_shards([0, 32])
     (batches,), ledger = on_ranks(2, lambda: sharded(paths, on_exhausted=on_exhausted), num_workers=2)
-    assert sorted(flat(batches)) == list(range(32)) and "a part of every shard" in "".join(ledger.logged)
+    assert sorted(flat(batches)) == list(range(32)) and not ledger.logged
 
 
 def own_share(sizes):
@@ -134,6 +135,9 @@ SOURCES = {
     "few shards": lambda paths: sharded([paths[4], paths[2], paths[7]], shuffle_buffer=4, transform=noisy),
     "sizes": lambda paths: sharded(paths, sizes=UNEVEN, shuffle_buffer=8, transform=noisy),
     "repeat": lambda paths: sharded(paths, on_exhausted="repeat", shuffle_buffer=4, transform=noisy),
+    "stop": lambda paths: sharded(paths, on_exhausted="stop", shuffle_buffer=4, transform=noisy),
+    "uneven presplit": lambda paths: Stream(own_share([7, 36]), presplit=True, transform=noisy),
+    "presplit with steps": lambda paths: Stream(own_share([7, 16]), presplit=True, steps_per_epoch=5, transform=noisy),
     "steps": lambda paths: sharded(paths, steps_per_epoch=5, transform=noisy),
     "rebalanced": lambda paths: sharded(
         paths, rebalance=Rebalance(lambda n: n % 3 > 0, method="over"), transform=noisy
@@ -219,7 +223,7 @@ def test_changed_shards_and_damaged_locations():
         restarted.load_state_dict(state)
     assert sorted(flat(epoch_of([restarted]))) == list(range(9, 66))
     for lanes in ([[[99]]], [["x"]], []):
-        state["location"]["ranks"][0]["lanes"] = lanes
+        state["location"]["devices"][0]["queues"] = lanes
         with pytest.raises(ResumeError, match="damaged"):
             PartitionedLoader(sharded(paths), batch_size=4).load_state_dict(state)
 
@@ -256,9 +260,9 @@ def breaks_in(shard):
         (
             lambda: Stream.from_shards([1], lambda _: random.Random().sample(range(99), 99)),
             RankMismatchError,
-            "share shard 0",
+            "different records from shard 0",
         ),
-        (lambda: Stream(own_share([20, 0]), presplit=True), ValueError, "Rank 1's share of the stream is empty"),
+        (lambda: Stream(own_share([0, 0]), presplit=True), ValueError, "The stream is empty"),
     ],
 )
 def test_a_fault_ends_every_rank(source, error, message, workers):

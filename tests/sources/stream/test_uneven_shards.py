@@ -46,7 +46,7 @@ def test_a_short_last_shard_starves_no_other(as_task, batch_size, workers, on_ex
         return MultiTask({"a": stream}, weights=[1], steps_per_epoch=steps) if as_task else stream
 
     counts = drawn(4, make, batch_size=batch_size, num_workers=workers)
-    assert counts.total() == 3072 and len(counts) > 0.95 * 1540 and max(counts.values()) <= 5
+    assert counts.total() == 3072 and len(counts) == 1540 and max(counts.values()) == 2
 
 
 def test_ranks_with_a_shard_fewer_do_not_run_ever_further_ahead():
@@ -58,8 +58,9 @@ def test_ranks_with_a_shard_fewer_do_not_run_ever_further_ahead():
 def test_a_tail_that_is_the_same_in_every_pass_is_not_dropped(world_size):
     counts = drawn(world_size, lambda: numbered_shards([23] * world_size, steps_per_epoch=23), batch_size=8)
     assert counts == dict.fromkeys(ids_in([23] * world_size), 8)
-    with pytest.warns(PartitionWarning, match="same in every pass"):
-        list(PartitionedLoader(numbered_shards([23], sizes="count", steps_per_epoch=3), batch_size=8))
+    assert drawn(
+        world_size, lambda: numbered_shards([23], sizes="count", steps_per_epoch=23), batch_size=8
+    ) == dict.fromkeys(range(23), 8 * world_size)
 
 
 def test_the_longer_presplit_stream_is_read_to_its_end():
@@ -74,11 +75,13 @@ def test_a_finite_epoch_that_stops_early_warns_and_gives_no_low_figure():
         audit = PartitionAudit()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PartitionWarning)
-            fit(PartitionedDataModule(numbered_shards(SHORT_LAST), batch_size=8), callbacks=[audit])
+            fit(
+                PartitionedDataModule(numbered_shards(SHORT_LAST, on_exhausted="stop"), batch_size=8), callbacks=[audit]
+            )
         return [str(one.message) for one in caught if one.category is PartitionWarning], audit.report.passes[-1]
 
     (message, _), entry = run_ranks(4, job)[0]
-    assert "3 of 4 shards" in message and 'sizes="count"' in message and "at least" not in message
+    assert "3 of 4 ranks" in message and "Leave the option out" in message and "at least" not in message
     assert entry.checks["coverage"].status == "warning" and entry.ranks[0].dropped is None
 
 

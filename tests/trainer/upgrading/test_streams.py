@@ -19,6 +19,7 @@ from lightning_distpart import (
     PartitionedDDPStrategy,
     PartitionedLoader,
     RankMismatchError,
+    ResumeError,
     ShardOverlapError,
     Stream,
     gather_predictions,
@@ -67,19 +68,6 @@ def test_a_stream_that_splits_itself_trains_as_under_ddp_with_one_warning(worker
     assert len(ours[0].warned) == 1 and "already split" in ours[0].warned[0] and not declared[0].warned
 
 
-def test_the_remedy_for_uneven_shares_works_under_the_strategy():
-    def job(rank):
-        dataset = Made(lambda: range(6) if rank else range(6, 30))
-        remedy = Stream(dataset, presplit=True, on_exhausted="repeat")
-        return run(DataLoader(dataset, 3)), run(DataLoader(remedy, 3))
-
-    cut_short, repeated = zip(*run_ranks(2, job), strict=True)
-    warned = " ".join(cut_short[0].warned)
-    assert "the rest of the stream on 1 of 2 ranks" in warned and len(ids_of_all(cut_short)) == 12
-    assert "Stream(dataset, presplit=True, on_exhausted='repeat')" in warned
-    assert set(ids_of_all(repeated)) == set(range(30))
-
-
 def test_the_datamodule_still_refuses_such_a_stream():
     def job(rank):
         fit(PartitionedDataModule(own_share(rank).dataset, batch_size=3))
@@ -88,9 +76,45 @@ def test_the_datamodule_still_refuses_such_a_stream():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_uneven_shares_end_together_and_say_so(workers):
-    runs = run_ranks(2, lambda rank: run(own_share(rank, 24 + 24 * rank, num_workers=workers)))
-    assert [len(one.trained) for one in runs] == [4, 4] and "leaves out" in runs[0].warned[-1]
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("has_length", [False, True])
+def test_uneven_shares_give_every_sample_once_and_resume(workers, declared, has_length):
+    def make(rank):
+        def own():
+            share, info = range(100, 160) if rank else range(12), get_worker_info()
+            return share[info.id :: info.num_workers] if info else share
+
+        return DataLoader(Sized(own, 60 if rank else 12) if has_length else Made(own), 3, num_workers=workers)
+
+    def job(rank):
+        def trained(**options):
+            return run(make(rank), strategy=PartitionedDDPStrategy(presplit=declared), max_epochs=2, **options).trained
+
+        return trained(callbacks=[SavesAt(8), PartitionAudit()]), trained(ckpt_path="saved.ckpt")
+
+    unbroken, resumed = zip(*run_ranks(2, job), strict=True)
+    for epoch in (slice(12), slice(12, None)):
+        assert sorted(flat(unbroken[0][epoch] + unbroken[1][epoch])) == [*range(12), *range(100, 160)]
+    assert list(resumed) == [batches[8:] for batches in unbroken]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_last_step_that_some_ranks_lack_is_left_out_or_filled(drop_last):
+    def job(rank):
+        return run(DataLoader(Made(lambda: range(100 * rank, 100 * rank + [2, 10, 2][rank])), 2, drop_last=drop_last))
+
+    runs = run_ranks(3, job)
+    assert [len(one.trained) for one in runs] == [2 if drop_last else 3] * 3
+    assert len(set(ids_of_all(runs))) == (12 if drop_last else 14)
+
+
+def test_a_presplit_stream_is_not_restarted_on_another_number_of_ranks():
+    def job(rank, **options):
+        return run(own_share(rank, 48), strategy=PartitionedDDPStrategy(presplit=True), **options)
+
+    run_ranks(2, lambda rank: job(rank, callbacks=[SavesAt(3)]))
+    for error in errors_on_ranks(3, lambda rank: job(rank, ckpt_path="saved.ckpt"), 30):
+        assert type(error) is ResumeError and "saved mid-pass on 2 ranks" in str(error)
 
 
 def test_each_workers_own_draws_are_all_kept():

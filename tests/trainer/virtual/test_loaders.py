@@ -51,8 +51,7 @@ def test_workers_share_the_work_however_few_the_shards():
     def run(workers):
         stream = Stream.from_shards([(0, 40), (1, 31)], numbers, transform=with_process, shuffle_buffer=4)
         loader = PartitionedLoader(stream, batch_size=3, virtual_devices=2, num_workers=workers, drop_last=False)
-        with pytest.warns(match="leaves out"):
-            return torch.cat(list(loader)).T.tolist()
+        return torch.cat(list(loader)).T.tolist()
 
     (alone, _), (ids, processes) = run(0), run(4)
     assert ids == alone and len(set(processes)) == 4 and min(Counter(processes).values()) >= 15

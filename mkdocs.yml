@@ -55,7 +55,6 @@ nav:
       - guarantees.md
       - strategy-rules.md
       - audit-checks.md
-      - stream-rules.md
       - formats.md
       - compatibility.md
       - platforms.md

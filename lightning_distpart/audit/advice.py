@@ -65,14 +65,11 @@ def for_padding(setup: RankSetup) -> str:
 
 
 def for_uneven_stream(setup: RankSetup) -> str:
-    sampling, settings = setup.sampling, setup.settings
-    if not sampling.ours:
-        return f"Check that {sampling.name} means to leave samples out."
-    # Under the Strategy the user has made no Stream, so there is nothing to pass these arguments to.
-    if sampling.name != "Stream" or (settings.has_strategy and not settings.has_datamodule):
-        return "The ranks' shares are uneven, and all stop with the shortest. Make them equal."
-    count = "for shards set sizes='count'" if not sampling.presplit and sampling.length is None else None
-    return "The ranks' shares of the stream are uneven. " + either("set on_exhausted='repeat'", count)
+    if not setup.sampling.ours:
+        return f"Check that {setup.sampling.name} means to leave samples out."
+    return (
+        "The ranks' shares of the stream are uneven. Leave on_exhausted='stop' out, so that they share their batches."
+    )
 
 
 def for_workers(setups: Sequence[RankSetup]) -> str:

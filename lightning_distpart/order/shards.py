@@ -35,6 +35,10 @@ class Piece(NamedTuple):
     def next_held(self) -> int:
         return self.start if self.holds(self.start) else self.start + (self.phase - self.start) % self.period
 
+    def moved(self, start: int, mark: Any) -> "Piece":
+        """Every step does this, and ``_replace`` is slow."""
+        return Piece(self.first, self.shards, start, self.stop, self.period, self.phase, self.width, mark)
+
     def positions(self, count: int) -> Sequence[int]:
         """Return those of its first so many samples."""
         if self.width == self.period:

@@ -23,12 +23,14 @@ def detached(value: Any, depth: int = 0) -> Any:
     Tensors, arrays and the containers round them are copied. Objects inside a sample, such as a tokenizer, are shared.
     """
     kind = type(value)
-    if kind is dict and _IMMUTABLE.issuperset(map(type, value.values())):
-        return value.copy()
     if kind in _IMMUTABLE or depth == _DEEPEST:
         return value
     if kind is dict:
-        return {key: detached(item, depth + 1) for key, item in value.items()}
+        own = value.copy()
+        for key in value:
+            if type(value[key]) not in _IMMUTABLE:
+                own[key] = detached(value[key], depth + 1)
+        return own
     if kind in (list, tuple):
         is_flat = _IMMUTABLE.issuperset(map(type, value))
         return kind(value if is_flat else (detached(item, depth + 1) for item in value))

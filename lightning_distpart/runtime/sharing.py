@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, cycle, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lightning_distpart.runtime.agreement import Team
@@ -16,15 +17,6 @@ from lightning_distpart.runtime.copies import detached, pickled
 
 Supply = Callable[[int, int], Iterable[Any]]
 """Gives a device's own batches or samples. It is told how many will be taken, and gives fewer once it has run out."""
-
-
-class _Report(NamedTuple):
-    """What one device has done so far."""
-
-    wanted: int
-    made: int
-    has_more: bool
-    news: Any
 
 
 class Filled(NamedTuple):
@@ -70,25 +62,24 @@ def fill(
                     own[:], more = map(detached, own), map(detached, more)  # type: ignore[assignment]
                 own += more
                 has_more[device] = len(own) == goal
-            told[device] = wants[device], len(own), has_more[device], tell(device)  # a plain tuple travels small
+            told[device] = wants[device] - len(own), has_more[device], tell(device)
         return None, told
 
     quotas, has_borrowed = wants, False
     while True:
         _, of_ranks = team.exchange(partial(take_turn, quotas), room=room)
-        merged = {device: values for told in of_ranks for device, values in told.items()}
-        reports = {device: _Report(*merged[device]) for device in sorted(merged)}
-        missing = sum(report.wanted - report.made for report in reports.values())
-        if not (missing and borrows and (lenders := [device for device in reports if reports[device].has_more])):
+        told = dict(sorted(chain.from_iterable(map(dict.items, of_ranks)), key=itemgetter(0)))
+        lacking = {device: count for device, (count, _, _) in told.items() if count}
+        missing = sum(lacking.values())
+        if not (missing and borrows and (lenders := [device for device, (_, has, _) in told.items() if has])):
             break
         quotas, has_borrowed = spread(missing, lenders), True
-    lacking = Counter({device: report.wanted - report.made for device, report in reports.items()})
     if has_borrowed:
-        moves = Counter(zip((-lacking).elements(), lacking.elements(), strict=False))
+        needs = Counter(lacking)  # negative for a lender
+        moves = Counter(zip((-needs).elements(), needs.elements(), strict=False))
         _move(team, items, wants, moves, of_ranks)
-        lacking.subtract(borrower for _, borrower in moves.elements())
-    news = {device: report.news for device, report in reports.items()}
-    return Filled(items, {device: count for device, count in lacking.items() if count > 0}, news, has_borrowed)
+        lacking = needs - Counter(borrower for _, borrower in moves.elements())
+    return Filled(items, lacking, {device: news for device, (_, _, news) in told.items()}, has_borrowed)
 
 
 def _move(

@@ -25,9 +25,9 @@ from lightning_distpart.runtime.seeding import stream_seeds
 from lightning_distpart.runtime.source import Sample, digest
 from lightning_distpart.runtime.state import damaged
 from lightning_distpart.runtime.tolerance import BadSample, Failure, Tolerance, too_many
+from lightning_distpart.sources.libraries.own_state import Snapshot
 from lightning_distpart.sources.stream.kinds import Grouping, PlainStream
-from lightning_distpart.sources.stream.position import Mark, ShardRef, Snapshot, sample_digest
-from lightning_distpart.sources.stream.reading import ShardPass, pass_over
+from lightning_distpart.sources.stream.reading import Mark, ShardPass, ShardRef, pass_over, sample_digest
 from lightning_distpart.sources.stream.records import Group, RowTrace, Run, Trace, part_of, records_of, sample_id
 from lightning_distpart.sources.stream.substitutes import transform_a_copy, transform_failed
 

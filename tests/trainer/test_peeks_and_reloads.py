@@ -14,7 +14,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_distpart import Bucketed, MultiTask, PartitionAudit, PartitionedDataModule, Scattered, Stream
+from lightning_distpart import (
+    Bucketed,
+    MultiTask,
+    PartitionAudit,
+    PartitionedDataModule,
+    PartitionedLoader,
+    Scattered,
+    Stream,
+)
 from tests.ranks import run_ranks
 from tests.streams import Shuffling, count_read, numbered_shards, numbers, reads
 from tests.toys import Recorder, fit, flat, ids_of, make_trainer

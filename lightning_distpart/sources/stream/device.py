@@ -1,6 +1,5 @@
 """One device's batches of a split stream: its readers in the workers, and what the training process knows of them."""
 
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,10 +15,11 @@ from lightning_distpart.runtime.ids import TracedIds
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall, Pool
 from lightning_distpart.runtime.source import Sample
+from lightning_distpart.sources.libraries.own_state import Snapshot
 from lightning_distpart.sources.stream.batching import BatchMaker, Part, stream_key
-from lightning_distpart.sources.stream.position import Position, Share, Snapshot
-from lightning_distpart.sources.stream.reader import Progress, Reader, Stretch, size_of, unread_after
-from lightning_distpart.sources.stream.records import RowTrace, Run, one_for_each, sample_id
+from lightning_distpart.sources.stream.position import Position, Share, piece_from
+from lightning_distpart.sources.stream.reader import Progress, Reader, Stretch, unread_after
+from lightning_distpart.sources.stream.records import POSITION_BITS, RowTrace, Run, one_for_each
 
 Tail = Literal["held", "held with a batch", "short", "filled"]
 """What a device does with its last samples: it holds them for a step of all devices' leftovers, with its last full
@@ -83,14 +83,15 @@ class _InWorker:
                 self._reader.draw(size)
         while request.form == "drained" and self._reader.draw(_DRAINED_AT_ONCE):
             pass
-        batches, replies = map(list, zip(*(self._answer(request) for _ in range(request.times)), strict=True))
+        answers = [self._answer(request) for _ in range(request.times)]
+        batches, replies = [batch for batch, _ in answers], [reply for _, reply in answers]
         are_collated = replies[0].ids is not None and not self._in_shared_batches
         return batches if are_collated else sendable(batches), replies
 
     def _answer(self, request: _Request) -> tuple[Any, _Reply]:
         stretches = self._reader.draw(request.size)
-        ids = [id_ for stretch in stretches for id_ in self._ids(stretch)]
-        are_last = size_of(stretches) < request.size or self._reader.progress == self._last_progress
+        ids = list(chain.from_iterable(map(self._ids, stretches)))
+        are_last = len(ids) < request.size or self._reader.progress == self._last_progress
         if are_last or request.form != "batch":
             rests = [source.piece._replace(start=at) for source, positions, _ in stretches for at in positions]
             reply = self._reply(stretches)
@@ -113,10 +114,13 @@ class _InWorker:
         return _Reply(self._reader.progress, heads, new_snapshot)
 
     def _ids(self, stretch: Stretch) -> Iterator[int]:
-        ref, origin = stretch.source.shard.raw.ref, stretch.source.shard.raw.origin
-        if ref.shard is not None and ref.pass_number != self._pass_number:  # this pass may hold the same shard
+        shard = stretch.source.shard.raw
+        origin = shard.origin
+        if (
+            shard.ref.shard is not None and shard.ref.pass_number != self._pass_number
+        ):  # this pass may hold the same shard
             origin = _FIRST_LATE_ORIGIN + stretch.source.piece.first
-        return map(sample_id(origin, 0).__add__, stretch.positions)
+        return map((origin << POSITION_BITS).__add__, stretch.positions)
 
 
 class _Remote:
@@ -245,15 +249,16 @@ class Device:
         ids, samples, trace, _ = map(list, zip(*loose, strict=True))
         return self._make_maker().collated(samples, TracedIds(ids, trace), lambda _: "one of its shards' last records")
 
-    def progress(self) -> bytes:
-        """Return what `share_after` needs. Every rank gets it at each step, and unpickles it only to save."""
+    def progress(self) -> tuple[Any, ...]:
+        """Return what `share_after` needs. Every rank gets it at each step, and plain tuples travel fast."""
         readers = [reader.progress for reader in self._readers]
-        if self._held:
-            # All that such a reader has left is held here. The first held sample of each piece says what that is.
-            rests = {(number, *one.rest._replace(start=0)[:-1]): one.rest for number, one in reversed(self._held)}
-            for (number, *_), rest in reversed(rests.items()):
-                readers[number] = readers[number][0], [*readers[number][1], rest]
-        return pickle.dumps((self._turn, readers))
+        # All that a reader which has run out has left is held here. The first sample of each piece says what that is.
+        rests = {(number, one.rest._replace(start=0)): one.rest for number, one in reversed(self._held)}
+        for (number, _), rest in reversed(rests.items()):
+            readers[number] = readers[number][0], [*readers[number][1], rest]
+        return self._turn, [
+            (opened, [(*one[:-1], one.mark and (*one.mark,)) for one in left]) for opened, left in readers
+        ]
 
     def _reader_in_turn(self) -> _Remote | None:
         for _ in self._readers:
@@ -274,6 +279,7 @@ class Device:
             self._readers[-1].answer()
 
 
-def share_after(share: Share, progress: bytes) -> Share:
-    turn, readers = pickle.loads(progress)
-    return share._replace(queues=list(map(unread_after, share.queues, readers)), turn=turn)
+def share_after(share: Share, progress: tuple[Any, ...]) -> Share:
+    turn, readers = progress
+    of_readers = ((opened, list(map(piece_from, left))) for opened, left in readers)
+    return share._replace(queues=list(map(unread_after, share.queues, of_readers)), turn=turn)

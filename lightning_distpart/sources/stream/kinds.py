@@ -27,8 +27,6 @@ from lightning_distpart.sources.stream.records import Group
 from lightning_distpart.sources.stream.shard_list import ShardList, list_shards
 
 OnExhausted = Literal["share", "stop", "repeat"]
-CatchUp = Callable[[int], None]
-"""Prepares the user's stream for the pass with this number."""
 _MOST_OPEN_SHARDS = 4
 
 
@@ -101,9 +99,10 @@ class PlainStream:
     """Whether a resume that finds other samples starts the pass again, as plain DDP does, and does not raise."""
     may_use_samples_up = False
     """Whether such a resume must make sure that the stream repeats itself, before it skips any sample."""
+    catch_up: Callable[[int], None] | None = None
+    """After a pass that was read from a copy of the user's stream: prepares that for the pass with this number."""
     _generators: OwnGenerators | None = None
     _given_sizes: Ints | None = None
-    _catch_up: CatchUp | None = None
     _unread: object = None
     """A copy of a stream that has a state, from before it was first read."""
 
@@ -177,27 +176,15 @@ class PlainStream:
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_catch_up": None, "begun": None, "_generators": None}
+        return {**vars(self), "catch_up": None, "begun": None, "_generators": None}
 
     def own_generators(self) -> OwnGenerators:
         if self._generators is None:
             self._generators = OwnGenerators(self.dataset)
         return self._generators
 
-    def take_begun(self) -> Iterator[Sample] | None:
-        begun, self.begun = self.begun, None
-        return begun
-
     def set_sizes(self, sizes: Ints) -> None:
         self.sizes, self.is_uncounted = sizes, False
-
-    def note_resumed_pass(self, catch_up: CatchUp) -> None:
-        """Remember that a pass was read from a copy of the user's stream, for the next pass to make up for."""
-        self._catch_up = catch_up
-
-    def take_catch_up(self) -> CatchUp | None:
-        catch_up, self._catch_up = self._catch_up, None
-        return catch_up
 
     def for_peek(self) -> "PlainStream":
         """Return a copy, so that a stream which keeps its place in its own attributes is not disturbed."""

@@ -38,7 +38,6 @@ _MOST_OPEN_SHARDS = 256
 _MOST_WINDOWS_IN_A_MIXTURE = 32
 _ROWS_IN_A_MIXTURES_WINDOW = 128
 _SHARDS_TO_COMPARE = 3  # in case the first are empty
-_PASSED_AT_ONCE = 1024
 # A change in these leaves each shard's samples in their order, so the pass can go on with what it has not read.
 _ASSIGNMENT_FACTS = {"shards", "shard names", "sizes"}
 # After a change in these, a place counts other things.
@@ -135,9 +134,7 @@ class StreamPlan(FeedPlan):
         (share,) = start.shares
         reader = Reader(stream, replace(self.settings(), open_shards=1), start, share)
         with Isolation():
-            size = sum(
-                size_of(reader.draw(min(count - done, _PASSED_AT_ONCE))) for done in range(0, count, _PASSED_AT_ONCE)
-            )
+            size = size_of(reader.draw(count, keep=False))
         return size, start._replace(shares=[Share([unread_after(share.queues[0], reader.progress)])])
 
     def names_of(self, ids: Sequence[Any]) -> list[Any] | None:

@@ -1,90 +1,20 @@
 """A place in a stream: the pieces that its readers have yet to read. Only here does it become plain values."""
 
-import hashlib
-import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_distpart.errors import PartitionWarning, ResumeError
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.order.shards import Piece, Queue
 from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.fingerprint import fingerprint, is_image, leaves
 from lightning_distpart.runtime.old_positions import migrated
-from lightning_distpart.runtime.source import Sample
 from lightning_distpart.runtime.state import Location, damaged
+from lightning_distpart.sources.libraries.own_state import Snapshot
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.records import Group
-
-_PLAIN = (int, str)
-# WebDataset notes where a sample was read from, which may differ between machines.
-_PLACE_FIELDS = ("__url__", "__local_path__")
-
-
-class Mark(NamedTuple):
-    """The fingerprint of a sample that a reader gave, and its position in its shard."""
-
-    position: int
-    digest: str
-    strict: bool = True
-    """Whether another sample at that position is an error, not a warning."""
-
-    def matches(self, sample: Sample) -> bool:
-        if sample_digest(sample) == self.digest:
-            return True
-        with suppress(OSError):  # format versions up to 3 knew an image that had only been opened by its pixels
-            for image in filter(is_image, dict(leaves(sample)).values()):
-                image.load()
-        return sample_digest(sample) == self.digest
-
-    def report_difference(self, fault: str) -> None:
-        if self.strict:
-            raise ResumeError(f"Cannot resume. {fault} To go on all the same, pass on_data_change='warn'.")
-        warnings.warn(fault, PartitionWarning, stacklevel=2)
-
-
-class Snapshot(NamedTuple):
-    """A stream's own ``state_dict()`` from just before the sample at ``position``."""
-
-    position: int
-    digest: str
-    """Of that sample, to check that loading the state leads to it."""
-    state: Any
-    first: str
-    """The fingerprint of the pass's first sample, to check that the stream carries nothing from earlier passes."""
-
-
-def sample_digest(sample: Sample) -> str:
-    """Checkpoints store this, so it may never change."""
-    if type(sample) is Group:
-        return sample.digest
-    if type(sample) is dict and _PLACE_FIELDS[0] in sample:
-        sample = {key: value for key, value in sample.items() if key not in _PLACE_FIELDS}
-    if type(sample) is dict and all(type(key) is str and type(value) in _PLAIN for key, value in sample.items()):
-        return _text_digest(sorted(sample.items()))
-    return _text_digest(sample) if type(sample) in _PLAIN else fingerprint(sample).hex()
-
-
-def _text_digest(plain: object) -> str:
-    """Several times as quick as `fingerprint`, for the raw samples that most streams have."""
-    return hashlib.blake2b(ascii(plain).encode(), digest_size=8).hexdigest()
-
-
-class ShardRef(NamedTuple):
-    """One reading of one shard. The last three fields fix the order of its samples."""
-
-    shard: int | None
-    """Its index in the present list of shards. None stands for a stream that has none."""
-    pass_number: int
-    number: int
-    """Its index in the list that the pass began with, which a restart may have changed."""
-    buffer: int
-    """Its part of the shuffle buffer."""
+from lightning_distpart.sources.stream.reading import Mark, ShardRef
 
 
 class PassOrder(Sequence[ShardRef]):
@@ -201,8 +131,12 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
+def piece_from(values: Sequence[Any]) -> Piece:
+    *numbers, mark = values
+    return Piece._make([*numbers, mark and Mark(*mark)])
+
+
 def _share(saved: Location) -> Share:
-    queues = [[Piece(*values) for values in queue] for queue in saved["queues"]]
-    queues = [[piece._replace(mark=piece.mark and Mark(*piece.mark)) for piece in queue] for queue in queues]
+    queues = [list(map(piece_from, queue)) for queue in saved["queues"]]
     snapshot = saved.get("own_state") and Snapshot(**saved["own_state"])
     return Share(queues, saved.get("turn", 0), saved.get("lap", 0), snapshot)

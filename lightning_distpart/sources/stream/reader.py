@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress, cycle, islice
+from itertools import chain, compress, cycle, islice, repeat
+from operator import length_hint
 from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -13,8 +14,8 @@ from lightning_distpart.runtime.feeds import ReadSettings
 from lightning_distpart.runtime.isolation import isolated
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.position import Mark, Position, Share, sample_digest
-from lightning_distpart.sources.stream.reading import ShardPass, open_pass
+from lightning_distpart.sources.stream.position import Position, Share
+from lightning_distpart.sources.stream.reading import Mark, ShardPass, open_pass, sample_digest
 
 Progress = tuple[int, Queue]
 """How many shards of its queue a reader has opened, and what is left of those. It stays small, unlike the queue."""
@@ -50,14 +51,14 @@ class Stretch(NamedTuple):
     def rest(self) -> Piece:
         """Return what is left of the piece after them. Call it before a transform can change the last."""
         last = self.positions[-1]
-        return self.source.piece._replace(start=last + 1, mark=Mark(last, sample_digest(self.samples[-1])))
+        return self.source.piece.moved(last + 1, Mark(last, sample_digest(self.samples[-1])))
 
 
 class Reader:
     """Takes turns among the first few pieces of its queue. `Packed` and `Bucketed` only change what a sample is.
 
-    A reader with a share of its own gives each piece its own global generators, and copies all that it reads. One that
-    passes over the whole stream has one piece open, and leaves both to its caller.
+    What it keeps is copied, in case the stream reuses a buffer. A reader with a share of its own gives each piece
+    its own global generators. One that passes over the whole stream has one piece open, and is read in an `Isolation`.
     """
 
     def __init__(
@@ -76,27 +77,32 @@ class Reader:
     def progress(self) -> Progress:
         return self._opened, [opened.piece for opened in self._open_pieces]
 
-    def draw(self, count: int, *, copied: bool = False) -> list[Stretch]:
-        """Return so many raw samples, or all that are left."""
+    def draw(self, count: int, *, keep: bool = True) -> list[Stretch]:
+        """Return so many raw samples, or all that are left. Unless they are kept, a stretch holds only its last."""
         at_once, open_pieces = self._settings.open_shards, self._open_pieces
         stretches, each = [], -(-count // at_once)
-        while count:
-            open_pieces.extend(map(self._open, islice(self._unopened, at_once - len(open_pieces))))
+        while count > 0:
+            if len(open_pieces) < at_once:
+                open_pieces.extend(map(self._open, islice(self._unopened, at_once - len(open_pieces))))
             if not open_pieces:
                 break
             opened, wanted = open_pieces.popleft(), min(each, count)
             needed = wanted + self._lookahead
             more = islice(opened.samples, needed - len(opened.ahead))
-            samples = [*opened.ahead, *(opened.shard.safe_to_hold(more) if copied else more)]
-            if len(samples) == needed:
+            if keep:
+                samples = [*opened.ahead, *(more if self._is_split else opened.shard.safe_to_hold(more))]
+                size, samples, opened.ahead = len(samples), samples[:wanted], samples[wanted:]
+            else:
+                countdown = repeat(True, needed)  # which counts without running any Python for each sample
+                samples = list(deque(compress(more, countdown), maxlen=1))
+                size = needed - length_hint(countdown)
+            if size == needed:
                 open_pieces.append(opened)
-            opened.ahead = samples[wanted:]
-            del samples[wanted:]
-            if samples:
-                positions = opened.piece.positions(len(samples))
-                opened.piece = opened.piece._replace(start=positions[-1] + 1)
+            if size:
+                positions = opened.piece.positions(min(size, wanted))
+                opened.piece = opened.piece.moved(positions[-1] + 1, opened.piece.mark)
                 stretches.append(Stretch(opened, positions, samples))
-                count -= len(samples)
+                count -= len(positions)
         return stretches
 
     def _open(self, piece: Piece) -> OpenPiece:
@@ -127,19 +133,19 @@ class Reader:
 
 
 def size_of(stretches: list[Stretch]) -> int:
-    return sum(len(stretch.samples) for stretch in stretches)
+    return sum([len(stretch.positions) for stretch in stretches])
 
 
 def samples_of(stretches: list[Stretch]) -> list[Sample]:
-    return list(chain.from_iterable(stretch.samples for stretch in stretches))
+    return [sample for stretch in stretches for sample in stretch.samples]
 
 
 def cut(stretches: list[Stretch], start: int, stop: int) -> list[Stretch]:
     """Return the samples from ``start`` to ``stop``, counted over all the stretches."""
     parts = []
     for source, positions, samples in stretches:
-        if start < len(samples) and max(start, 0) < stop:
+        if start < len(positions) and max(start, 0) < stop:
             rows = slice(max(start, 0), stop)
             parts.append(Stretch(source, positions[rows], samples[rows]))
-        start, stop = start - len(samples), stop - len(samples)
+        start, stop = start - len(positions), stop - len(positions)
     return parts

@@ -1,6 +1,6 @@
 """Reading one pass over a stream or a shard, with all the checks that every reader needs."""
 
-import copy
+import hashlib
 import logging
 import sys
 import warnings
@@ -10,37 +10,31 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_distpart.errors import PartitionWarning, ResumeError, StreamError
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.copies import detached
-from lightning_distpart.runtime.epochs import tell_epoch
 from lightning_distpart.runtime.feeds import ReadSettings
+from lightning_distpart.runtime.fingerprint import fingerprint, is_image, leaves
 from lightning_distpart.runtime.isolation import WatchedWorker, borrow, show_worker
 from lightning_distpart.runtime.reads import now_reading
 from lightning_distpart.runtime.seeding import (
-    GeneratorStates,
-    generator_states,
-    generators_unused_since,
     seed_generators,
     seeds_from_key,
     set_sample_key,
 )
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.libraries import is_repeatable
-from lightning_distpart.sources.libraries.own_state import has_own_state, own_state, private_copy
+from lightning_distpart.sources.libraries.own_state import Snapshot, Snapshots, has_own_state
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.position import Mark, ShardRef, Snapshot, sample_digest
-from lightning_distpart.sources.stream.records import RebalancedRecords, Trace, records_of
+from lightning_distpart.sources.stream.records import Group, RebalancedRecords, Trace, records_of
 
 EMPTY_REMEDY = "If it holds a generator or an open file that was used up, make that anew in each __iter__."
 EMPTY_EPOCH = f"The stream gave no batch in an epoch, so that epoch is skipped. {EMPTY_REMEDY}"
 SAME_LENGTHS = "Under Packed or Bucketed, the transform must also give every reader the same lengths."
 UNEVEN_SINGLES = "batches of one sample cannot give the ranks equal step counts. Raise max_tokens, or sync"
-_FEWEST_BETWEEN_SNAPSHOTS, _MOST_BETWEEN_SNAPSHOTS = 16, 1024
-_SNAPSHOT_LAG = 8
 _ONLY_THE_TRANSFORM = (
     "\nmax_bad_samples does not cover this, since an iterator cannot go on after an error. Yield the records raw, and "
     "decode them in a Stream's transform."
@@ -52,6 +46,59 @@ _RESTARTED = (
 HEAD_SAMPLES = 4
 Item = TypeVar("Item")
 _log = logging.getLogger("lightning_distpart")
+_PLAIN = (int, str)
+# WebDataset notes where a sample was read from, which may differ between machines.
+_PLACE_FIELDS = ("__url__", "__local_path__")
+
+
+class Mark(NamedTuple):
+    """The fingerprint of a sample that a reader gave, and its position in its shard."""
+
+    position: int
+    digest: str
+    strict: bool = True
+    """Whether another sample at that position is an error, not a warning."""
+
+    def matches(self, sample: Sample) -> bool:
+        if sample_digest(sample) == self.digest:
+            return True
+        with suppress(OSError):  # format versions up to 3 knew an image that had only been opened by its pixels
+            for image in filter(is_image, dict(leaves(sample)).values()):
+                image.load()
+        return sample_digest(sample) == self.digest
+
+    def report_difference(self, fault: str) -> None:
+        if self.strict:
+            raise ResumeError(f"Cannot resume. {fault} To go on all the same, pass on_data_change='warn'.")
+        warnings.warn(fault, PartitionWarning, stacklevel=2)
+
+
+def sample_digest(sample: Sample) -> str:
+    """Checkpoints store this, so it may never change."""
+    if type(sample) is Group:
+        return sample.digest
+    if type(sample) is dict and _PLACE_FIELDS[0] in sample:
+        sample = {key: value for key, value in sample.items() if key not in _PLACE_FIELDS}
+    if type(sample) is dict and all(type(key) is str and type(value) in _PLAIN for key, value in sample.items()):
+        return _text_digest(sorted(sample.items()))
+    return _text_digest(sample) if type(sample) in _PLAIN else fingerprint(sample).hex()
+
+
+def _text_digest(plain: object) -> str:
+    """Several times as quick as `fingerprint`, for the raw samples that most streams have."""
+    return hashlib.blake2b(ascii(plain).encode(), digest_size=8).hexdigest()
+
+
+class ShardRef(NamedTuple):
+    """One reading of one shard. The last three fields fix the order of its samples."""
+
+    shard: int | None
+    """Its index in the present list of shards. None stands for a stream that has none."""
+    pass_number: int
+    number: int
+    """Its index in the list that the pass began with, which a restart may have changed."""
+    buffer: int
+    """Its part of the shuffle buffer."""
 
 
 class ShardPass:
@@ -78,8 +125,7 @@ class ShardPass:
         """The fingerprints of its first records, as far as they have been read."""
         self._records: int | None = None
         """The samples that the user's code gave, once it has given all."""
-        self._snapshots: deque[Snapshot] = deque()
-        self._seeded: GeneratorStates | None = None
+        self._snapshots: Snapshots | None = None
         self._seeds_own_generators = True
         self._worker: WatchedWorker | None = None
         self._rebalanced_records = None if stream.options.rebalance is None else RebalancedRecords()
@@ -150,7 +196,7 @@ class ShardPass:
 
     def _from_start(self, start: int, mark: Mark | None = None) -> Iterator[Sample]:
         self._records, self.head = None, []
-        samples = self._raw(self._open(), 0, self._stream.take_begun())
+        samples = self._raw(self._open(), 0, vars(self._stream).pop("begun", None))
         if self._holds_samples:
             samples = self._arranged(map(detached, samples), start)
         fault = (
@@ -185,14 +231,10 @@ class ShardPass:
             yield ShardPass(self._stream.for_peek(), self._settings, ref._replace(shard=other, number=other))
 
     def snapshot_before(self, position: int) -> Snapshot | None:
-        """Return the latest state that is some way before this position, so that a resume has two samples to check."""
-        snapshots = self._snapshots
-        while len(snapshots) > 1 and snapshots[1].position + _SNAPSHOT_LAG <= position:
-            snapshots.popleft()
-        return snapshots[0] if snapshots else None
+        return None if self._snapshots is None else self._snapshots.before(position)
 
     def _open(self) -> Iterable[Sample]:
-        if (catch_up := self._stream.take_catch_up()) is not None:
+        if (catch_up := vars(self._stream).pop("catch_up", None)) is not None:
             catch_up(self.ref.pass_number)
         now_reading(self.name)
         seed_generators(self._seeds)
@@ -200,8 +242,7 @@ class ShardPass:
         borrow(generators := self._stream.own_generators(), self.ref.pass_number)
         if self._seeds_own_generators:
             (generators.reseed if self._stream.presplit else generators.seed)(self._key)
-        self._snapshots.clear()
-        self._seeded = generator_states() if self._uses_own_state else None
+        self._snapshots = Snapshots(sample_digest) if self._uses_own_state else None
         show_worker(self._worker)
         try:
             iterable = self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._settings.layout)
@@ -224,9 +265,8 @@ class ShardPass:
         if not first:
             counted = chain(map(self._added_to_head, islice(counted, HEAD_SAMPLES)), counted)
         try:
-            holder = next(filter(has_own_state, (iterable, samples)), None) if self._uses_own_state else None
-            if holder is not None:
-                yield from self._with_snapshots(counted, holder, first)
+            if self._snapshots and (holders := list(filter(has_own_state, (iterable, samples)))):
+                yield from self._snapshots.taking(counted, holders[0], first)
             else:
                 yield from counted if size is None else islice(counted, size)
             has_more = size is not None and skip(counted, 1)
@@ -264,64 +304,27 @@ class ShardPass:
         except Exception as error:
             raise self._failure(error) from error
 
-    def _with_snapshots(self, samples: Iterator[Sample], holder: object, position: int) -> Iterator[Sample]:
-        """Take the stream's state now and then: less often as the pass goes on, and less often if it is large.
-
-        The state does not hold the global generators, so it is of no use once the stream has drawn from them.
-        """
-        while self._seeded is not None and generators_unused_since(self._seeded) and (taken := own_state(holder)):
-            state, values = taken
-            gap = max(min(position // 16, _MOST_BETWEEN_SNAPSHOTS), values, _FEWEST_BETWEEN_SNAPSHOTS)
-            given = 0
-            for sample in islice(samples, gap):
-                if not given:
-                    self._snapshots.append(Snapshot(position, sample_digest(sample), state, self.head[0]))
-                given += 1
-                yield sample
-            if given < gap:
-                return
-            position += gap
-        yield from samples
-
     def _from_snapshot(self, snapshot: Snapshot, mark: Mark, start: int) -> Iterator[Sample] | None:
-        """Load the stream's own state. Return None unless that leads to the samples that were saved.
-
-        It is loaded into a copy, because some streams begin every later pass at a state that was once loaded.
-        """
+        """Load the stream's own state. Return None unless that leads to the samples that were saved."""
         original = self._open()
         try:
-            if _first_digest(private_copy(original)) != snapshot.first:
-                return None
-            seed_generators(self._seeds)  # reading that sample may have drawn from them
-            iterable, self.head = private_copy(original), [snapshot.first] * bool(snapshot.position)
-            iterator = None if has_own_state(iterable) else iter(iterable)
-            holder: Any = iterable if iterator is None else iterator
-            if holder is original:  # it could not be copied
-                return None
-            holder.load_state_dict(copy.deepcopy(snapshot.state))
+            iterable, iterator = self._snapshots.load(original, snapshot)  # type: ignore[union-attr]
             samples = self._raw(iterable, snapshot.position, iterator)
-            first = next(samples)
-            samples = chain([first], samples)
-            if sample_digest(first) != snapshot.digest:
+            if sample_digest(first := next(samples)) != snapshot.digest:
                 return None
+            samples, self.head = chain([first], samples), [snapshot.first]
             pass_over(samples, snapshot.position, start, mark._replace(strict=True), self.name)
         except Exception:  # reading from the start either works, or raises the error that matters
             return None
         if original is self._stream.dataset:
-            self._stream.note_resumed_pass(partial(self._catch_up, iterable))
+            self._stream.catch_up = partial(self._catch_up, iterable)
         return samples
 
     def _catch_up(self, resumed: Iterable[Sample], next_pass: int) -> None:
         """The user's own object has missed this pass. If that would change the next one, read this pass on it too."""
-        if self._records is None:  # this pass was not finished
-            return
-        untouched = private_copy(self._stream.dataset)
-        for stream in (untouched, resumed):
-            tell_epoch(stream, next_pass)
-        with suppress(Exception):
-            if _first_digest(untouched) == _first_digest(resumed):
-                return
-        deque(self._open(), maxlen=0)
+        is_finished = self._records is not None
+        if is_finished and not Snapshots(sample_digest).begin_alike(self._stream.dataset, resumed, next_pass):
+            deque(self._open(), maxlen=0)
 
     def _failure(self, error: Exception, place: str = "") -> StreamError:
         hint = _ONLY_THE_TRANSFORM if self._settings.max_bad_samples else ""
@@ -333,10 +336,6 @@ def open_pass(stream: PlainStream, settings: ReadSettings, ref: ShardRef, place:
     if stream.grouping is None:
         return ShardPass(stream, settings, ref, place)
     return stream.grouping.open(stream, settings, ref, place, window)  # type: ignore[no-any-return]
-
-
-def _first_digest(iterable: Iterable[Sample]) -> str | None:
-    return next(map(sample_digest, islice(iterable, 1)), None)
 
 
 def skip(samples: Iterator[object], count: int) -> bool:

@@ -1,7 +1,6 @@
 """Streams of which each device reads a share of its own, and how the devices end a pass together."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle
@@ -14,11 +13,12 @@ from lightning_distpart.runtime.copies import pickled
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
 from lightning_distpart.runtime.sharing import Supply, fill, spread
 from lightning_distpart.runtime.state import Location
+from lightning_distpart.sources.libraries.own_state import Snapshot
 from lightning_distpart.sources.stream.assignment import Assigner
 from lightning_distpart.sources.stream.batching import Part
 from lightning_distpart.sources.stream.device import Device, LooseSample, Tail, share_after
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.position import Position, Share, Snapshot
+from lightning_distpart.sources.stream.position import Position, Share
 from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, EMPTY_REMEDY, SAME_LENGTHS, empty_stream
 
 ByDevice = dict[int, list[Any]]
@@ -33,7 +33,7 @@ class _Status(NamedTuple):
     repeated: int
     held: int
     lap: int
-    progress: bytes
+    progress: tuple[Any, ...]
     heads: dict[int, tuple[str, ...]]
     snapshot: Snapshot | None
 
@@ -83,8 +83,8 @@ class SplitFeed:
     def draw(self, wants: Mapping[int, int]) -> ByDevice | None:
         """Return so many batches for each of this rank's devices, or None at the end. All ranks call it together."""
         self._ahead = max(self._ahead - 1, 0)
-        self._new, self._repeats = Counter[int](), Counter[int]()
-        self._read_at_pass_ends = Counter[int]()
+        self._new, self._repeats = dict.fromkeys(self._devices, 0), dict.fromkeys(self._devices, 0)
+        self._new_at_pass_ends: list[int] = []
         parts: ByDevice = {device: [] for device in self._devices}
         is_start = self._is_first and not self._is_resumed
         lacking = self._fill(parts, wants, self._batches, borrows=self._borrows or (is_start and self._can_borrow))
@@ -93,11 +93,10 @@ class SplitFeed:
         while lacking and (lacking := self._from_leftovers(parts, lacking)) and self._settings.endless:
             self._next_pass()
             lacking = self._fill(parts, lacking, self._batches, borrows=self._borrows)
-        new = self._all_new
-        if lacking and new and self._borrows and not self._settings.drop_last:
+        if lacking and self._all_new and self._borrows and not self._settings.drop_last:
             lacking = self._fill(parts, lacking, partial(self._copies, parts))
-        if lacking or (self._policy == "repeat" and not new):
-            self._report_end(new, len(self._statuses) - len(lacking), is_start)
+        if lacking or (self._policy == "repeat" and not self._all_new):
+            self._report_end(len(self._statuses) - len(lacking), is_start)
             return None
         self._repeated += sum(status.repeated for status in self._statuses.values())
         self._is_first = False
@@ -128,8 +127,8 @@ class SplitFeed:
 
     def _next_pass(self) -> None:
         self._report_known_tail()
-        self._read_at_pass_ends[self._all_new] += 1
-        if self._read_at_pass_ends[self._all_new] > _MOST_EMPTY_PASSES:
+        self._new_at_pass_ends.append(self._all_new)
+        if self._new_at_pass_ends.count(self._all_new) > _MOST_EMPTY_PASSES:
             raise empty_stream(self._position.pass_number + 1 - _MOST_EMPTY_PASSES)
         self._is_resumed = False
         self._begin(self._assigner.start(self._position.pass_number + 1, self._position.window))
@@ -160,8 +159,9 @@ class SplitFeed:
                 return
             if self._is_first and self._policy == "share" and not (self._team.is_alone or self._settings.pads):
                 pickled(part)  # which fails now, not at the end of the pass
-            repeated = len(part[1]) if device.lap else device.repeated
-            self._new[number] += len(part[1]) - repeated
+            size = len(part[1])
+            repeated = size if device.lap else device.repeated
+            self._new[number] += size - repeated
             self._repeats[number] += repeated
             yield part
 
@@ -257,10 +257,10 @@ class SplitFeed:
                 stacklevel=2,
             )
 
-    def _report_end(self, new: int, going: int, is_start: bool) -> None:
+    def _report_end(self, going: int, is_start: bool) -> None:
         """Say what the pass has left out or repeated. ``going`` devices had a batch for the step that is not taken."""
         layout, ledger = self._layout, self._services.ledger
-        left = new + sum(status.held for status in self._statuses.values())
+        left = self._all_new + sum(status.held for status in self._statuses.values())
         if self._samples_left is not None:
             self._report_known_tail()
         elif is_start and not self._settings.may_be_empty and len(self._statuses) == layout.world_size:

@@ -15,8 +15,7 @@ from lightning_distpart.runtime.feeds import ReadSettings, Services
 from lightning_distpart.runtime.isolation import Isolation, isolated
 from lightning_distpart.runtime.pool import Call, Job, Reader
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.position import ShardRef, sample_digest
-from lightning_distpart.sources.stream.reading import HEAD_SAMPLES, ShardPass, open_pass
+from lightning_distpart.sources.stream.reading import HEAD_SAMPLES, ShardPass, ShardRef, open_pass, sample_digest
 
 _SECONDS_BEFORE_PROGRESS = 2.0
 _SHARDS_FOR_CLASSES = 8

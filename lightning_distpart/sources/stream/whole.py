@@ -65,7 +65,8 @@ class Slicer:
         self._makers = [BatchMaker(job, own, key) for own in self._devices]
         self._full_slices = self._slices(self._layout.global_batch_size)
         # A short last step is sliced in another way, so no sample of a step is sure to be another rank's.
-        self._keeps_all = not settings.endless and not (settings.training and settings.drop_last and not settings.pads)
+        drops_tail = settings.training and settings.drop_last and not (settings.pads or job.data.makes_batches)
+        self._keeps_all = not (settings.endless or drops_tail)
         self._bucketing: Any = job.data.makes_batches and job.data.grouping
         """That of `Bucketed`, whose samples are whole batches here, and can be divided."""
         self._isolation, self._position = Isolation(), start
@@ -106,7 +107,7 @@ class Slicer:
         self._start, self._reader = start, Reader(self._stream, self._settings, start, start.shares[0])
 
     def _step(self, counts: Sequence[int] | None, own: list[range]) -> list[Stretch]:
-        """Return the next step's samples over all ranks. Only those in ``own`` are sure not to be overwritten."""
+        """Return the next step's samples over all ranks. Those that are not in ``own`` are only counted."""
         size = self._layout.global_batch_size if counts is None else sum(counts)
         # Evaluation looks ahead, so that a tail too small for all ranks can borrow from the step before.
         wanted = size if self._settings.training else size + self._layout.world_size
@@ -114,9 +115,9 @@ class Slicer:
         if self._keeps_all and (own or not self._settings.training):
             own = [range(done, wanted)]
         for rows in own:
-            stretches += self._draw(rows.start - done) + self._draw(len(rows), copied=True)
+            stretches += self._draw(rows.start - done, keep=False) + self._draw(len(rows), keep=True)
             done = rows.stop
-        stretches += self._draw(wanted - done)
+        stretches += self._draw(wanted - done, keep=False)
         if (left := size_of(stretches)) < wanted:
             size = self._tail_size(stretches)
         self._held = []
@@ -126,11 +127,11 @@ class Slicer:
             self._move_past(stretches[-1], size)
         return stretches
 
-    def _draw(self, count: int, *, copied: bool = False) -> list[Stretch]:
-        stretches = self._reader.draw(count, copied=copied) if count else []
+    def _draw(self, count: int, *, keep: bool) -> list[Stretch]:
+        stretches = self._reader.draw(count, keep=keep)
         while self._settings.endless and (missing := count - size_of(stretches)):
             self._begin(whole_pass(self._stream, self._start.pass_number + 1, self._start.window))
-            if not (more := self._reader.draw(missing, copied=copied)):
+            if not (more := self._reader.draw(missing, keep=keep)):
                 raise empty_stream(self._start.pass_number)
             stretches += more
         return stretches
@@ -149,12 +150,11 @@ class Slicer:
 
     def _short_step(self, stretches: list[Stretch], info: StepInfo) -> list[Stretch]:
         """Note what the pass leaves out at its end, or divide its last batches so that every rank has one."""
-        samples = samples_of(stretches or self._held)
         if not info.size:
-            info.dropped = len(samples)
-            info.dropped_samples = samples_in(samples) if self._bucketing else len(samples)
+            info.dropped = size_of(self._held)
+            info.dropped_samples = samples_in(samples_of(self._held)) if self._bucketing else info.dropped
         elif self._bucketing:
-            samples = self._bucketing.divided(samples, self._layout.world_size)
+            samples = self._bucketing.divided(samples_of(stretches), self._layout.world_size)
             info.size = len(samples)
             return [Stretch(stretches[-1].source, range(len(samples)), samples)]
         return stretches

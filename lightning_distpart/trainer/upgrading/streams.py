@@ -6,7 +6,7 @@ The training stream                                            Becomes
 is declared to be split, by ``presplit=True`` or its library   a presplit `Stream`, or the user's own loader
 is seen to be the same on all ranks and workers                a `Stream`, split among the ranks
 is seen to be the same on all ranks, but not on all workers    the user's loader, whose batches the ranks share
-anything else                                                  the user's own loader, with a common end
+anything else                                                  the user's own loader, whose last batches are shared
 =============================================================  ==================================================
 """
 

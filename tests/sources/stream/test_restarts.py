@@ -25,7 +25,7 @@ from lightning_distpart import (
     Stream,
     StreamError,
 )
-from lightning_distpart.sources.stream.position import sample_digest
+from lightning_distpart.sources.stream.reading import sample_digest
 from lightning_distpart.sources.stream.shard_list import list_shards
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import count_read, ids_in, numbered_shards, numbers, reads

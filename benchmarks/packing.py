@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import Peer, Row, Run, compared, duration, traced_megabytes
-from lightning_distpart import Bucketed, Packed, PartitionedLoader, Stream
+from lightning_distpart import Bucketed, MultiTask, Packed, PartitionedLoader, Stream
 
 ROW, BATCH, SHARD = 1024, 8, 1024
 
@@ -75,8 +75,25 @@ def planned(lengths: np.ndarray) -> int:
     return len(PartitionedLoader(source, batch_size=1))
 
 
+def mixture(fills: list[float]) -> None:
+    """Take 50 batches of four packed corpora, and note how full each is."""
+
+    def documents(shard: int) -> Iterator[dict[str, np.ndarray]]:
+        for length in np.random.default_rng(shard).lognormal(6, 1, 10**4).clip(4, 4096).astype(np.int64):
+            yield {"input_ids": np.ones(length, np.int64), "labels": np.ones(length, np.int64)}
+
+    tasks = {name: Packed(Stream.from_shards(range(64), documents, shuffle_buffer=1000), 4096) for name in "abcd"}
+    source = MultiTask(tasks, weights=[1] * 4, steps_per_epoch=50, mix="sample")
+    for batch in PartitionedLoader(source, batch_size=4, virtual_devices=1):
+        fills.append((batch["batch"]["seq_idx"] >= 0).float().mean().item())
+
+
 def rows(run: Run) -> Iterator[Row]:
     yield from streamed(run)
+    peak = traced_megabytes(partial(mixture, fills := list[float]()))
+    case = "Memory of 4 packed corpora of 64 shards, rows of 4,096, mixed by sample"
+    yield Row(case, ours=f"{peak:.0f} MB", floor="400 MB", missed=peak > 400)
+    yield Row("Their fill", ours=f"{np.mean(fills):.2%}", floor="99%", missed=bool(np.mean(fills) < 0.99))
     lengths = lengths_of(10**7)  # at either scale, since ten times as many would not fit a small machine
     seconds, count = cpu_time(partial(planned, lengths))
     peak = traced_megabytes(partial(planned, lengths))

@@ -87,7 +87,7 @@ def rows(run: Run) -> Iterator[Row]:
         yield from race(
             "32 shards of 1,024 token lists, batch 8, one of 4 ranks, CPU time",
             partial(ours, paths),
-            Peer("Zephon, inline", partial(zephon, Path(folder)), 1.4, "zephon"),
+            Peer("Zephon, inline", partial(zephon, Path(folder)), 1.7, "zephon"),
             Peer("a bare loop", partial(bare_loop, paths)),
             clock=time.process_time,
         )

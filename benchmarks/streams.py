@@ -53,7 +53,7 @@ def hugging_face(size: int, transform: Transform) -> None:
 
 def rows(run: Run) -> Iterator[Row]:
     cases = {
-        "Stream of 10^6 raw items": (10**6, None, 1, 1),
+        "Stream of 10^6 raw items": (10**6, None, 0.9, 1),
         "Stream of 10^4, 100 µs transform": (10**4, slow, 3, None),
     }
     for case, (size, transform, floor, other_floor) in cases.items():

@@ -5,6 +5,7 @@ made anew from its arguments.
 """
 
 import sys
+from dataclasses import fields
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,8 @@ from lightning_distpart.runtime.pool import Shortfall
 from lightning_distpart.runtime.ranks import Placement
 from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.scatter.transfer import Samples
+from lightning_distpart.sources.stream import Stream
+from lightning_distpart.sources.stream.kinds import PlainStream, PresplitStream, ShardedStream, StreamOptions
 from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
 
 _SCHEDULES = {
@@ -59,6 +62,19 @@ class _MixedShardsPlan(WholePlan):
         vars(self).update(state)
 
 
+def _stream_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The first release pickled all three kinds of stream as one class."""
+    options = StreamOptions(**{field.name: state.pop(f"_{field.name}") for field in fields(StreamOptions)})
+    dataset, shards, sizes, presplit = (state.pop(name) for name in ("dataset", "_shards", "_sizes", "_presplit"))
+    if shards is not None:
+        return {**state, "_kind": ShardedStream(shards, dataset, sizes, options)}
+    return {**state, "_kind": (PresplitStream if presplit else PlainStream)(dataset, options)}
+
+
+def _set_stream_state(stream: Stream, state: dict[str, Any]) -> None:
+    vars(stream).update(state if "_kind" in state else _stream_state(dict(state)))
+
+
 def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
     context = state["_DataLoader__multiprocessing_context"]
     return {"source": state["source"], "multiprocessing_context": context, **{name: state[name] for name in _KEPT}}
@@ -69,6 +85,7 @@ def _stand_in(name: str, **classes: type) -> None:
     vars(module).update(classes)
 
 
+Stream.__setstate__ = _set_stream_state  # type: ignore[attr-defined]
 _stand_in("runtime.library_seeding", DatasetTransforms=_Attributes, HeldTransforms=_Attributes, _Pipeline=_Attributes)
 _stand_in("sources.stream.mixed_shards", MixedShardsPlan=_MixedShardsPlan)
 _stand_in("runtime.notes", Shortfall=Shortfall)

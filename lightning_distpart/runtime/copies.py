@@ -1,8 +1,10 @@
 """Copies of samples and batches: to hold while their stream reads on, and to send to another process."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,8 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that is not built into Python
 def detached(value: Any, depth: int = 0) -> Any:
     """Return a value that stays as it is, even if its stream writes later samples into the same buffer.
 
-    Tensors, arrays and the containers round them are copied. Objects inside a sample, such as a tokenizer, are shared.
+    Tensors, arrays, and the containers and dataclasses round them are copied. Other objects inside a sample, such as a
+    tokenizer, are shared.
     """
     kind = type(value)
     if kind in _IMMUTABLE or depth == _DEEPEST:
@@ -44,9 +47,12 @@ def detached(value: Any, depth: int = 0) -> Any:
         return value._make(detached(item, depth + 1) for item in value)
     if isinstance(value, dict | list):
         return _detached_subclass(value, depth)
-    if not depth and is_plain_object(value):
-        own = object.__new__(kind)
-        vars(own).update({name: detached(part, depth + 1) for name, part in vars(value).items()})
+    if dataclasses.is_dataclass(kind) or kind is SimpleNamespace or (not depth and is_plain_object(value)):
+        own = copy.copy(value)
+        for name in (
+            list(vars(value)) if hasattr(value, "__dict__") else [field.name for field in dataclasses.fields(value)]
+        ):
+            object.__setattr__(own, name, detached(getattr(value, name), depth + 1))
         return own
     return value
 

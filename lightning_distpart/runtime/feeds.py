@@ -148,8 +148,8 @@ class FeedPlan(StepPlan):
         if self.context.training:
             feed.take()  # so that it reports its tail
 
-    def report_early_end(self, steps: int, ledger: Ledger) -> None:
-        """Say that the feed has ended before the epoch's length, after so many steps."""
+    def report_early_end(self, ledger: Ledger) -> None:
+        """Say that the feed has ended before the epoch's length."""
 
     def new_told(self) -> ToldEpoch:
         return ToldEpoch(fixed=self.context.peek)
@@ -208,7 +208,7 @@ class FeedPlan(StepPlan):
             self._hear(pool, runtime.ledger)
             runtime.ledger.report_shortfalls(rank=self._placement.real()[0])
         if left is not None and count != left:
-            self.report_early_end(start.position + count, runtime.ledger)
+            self.report_early_end(runtime.ledger)
         if keeps_pool and count != left:
             workers.idle = IdlePool(pool, None, None)
 

@@ -5,9 +5,11 @@ second, ranks could be in different passes. What they had left of all those beco
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from lightning_distpart.order.shards import Piece, Queue, assign, joined_runs, one_by_one
+from lightning_distpart.runtime.fingerprint import is_image, leaves
 from lightning_distpart.runtime.state import Location, read_count
 
 OrderOfPass = Callable[[int], Sequence[Any]]
@@ -74,3 +76,11 @@ def _unread(
                 queues = devices[rank]["queues"]
                 order = (number == old["pass"] and old.get("order")) or order
             yield from ((tuple(order[piece.first]), piece) for queue in queues for piece in one_by_one(queue))
+
+
+def with_images_decoded(sample: Any) -> Any:
+    """Those versions knew an image by its pixels, even if the stream had only opened it."""
+    with suppress(OSError):
+        for image in filter(is_image, dict(leaves(sample)).values()):
+            image.load()
+    return sample

@@ -21,7 +21,7 @@ from lightning_distpart.runtime.seeding import generators_preserved, seed_genera
 from lightning_distpart.runtime.sharing import shared_batches
 from lightning_distpart.runtime.source import Facts, Identity, Source, digest_of_text, source_repr
 from lightning_distpart.runtime.state import Cursor, read_count, read_field
-from lightning_distpart.sources.own_workers import ShortBatch, WorkerStart, collated
+from lightning_distpart.sources.own_workers import ShortBatch, WorkerStart, collated, with_short_batches_joined
 from lightning_distpart.sources.stream.reading import EMPTY_EPOCH, longer_than_stated, shorter_than_stated
 from lightning_distpart.sources.stream.whole import mismatch
 
@@ -43,7 +43,7 @@ class OwnLoader(Source):
         begun: The first pass, if that has been begun.
     """
 
-    is_dealt = False
+    is_dealt = joins = False
     begun: Iterator[Batch] | None = None
 
     def __init__(
@@ -56,6 +56,9 @@ class OwnLoader(Source):
         self.batches = batches
         self.is_dealt = is_dealt
         self.begun = begun
+        is_present = isinstance(loader.worker_init_fn, WorkerStart)  # a run of an earlier release keeps its batches
+        self.joins = is_present and (getattr(loader.batch_sampler, "drop_last", False) or batches is not None)
+        """Whether the workers' short batches are joined, because they would be dropped or go beyond the length."""
 
     def __repr__(self) -> str:
         return source_repr(self, f"<{type(self.dataset).__name__}>")
@@ -151,28 +154,16 @@ class OwnLoaderPlan(StepPlan):
         if isinstance(worker_start := source.loader.worker_init_fn, WorkerStart):
             worker_start.prepare(self.context.seed, number, transforms_only=not source.is_dealt)
         if not source.is_dealt:
-            return map(collated, begun or source.loader)
+            batches = begun or source.loader
+            return map(collated, with_short_batches_joined(batches, source.loader) if source.joins else batches)
         return isolated(self._seeded_pass(number, begun), at_once=1)
 
     def _seeded_pass(self, number: int, begun: Iterator[Batch] | None) -> Iterator[Batch]:
-        """Yield full batches, and at most one short one at the end.
-
-        The ranks' generators must stay alike, whatever the model draws. A DataLoader seeds its workers from them.
-        """
+        """The ranks' generators must stay alike, whatever the model draws. A DataLoader seeds its workers from them."""
         seed_generators(seeds_from_key(derive_key(self.context.seed, "dealt loader", number)))
         set_sample_key(None)
         tell_epoch(self.source.dataset, number)
-        loader, left_over = self.source.loader, list[Any]()
-        for batch in begun or loader:
-            if type(batch) is not ShortBatch:
-                yield batch
-                continue
-            left_over += batch.samples
-            if len(left_over) >= (size := loader.batch_size or 1):
-                yield loader.collate_fn(left_over[:size])
-                del left_over[:size]
-        if left_over:
-            yield loader.collate_fn(left_over)
+        yield from with_short_batches_joined(begun or self.source.loader, self.source.loader)
 
     def _agreed(self, batches: Iterator[Batch], digests: list[str], ledger: Ledger) -> Iterator[Batch]:
         """Yield this rank's batches until all ranks have run out, and add to ``digests`` on the way."""

@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ def own_copy(loader: DataLoader[Any], worker_init_fn: Callable[[int], None] | No
     own = copy.copy(loader)
     own.collate_fn = partial(_keeping_short, loader.collate_fn, loader.batch_size)
     own.worker_init_fn = worker_init_fn
+    if isinstance(worker_init_fn, WorkerStart):
+        vars(own)["drop_last"] = False  # each worker would drop its own last samples; the batch sampler still says so
     return own
 
 
@@ -58,6 +60,21 @@ def _keeping_short(collate: Collate, batch_size: int | None, samples: Any) -> Ba
     except Exception:  # a worker could not send them
         return collate(samples)
     return ShortBatch(collate(samples), copies)
+
+
+def with_short_batches_joined(batches: Iterable[Batch], loader: DataLoader[Any]) -> Iterator[Batch]:
+    """Yield full batches, and unless the loader drops it, at most one short one at the end."""
+    left_over, size = list[Any](), loader.batch_size or 1
+    for batch in batches:
+        if type(batch) is not ShortBatch:
+            yield batch
+            continue
+        left_over += batch.samples
+        if len(left_over) >= size:
+            yield loader.collate_fn(left_over[:size])
+            del left_over[:size]
+    if left_over and not loader.batch_sampler.drop_last:  # type: ignore[union-attr]
+        yield loader.collate_fn(left_over)
 
 
 def collated(batch: Batch) -> Batch:

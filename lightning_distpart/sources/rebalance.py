@@ -3,8 +3,9 @@
 import copy
 import math
 import warnings
+from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import Any, Literal
@@ -15,10 +16,11 @@ import torch
 from lightning_distpart.arguments import one_of, positive_number
 from lightning_distpart.errors import PartitionWarning
 from lightning_distpart.order.keys import random_fractions
-from lightning_distpart.runtime.source import source_repr
+from lightning_distpart.runtime.source import Sample, source_repr
 from lightning_distpart.sources.columns import as_weights
 
 _BLOCK = 256
+_KEPT_BEHIND = 4096
 _MOST_SEARCHED = 100_000
 _LARGEST_QUIET_GAP = 0.1
 
@@ -159,6 +161,33 @@ class Rebalance:
         if self._method == "under":
             rate = min(rate, 1.0)
         return max(rate, 0)
+
+
+class RebalancedRecords:
+    """The records of a rebalanced shard's latest samples. They depend on the labels, so they cannot be worked out."""
+
+    def __init__(self) -> None:
+        self._records = array("q")
+        self._first = 0
+        """The position of the first of those."""
+
+    def noting(self, numbered: Iterator[tuple[int, Sample]], start: int) -> Iterator[Sample]:
+        """Yield the bare samples, and keep the records of those from position ``start`` on."""
+        self._records, self._first = array("q"), start
+        note = self._records.append
+        for _, sample in islice(numbered, start):
+            yield sample
+        for record, sample in numbered:
+            note(record)
+            yield sample
+
+    def at(self, positions: Sequence[int]) -> list[int]:
+        """Return the records at these rising positions, and forget those that are far behind them."""
+        records = [self._records[position - self._first] for position in positions]
+        if (forgotten := positions[0] - self._first - _KEPT_BEHIND) > _KEPT_BEHIND:
+            del self._records[:forgotten]
+            self._first += forgotten
+        return records
 
 
 def plain_label(label: Any) -> Hashable:

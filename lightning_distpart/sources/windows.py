@@ -28,7 +28,7 @@ from lightning_distpart.runtime.tolerance import BadSample, Failure, Tolerance, 
 from lightning_distpart.sources.libraries.own_state import Snapshot
 from lightning_distpart.sources.stream.kinds import Grouping, PlainStream
 from lightning_distpart.sources.stream.reading import Mark, ShardPass, ShardRef, pass_over, sample_digest
-from lightning_distpart.sources.stream.records import Group, RowTrace, Run, Trace, part_of, records_of, sample_id
+from lightning_distpart.sources.stream.records import POSITION_BITS, Group, RowTrace, Run, Trace, part_of, records_of
 from lightning_distpart.sources.stream.substitutes import transform_a_copy, transform_failed
 
 _VARYING_COUNT = (
@@ -36,6 +36,7 @@ _VARYING_COUNT = (
     "transform must give them the same lengths. Shuffle with shuffle_buffer, or leave sizes out."
 )
 _SEEDS_AT_ONCE = 512
+_READ_AT_ONCE = 32  # few, since each open shard holds so many beyond its window
 
 
 Member = tuple[int, ...]
@@ -210,7 +211,10 @@ class GroupedPass:
             log.warning(f"on_oversize='skip' leaves out all {len(window.notes)} samples of {self.raw.name}.")
 
     def _arranged(self, window: _Window, start: WindowStart) -> list[Group]:
-        sizes, ids = np.array(window.sizes, np.int64), [sample_id(self.raw.origin, at) for at in window.positions]
+        sizes, ids = (
+            np.array(window.sizes, np.int64),
+            [self.raw.origin << POSITION_BITS | at for at in window.positions],
+        )
         text = start.digest(sample_digest(f"{window.first} {window.last} {digest(sizes)}"))
         self.head = self.head or [text]
         key = derive_key(self._key, "window", start.position) if self._training else None
@@ -227,7 +231,7 @@ class GroupedPass:
         grouping, measured = self._grouping, self._measurer(start)
         window, tokens, is_last = _Window(), 0, False
         # The stream keeps generators of its own, or its draws would depend on which samples had been transformed.
-        for position, raw in enumerate(isolated(self._raw(start, mark, snapshot)), start):
+        for position, raw in enumerate(isolated(self._raw(start, mark, snapshot), at_once=_READ_AT_ONCE), start):
             # Fingerprints come first, because a transform may change a sample in place.
             window.first = window.first or sample_digest(raw)
             window.last = sample_digest(raw) if is_last else ""

@@ -23,7 +23,8 @@ CORRECTED = {
     3: {*STRIDED, "WeightedRandomSampler, train", "SubsetRandomSampler, train"},
 }
 # In a stream that runs on, the samples that fill no step now begin the next pass's first.
-CARRIED = {"even shards with steps, train", "even shards with steps, train with the tail"}
+CARRIED = {1: set(), 2: {"sized shards as a task, train"}}
+CARRIED[3] = CARRIED[2] | {"even shards with steps, train", "even shards with steps, train with the tail"}
 
 
 def pinned(file):
@@ -34,7 +35,7 @@ def pinned(file):
 def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     expected = pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
     found = runs_on(ranks, workers, cases.run_source, cases.SOURCES)
-    assert cases.differing(found, expected) == (CARRIED if ranks == 3 else set())
+    assert cases.differing(found, expected) == CARRIED[ranks]
 
 
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
@@ -46,7 +47,8 @@ def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_released_states_go_on_with_the_same_samples(workers):
-    saved = {name: pinned("states.json")[f"{name}, {workers} workers"] for name in cases.SOURCES}
+    names = [name for name in cases.SOURCES if f"{name}, train" not in CARRIED[2]]  # see test_uneven.py for those
+    saved = {name: pinned("states.json")[f"{name}, {workers} workers"] for name in names}
 
     def job(rank):
         return {name: cases.continuation(name, workers, entry["state"]) for name, entry in saved.items()}

@@ -24,8 +24,13 @@ REORDERED = [
     "stream that splits by rank, declared",
 ]
 PADDED = ["shuffled, with a short last step", "a user's sampler"]
-IN_ONE_PASS = ["lopsided shards on virtual devices", "lopsided shards", "lopsided shards as a task"]
-"""Their ranks no longer go on to the next pass by themselves. test_uneven.py has their saved runs."""
+IN_ONE_PASS = [
+    "lopsided shards on virtual devices",
+    "lopsided shards",
+    "lopsided shards as a task",
+    "sized shards as a task",
+]
+"""Their ranks now begin a pass together, with the last one's tail. test_uneven.py has such saved runs."""
 CORRECTED = [
     "lopsided shards",
     *REORDERED,

@@ -20,12 +20,14 @@ def passes_of(state):
 
 @pytest.mark.parametrize("same_layout", [True, False])
 @pytest.mark.parametrize(
-    ("name", "counts"), [("lopsided", LOPSIDED), ("many, with workers", MANY), ("mixed by sample", MANY)]
+    ("name", "counts"),
+    [("lopsided", LOPSIDED), ("many, with workers", MANY), ("mixed by sample", MANY), ("sized", MANY)],
 )
 def test_every_pass_that_was_begun_is_completed(name, counts, same_layout):
     before, state = SAVED[name]["samples"], SAVED[name]["state"]
     ranks, options = (CASES[name][1], CASES[name][3]) if same_layout else (1, {})
-    assert len(passes := passes_of(state)) > 1
+    passes = passes_of(state)
+    assert len(passes) > 1 or name == "sized"
     first = run(name, ranks, 3, state, **options)  # and once more from a state of today's format
     samples = before + first["samples"] + run(name, ranks, 200, first["state"], **options)["samples"]
     assert len(set(samples)) == len(samples)

@@ -1,4 +1,4 @@
-"""Runs in which the release 817df4b let readers be in different passes, each with what it gave and where it stopped.
+"""Streams that run on, whose order has changed since 817df4b: what each gave in that release, and its state.
 
 ``python -m tests.released.uneven_cases FILE``, with that release imported, writes the fixture, once.
 """
@@ -55,6 +55,7 @@ CASES = {  # a source, ranks, steps, and the loader's options
     "lopsided": (lambda: shards(LOPSIDED, steps_per_epoch=1000), 3, 9, {}),
     "many, with workers": (lambda: shards(MANY, steps_per_epoch=1000), 2, 17, {"num_workers": 2}),
     "mixed by sample": (lambda: mixed(shards(MANY)), 2, 14, {"virtual_devices": 2}),
+    "sized": (lambda: shards(MANY, sizes=MANY, steps_per_epoch=1000), 2, 5, {"num_workers": 2}),
     "presplit": (lambda: Stream(Labelled(), presplit=True, steps_per_epoch=1000), 2, 7, {"num_workers": 2}),
     "packed": (
         lambda: mixed(Packed(shards([DOCUMENTS] * 2, transform=lambda number: [number] * 2), 4)),

@@ -200,7 +200,7 @@ def assert_counts(case, runs):
             counts = Counter(dict.fromkeys(ids_in(part.counts), 0)) + Counter(n for _, n in samples)
             assert max(counts.values(), default=0) - min(counts[n] for n in ids_in(part.counts)) <= 1
         else:
-            assert_running_passes(case, part, [n for _, n in samples], most_ranks)
+            assert_running_passes(part, [n for _, n in samples])
 
 
 def assert_finite_pass(case, part, ids, ranks):
@@ -212,11 +212,10 @@ def assert_finite_pass(case, part, ids, ranks):
         assert sum(part.counts) - len(set(ids)) <= (0 if repeats else most_dropped(case, part, ranks))
 
 
-def assert_running_passes(case, part, samples, ranks):
+def assert_running_passes(part, samples):
     assert len(set(samples)) == len(samples)
     by_pass = Counter(n // PASS for n in samples)
-    may_drop = most_dropped(case, part, ranks) if part.kind in ("sized", "counted") and case.form != "sample" else 0
-    assert all(sum(part.counts) - by_pass[number] <= may_drop for number in range(max(by_pass, default=0)))
+    assert all(by_pass[number] == sum(part.counts) for number in range(max(by_pass, default=0)))
 
 
 def most_dropped(case, part, ranks):

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -39,8 +38,8 @@ class MixReaders:
             elif isinstance(plan, WholePlan):
                 starts[task], self.places[task] = plan.start(cursor), cursor.location
         self.whole = {task: SameSteps(start, settings[task], services) for task, start in starts.items()}
-        self.start = partial(MixReader, settings, starts, set(self.split))
-        self.started: set[int] = set()
+        self.starts = dict.fromkeys(range(services.pool.size), partial(MixReader, settings, starts, set(self.split)))
+        """For the workers that have not been asked yet."""
         self.counts: deque[dict[int, list[int]]] = deque(maxlen=services.pool.size)
         """As in `MixRequest`."""
 
@@ -82,9 +81,7 @@ class SampleMixer:
             return
         pool, readers = self._services.pool, self.readers
         worker = pool.next_worker()
-        start = None if worker in readers.started else readers.start
-        readers.started.add(worker)
-        self._pending.append((request, pool.submit(worker, Call(None, start, request))))
+        self._pending.append((request, pool.submit(worker, Call(None, readers.starts.pop(worker, None), request))))
         for feed in readers.split.values():
             feed.prefetch()
 
@@ -118,10 +115,10 @@ class SampleMixer:
                 planned.put(task, [samples[0] for samples, _ in singles], batch)
                 planned.put(task, [own_ids[0] for _, own_ids in singles], ids)
                 traces[all_names[task]] = [own_ids.trace[0] for _, own_ids in singles]
-            names = itemgetter(*planned.tasks)(all_names) if len(ids) > 1 else (all_names[planned.tasks[0]],)
+            names = [all_names[task] for task in planned.tasks]
             if drawn:
                 batch = collated(self._makers[turn], planned, batch, ids, names[0])
-            parts.append((labelled(batch, list(names)), TracedIds(TaskIds(names, ids), traces)))
+            parts.append((labelled(batch, names.copy()), TracedIds(TaskIds(names, ids), traces)))
         return parts, [self.readers.whole[task].hear(info) for task, info in infos.items()]
 
     def _location(self, done: int, streams: Mapping[int, Location | None]) -> dict[str, Any]:

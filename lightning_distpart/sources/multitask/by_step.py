@@ -1,17 +1,17 @@
 """Feeds that give one task in a step."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from lightning_distpart.runtime.feeds import Feed, LazyLocation, Step
+from lightning_distpart.runtime.feeds import FeedPlan, LazyLocation, Services, Step
 from lightning_distpart.runtime.ids import TracedIds
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.source import TaskName
-from lightning_distpart.runtime.state import Location
+from lightning_distpart.runtime.state import Cursor, Location
 from lightning_distpart.runtime.tolerance import PatchedBatch
 from lightning_distpart.sources.multitask.quota import TaskQuota
 
@@ -21,13 +21,12 @@ _BLOCK = 4096
 class TaskFeeds:
     """The tasks' feeds, which are opened at their first turn and outlive an epoch."""
 
-    def __init__(
-        self, names: Sequence[TaskName], open_feed: Callable[[int], Feed], places: list[Location | None]
-    ) -> None:
-        self.names, self.places, self._open_feed = names, places, open_feed
-        self._asked = [0] * len(names)
+    def __init__(self, plans: Mapping[TaskName, FeedPlan], cursors: Sequence[Cursor], services: Services) -> None:
+        self.names = names = list(plans)
+        self.places = [cursor.location for cursor in cursors]
+        self.feed = cache(lambda task: plans[names[task]].open(cursors[task], services))
+        self._asked = [0] * len(plans)
         """For each task, the steps that have been asked for and not taken."""
-        self._feeds: dict[int, Feed] = {}
 
     def want(self, task: int, steps: int) -> None:
         """Have so many steps of the task under way. An epoch that was cut short may have asked for them already."""
@@ -41,11 +40,6 @@ class TaskFeeds:
         self._asked[task] -= 1
         self.places[task] = step.location
         return step
-
-    def feed(self, task: int) -> Feed:
-        if task not in self._feeds:
-            self._feeds[task] = self._open_feed(task)
-        return self._feeds[task]
 
 
 class StepMixer:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -78,10 +77,6 @@ class MixturePlan(FeedPlan):
     def why_uneven(self) -> str | None:
         return next(filter(None, (part.why_uneven() for part in self._parts)), None)
 
-    def _feeds(self, cursors: Sequence[Cursor], services: Services) -> TaskFeeds:
-        places = [cursor.location for cursor in cursors]
-        return TaskFeeds(list(self.source.tasks), partial(_open, self._parts, cursors, services), places)
-
     def _plan_of(self, name: TaskName, task: Task) -> FeedPlan:
         placement = self.context.placement
         if task.batch_size is not None or task.global_batch_size is not None:
@@ -120,7 +115,7 @@ class EvaluationPlan(MixturePlan):
 
     def open(self, cursor: Cursor, services: Services) -> Feed:
         first, cursors = self._cursors(cursor)
-        return EachInTurn(self._feeds(cursors, services), first, as_list=self.source._mix == "sample")
+        return EachInTurn(TaskFeeds(self.task_plans(), cursors, services), first, as_list=self.source._mix == "sample")
 
     def _cursors(self, cursor: Cursor) -> tuple[int, list[Cursor]]:
         """Return the task that is under way, and a cursor for each."""
@@ -213,7 +208,7 @@ class TrainingPlan(MixturePlan):
         quota = self._quota(cursor, services)
         cursors = [Cursor(quota.first_pass, 0, place) for place in saved_places(cursor.location, self._names)]
         if not self._by_sample:
-            return StepMixer(quota, self._feeds(cursors, services) if last is None else last.tasks)
+            return StepMixer(quota, TaskFeeds(self.task_plans(), cursors, services) if last is None else last.tasks)
         if any(isinstance(part, WholePlan) for part in self._parts):
             line = "With mix='sample', every reader passes over the whole of each stream"
             shards = (
@@ -245,7 +240,3 @@ class TrainingPlan(MixturePlan):
             line = f"The tasks' shares have changed, from step {done // in_a_step} of epoch {epoch} on: {changes}."
             services.ledger.say(line, rank=self.layout().rank)
         return make_quota(self.context.seed, epoch, self._names, shares, total, done, cursor.location)
-
-
-def _open(parts: Sequence[FeedPlan], cursors: Sequence[Cursor], services: Services, task: int) -> Feed:
-    return parts[task].open(cursors[task], services)

@@ -62,9 +62,7 @@ class Assigner:
 
     def __init__(self, stream: PlainStream, settings: ReadSettings) -> None:
         self._stream, self._settings, self._layout = stream, settings, settings.layout
-        # Known sizes end a pass without its tail. For one shard in a fixed order, that would always be the same.
-        has_fixed_tail = settings.endless and stream.num_shards == 1 and stream.options.shuffle_buffer <= 1
-        self.sizes = None if settings.in_shared_batches or has_fixed_tail else stream.sizes
+        self.sizes = None if settings.in_shared_batches else stream.sizes
         """Those that the shares are cut by."""
 
     def start(self, pass_number: int, window: int) -> Position:
@@ -160,5 +158,6 @@ class Assigner:
 def other_shares(saved: int, present: int, readers: str) -> ResumeError:
     return ResumeError(
         f"A presplit stream was saved mid-pass on {saved} {readers}, and cannot go on with {present}: each one's share "
-        f"would be another. Resume on {saved}, or from a checkpoint at the end of a pass, or use Stream.from_shards."
+        f"would be another. Resume on {saved}, or start from the weights alone. If each epoch is one pass, a "
+        "checkpoint from an epoch's end works too."
     )

@@ -36,20 +36,18 @@ Part = tuple[Batch, TracedIds]
 _TRANSFORMING = "running its stream's transform"
 
 
-def stream_key(settings: ReadSettings, *numbers: int) -> int:
-    return derive_key(settings.seed, "train stream" if settings.training else "eval stream", *numbers)
-
-
 def _call_with_key(transform: Callable[[Sample], Sample], sample: Sample, seeds: list[int]) -> Sample:
     set_key_alone(seeds)
     return transform(sample)
 
 
 class BatchMaker:
-    """Transforms and collates the samples that a reader keeps, seeded by ``key`` and their ids."""
+    """Transforms and collates the samples that a reader keeps, seeded by ``numbers`` and their ids."""
 
-    def __init__(self, job: Job, settings: ReadSettings, key: int = 0) -> None:
-        self._job, self._settings, self.key = job, settings, key
+    def __init__(self, job: Job, settings: ReadSettings, numbers: Sequence[int] = ()) -> None:
+        self._job, self._settings = job, settings
+        purpose = "train stream" if settings.training else "eval stream"
+        self.key = derive_key(settings.seed, purpose if numbers else "train task", *numbers)
         self._seeds = job.seed_samples is not False
         self._in_transform: OwnGenerators | None = None
         self._lazy: LazySeeding | None = None

@@ -16,7 +16,7 @@ from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall, Pool
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.libraries.own_state import Snapshot
-from lightning_distpart.sources.stream.batching import BatchMaker, Part, stream_key
+from lightning_distpart.sources.stream.batching import BatchMaker, Part
 from lightning_distpart.sources.stream.position import Position, Share, piece_from
 from lightning_distpart.sources.stream.reader import Progress, Reader, Stretch, unread_after
 from lightning_distpart.sources.stream.records import POSITION_BITS, RowTrace, Run, one_for_each
@@ -39,12 +39,12 @@ class LooseSample(NamedTuple):
 
 
 class _Request(NamedTuple):
-    """For batches of one size."""
+    """For batches of one size. With 0, all that is left is read and dropped, or a wrong size there would never show."""
 
     size: int
     times: int = 1
-    form: Literal["batch", "loose", "drained"] = "batch"
-    """They may be wanted uncollated. Or not at all: a dropped tail is read too, or a wrong size would never show."""
+    is_loose: bool = False
+    """Whether the samples are wanted uncollated."""
 
 
 @dataclass
@@ -67,12 +67,12 @@ class _InWorker:
         self, settings: ReadSettings, position: Position, share: Share, number: int, tail: Tail, copies: int, job: Job
     ) -> None:
         self._reader = Reader(job.data, settings, position, share, number)
-        self._maker = BatchMaker(job, settings, stream_key(settings, position.pass_number, share.lap))
+        self._maker = BatchMaker(job, settings, (position.pass_number, share.lap))
         self._pass_number, self._is_copied = position.pass_number, copies > 1
         self._last_progress: Progress | None = (
             (count_shards(share.queues[number]), []) if tail == "held with a batch" else None
         )
-        self._in_shared_batches = settings.in_shared_batches
+        self._collates = not settings.in_shared_batches
         self._snapshot: Snapshot | None = None
 
     def __call__(self, requests: list[_Request]) -> tuple[list[Batch], list[_Reply]]:
@@ -81,18 +81,17 @@ class _InWorker:
         for size, times, _ in missed:
             for _ in range(times):
                 self._reader.draw(size)
-        while request.form == "drained" and self._reader.draw(_DRAINED_AT_ONCE):
+        while not request.size and self._reader.draw(_DRAINED_AT_ONCE):
             pass
         answers = [self._answer(request) for _ in range(request.times)]
         batches, replies = [batch for batch, _ in answers], [reply for _, reply in answers]
-        are_collated = replies[0].ids is not None and not self._in_shared_batches
-        return batches if are_collated else sendable(batches), replies
+        return batches if self._collates and replies[0].ids is not None else sendable(batches), replies
 
     def _answer(self, request: _Request) -> tuple[Any, _Reply]:
         stretches = self._reader.draw(request.size)
         ids = list(chain.from_iterable(map(self._ids, stretches)))
         are_last = len(ids) < request.size or self._reader.progress == self._last_progress
-        if are_last or request.form != "batch":
+        if are_last or request.is_loose:
             rests = [source.piece._replace(start=at) for source, positions, _ in stretches for at in positions]
             reply = self._reply(stretches)
             samples, traced = self._maker.samples(stretches, ids)
@@ -174,10 +173,10 @@ class Device:
         at_once: int,
     ) -> None:
         job, size, readers = pool.jobs[settings.job], settings.layout.batch_size, settings.workers
-        self.lap, self._turn, self._share = share.lap, share.turn, share
+        self.lap, self._turn = share.lap, share.turn
         self._size, self._tail, self._is_presplit = size, tail, job.data.presplit
         self._must_drain = steps is not None and settings.training
-        self._make_maker = partial(BatchMaker, job, settings, stream_key(settings, position.pass_number, share.lap))
+        self._make_maker = partial(BatchMaker, job, settings, (position.pass_number, share.lap))
         self.repeated = 0
         """The samples with which it has filled its latest batch."""
         self.heads: dict[int, tuple[str, ...]] = {}
@@ -238,7 +237,7 @@ class Device:
         loose = [one for _, one in self._held[:count]]
         del self._held[:count]
         while len(loose) < count and (reader := self._reader_in_turn()) is not None:
-            reader.ask(_Request(count - len(loose), form="loose"))
+            reader.ask(_Request(count - len(loose), is_loose=True))
             more, reply = reader.answer()  # type: ignore[misc]
             self._hear(reader, reply)
             loose += more
@@ -275,7 +274,7 @@ class Device:
 
     def _drain(self) -> None:
         if self._must_drain:
-            self._readers[-1].ask(_Request(0, form="drained"))
+            self._readers[-1].ask(_Request(0, is_loose=True))
             self._readers[-1].answer()
 
 

@@ -171,10 +171,6 @@ class PlainStream:
     def shard_list(self) -> ShardList | None:
         return None
 
-    def shard_list_digest(self) -> str | None:
-        """Return what is equal on ranks that have the same shards in the same order."""
-        return None
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "catch_up": None, "begun": None, "_generators": None}
 
@@ -182,9 +178,6 @@ class PlainStream:
         if self._generators is None:
             self._generators = OwnGenerators(self.dataset)
         return self._generators
-
-    def set_sizes(self, sizes: Ints) -> None:
-        self.sizes, self.is_uncounted = sizes, False
 
     def for_peek(self) -> "PlainStream":
         """Return a copy, so that a stream which keeps its place in its own attributes is not disturbed."""
@@ -259,14 +252,10 @@ class ShardedStream(PlainStream):
         return identity if self.sizes is None else {**identity, "sizes": digest(self.sizes)}
 
     def agreement(self) -> Identity:
-        facts = super().agreement()
-        return facts if "shard names" in facts else {**facts, "shard list": self._listed[1]}
+        return {**super().agreement(), "shard list": self._listed[1]}
 
     def shard_list(self) -> ShardList:
         return self._listed[0]
-
-    def shard_list_digest(self) -> str:
-        return self._listed[1]
 
     def is_split(self, *, training: bool) -> bool:
         # Shares of unknown sizes could not be evaluated in equal steps, and neither could whole batches.

@@ -4,11 +4,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-from lightning_distpart.errors import RankMismatchError
-from lightning_distpart.order.shards import one_by_one
 from lightning_distpart.order.steps import checked_steps, evaluation_steps
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import Feed, FeedPlan, ReadSettings, Services
@@ -28,7 +25,7 @@ from lightning_distpart.sources.stream.reading import longer_than_stated, shorte
 from lightning_distpart.sources.stream.records import POSITION_BITS, shards_and_records
 from lightning_distpart.sources.stream.shard_list import ShardChange, ShardList
 from lightning_distpart.sources.stream.split import SplitFeed
-from lightning_distpart.sources.stream.survey import compare_first_records, count_shards, require_mixed_classes
+from lightning_distpart.sources.stream.survey import count_shards, survey
 from lightning_distpart.sources.stream.whole import WholeFeed
 
 # With virtual devices these numbers decide the batches. All readers together open at most so many shards, unless there
@@ -36,8 +33,7 @@ from lightning_distpart.sources.stream.whole import WholeFeed
 _MOST_READERS_OF_A_DEVICE = 4
 _MOST_OPEN_SHARDS = 256
 _MOST_WINDOWS_IN_A_MIXTURE = 32
-_ROWS_IN_A_MIXTURES_WINDOW = 128
-_SHARDS_TO_COMPARE = 3  # in case the first are empty
+_ROWS_IN_A_MIXTURES_WINDOW = 96
 # A change in these leaves each shard's samples in their order, so the pass can go on with what it has not read.
 _ASSIGNMENT_FACTS = {"shards", "shard names", "sizes"}
 # After a change in these, a place counts other things.
@@ -64,7 +60,8 @@ class StreamPlan(FeedPlan):
 
     def prepare(self) -> None:
         if self._stream.is_uncounted:
-            self._stream.set_sizes(count_shards(self._stream, self.settings(), Plan.team(self)))
+            self._stream.sizes = count_shards(self._stream, self.settings(), Plan.team(self))
+            self._stream.is_uncounted = False
 
     def report_risks(self, ledger: Ledger) -> None:
         listed = self._stream.shard_list()
@@ -104,7 +101,7 @@ class StreamPlan(FeedPlan):
                 longer_than_stated(self._stream.dataset), rank=self.layout().rank, dropped=0, loss_is_unknown=True
             )
 
-    def report_early_end(self, steps: int, ledger: Ledger) -> None:
+    def report_early_end(self, ledger: Ledger) -> None:
         if self._stream.stated_length is not None:
             ledger.warn(shorter_than_stated(self._stream.dataset), rank=self.layout().rank, dropped=0)
 
@@ -132,7 +129,7 @@ class StreamPlan(FeedPlan):
     def _pass_over(self, stream: PlainStream, start: Position, count: int) -> tuple[int, Position]:
         """Read up to so many samples of one queue, in this process. Return how many there were, and what is left."""
         (share,) = start.shares
-        reader = Reader(stream, replace(self.settings(), open_shards=1), start, share)
+        reader = Reader(stream, FeedPlan.settings(self), start, share)
         with Isolation():
             size = size_of(reader.draw(count, keep=False))
         return size, start._replace(shares=[Share([unread_after(share.queues[0], reader.progress)])])
@@ -155,8 +152,8 @@ class StreamPlan(FeedPlan):
             change = ShardChange(list(range(self._stream.num_shards)), self._stream.num_shards)
         if change is None:
             return Adapted(None)
-        position: Position | None = self._saved(location, len(change.new_index))
-        if position and not (change.is_none and ("sizes" not in changed or not position.batch_size)):
+        position: Any = self._saved(location, len(change.new_index))
+        if not change.is_none or ("sizes" in changed and position.batch_size):
             position = after_change(position, change, self._stream, self.settings())
         if position and not (strict and exact):
             position = position.with_pieces(lambda one: one._replace(mark=one.mark and one.mark._replace(strict=False)))
@@ -232,10 +229,8 @@ class SplitPlan(StreamPlan):
             return settings
         if not self.is_virtual:
             return replace(settings, open_shards=stream.open_at_once(stream.num_shards))
-        devices, most = (
-            settings.layout.world_size,
-            _MOST_WINDOWS_IN_A_MIXTURE if self._is_packed_mixture else _MOST_OPEN_SHARDS,
-        )
+        devices = settings.layout.world_size
+        most = _MOST_WINDOWS_IN_A_MIXTURE if self._is_packed_mixture else _MOST_OPEN_SHARDS
         room = most // self.context.streamed_tasks // devices
         open_shards = stream.open_at_once(stream.num_shards, room)
         readers = min(stream.num_shards // devices, room // open_shards, _MOST_READERS_OF_A_DEVICE)
@@ -253,7 +248,7 @@ class SplitPlan(StreamPlan):
 
     def team(self) -> Team:
         team, world_size = super().team(), self.devices().step
-        ends_by_agreement = self.context.training and Assigner(self._stream, self.settings()).sizes is None
+        ends_by_agreement = self.context.training and (self._stream.sizes is None or self.context.in_shared_batches)
         if ends_by_agreement and team.is_alone and world_size > 1 and not self.context.peek:
             raise ValueError(
                 f"world_size={world_size}, but there is no process group. Ranks that read shares of "
@@ -276,27 +271,15 @@ class SplitPlan(StreamPlan):
         else:
             has_small_windows = self._is_packed_mixture and not stream.has_fixed_windows
             position = assigner.start(self.first_pass(cursor), _ROWS_IN_A_MIXTURES_WINDOW if has_small_windows else 0)
-        self._compare_ranks(settings, services.team)
+        services.team.require_agreement(
+            "a split stream",
+            {**stream.agreement(), "num_workers": settings.workers},
+            "Give every rank the same. Sort the list, and shuffle a Hugging Face dataset with one seed on all ranks.",
+        )
         if stream.num_shards and not self._is_surveyed:
-            self._survey(settings, services, position)
+            survey(stream, settings, services, position)
+            self._is_surveyed = True
         return SplitFeed(stream, settings, services, position, is_resumed=cursor.location is not None, at_once=at_once)
-
-    def _compare_ranks(self, settings: ReadSettings, team: Team) -> None:
-        team.require_agreement("a split stream", {"num_workers": settings.workers}, "Give every rank the same.")
-        if len(set(team.gather(self._stream.shard_list_digest()))) > 1:
-            raise RankMismatchError(
-                "The ranks have different lists of shards, or have them in different orders. Sort the list, and "
-                "shuffle a Hugging Face dataset with one seed on all ranks."
-            )
-
-    def _survey(self, settings: ReadSettings, services: Services, position: Position) -> None:
-        stream, order = self._stream, position.shards(self._stream, settings)
-        if not services.team.is_alone:
-            unread = [order[piece.first] for piece in islice(one_by_one(position.unread), _SHARDS_TO_COMPARE)]
-            compare_first_records(stream, settings, services, unread)
-        if stream.options.rebalance is not None and stream.num_shards > 1:
-            require_mixed_classes(stream, settings, services)
-        self._is_surveyed = True
 
     def steps_left(self, cursor: Cursor) -> int | None:
         left = super().steps_left(cursor)
@@ -304,14 +287,15 @@ class SplitPlan(StreamPlan):
 
     def length(self) -> int | None:
         self.prepare()
-        if self._stream.stated_length is not None:
-            return self._stream.stated_length
-        if self._stream.sizes is None or self.runs_on:
+        stream, layout = self._stream, self.layout()
+        if stream.stated_length is not None:
+            return stream.stated_length
+        if stream.sizes is None or self.runs_on:
             return super().length()
-        samples, layout = int(self._stream.sizes.sum()), self.layout()
+        samples = int(stream.sizes.sum())
         if not self.context.training and samples < layout.world_size:
             raise layout.too_few_to_evaluate(samples)
-        if not (steps := len(Assigner(self._stream, self.settings()).steps(samples, layout.rank))):
+        if not (steps := len(Assigner(stream, self.settings()).steps(samples, layout.rank))):
             raise layout.too_few_for_a_batch(samples)
         return steps
 

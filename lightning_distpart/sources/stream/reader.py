@@ -106,15 +106,15 @@ class Reader:
         return stretches
 
     def _open(self, piece: Piece) -> OpenPiece:
-        stream, settings = self._stream, self._settings
-        shard = open_pass(stream, settings, self._order[piece.first], piece.first, self._window)
+        stream = self._stream
+        shard = open_pass(stream, self._settings, self._order[piece.first], piece.first, self._window)
         if stream.sees_workers and (worker := get_worker_info()) is not None:
             shard.raw.offer_worker(worker, is_begun=piece.start > 0)
         self._opened += 1
         opened = OpenPiece(piece, shard, self._opened, piece.is_whole and not stream.presplit)
         opened.samples = chain.from_iterable(self._samples_of(opened))
         if self._is_split:
-            at_once = shard.burst if self._lookahead else settings.layout.batch_size
+            at_once = shard.burst if self._lookahead else self._settings.layout.batch_size
             opened.samples = isolated(shard.safe_to_hold(opened.samples), at_once=at_once)
         return opened
 

@@ -10,15 +10,16 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from lightning_distpart.errors import PartitionWarning, ResumeError, StreamError
 from lightning_distpart.order.buffer import shuffle_through_buffer
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.runtime.copies import detached
 from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.fingerprint import fingerprint, is_image, leaves
+from lightning_distpart.runtime.fingerprint import fingerprint
 from lightning_distpart.runtime.isolation import WatchedWorker, borrow, show_worker
+from lightning_distpart.runtime.old_positions import with_images_decoded
 from lightning_distpart.runtime.reads import now_reading
 from lightning_distpart.runtime.seeding import (
     seed_generators,
@@ -28,8 +29,9 @@ from lightning_distpart.runtime.seeding import (
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.libraries import is_repeatable
 from lightning_distpart.sources.libraries.own_state import Snapshot, Snapshots, has_own_state
+from lightning_distpart.sources.rebalance import RebalancedRecords
 from lightning_distpart.sources.stream.kinds import PlainStream
-from lightning_distpart.sources.stream.records import Group, RebalancedRecords, Trace, records_of
+from lightning_distpart.sources.stream.records import Group, Trace, records_of
 
 EMPTY_REMEDY = "If it holds a generator or an open file that was used up, make that anew in each __iter__."
 EMPTY_EPOCH = f"The stream gave no batch in an epoch, so that epoch is skipped. {EMPTY_REMEDY}"
@@ -44,7 +46,6 @@ _RESTARTED = (
     "DDP, it is read from its start."
 )
 HEAD_SAMPLES = 4
-Item = TypeVar("Item")
 _log = logging.getLogger("lightning_distpart")
 _PLAIN = (int, str)
 # WebDataset notes where a sample was read from, which may differ between machines.
@@ -60,12 +61,7 @@ class Mark(NamedTuple):
     """Whether another sample at that position is an error, not a warning."""
 
     def matches(self, sample: Sample) -> bool:
-        if sample_digest(sample) == self.digest:
-            return True
-        with suppress(OSError):  # format versions up to 3 knew an image that had only been opened by its pixels
-            for image in filter(is_image, dict(leaves(sample)).values()):
-                image.load()
-        return sample_digest(sample) == self.digest
+        return sample_digest(sample) == self.digest or sample_digest(with_images_decoded(sample)) == self.digest
 
     def report_difference(self, fault: str) -> None:
         if self.strict:
@@ -136,22 +132,23 @@ class ShardPass:
 
     @property
     def origin(self) -> int:
-        """What names its samples. See `sample_id`."""
+        """What its samples' ids hold beside their positions."""
         return self.place if self.ref.shard is None else self.ref.number
 
     def offer_worker(self, info: Any, *, is_begun: bool) -> None:
-        """Let a presplit stream see its worker. One that asks which that is has a share of its own in each.
+        """Let a presplit stream see its worker. One that asks how many there are has a share of its own in each.
 
         Such a share has a place beyond those of the ranks. A stream that began without one is shown a single worker.
         """
         layout = self._settings.layout
 
         def note_use(name: str) -> None:
-            if name in ("id", "num_workers", "seed") and info.num_workers > 1 and not self.head:
+            if name == "num_workers" and info.num_workers > 1 and not self.head:
                 self.place = layout.rank + layout.world_size * (info.id + 1)
 
         is_whole_share = is_begun and self.place == layout.rank
-        self._worker = WatchedWorker(info, note_use, **({"id": 0, "num_workers": 1} if is_whole_share else {}))
+        alone = {"id": 0, "num_workers": 1} if is_whole_share else {}
+        self._worker = WatchedWorker(info, note_use, seed=self._seeds[0], **alone)
 
     def read(self, start: int = 0, mark: Mark | None = None, snapshot: Snapshot | None = None) -> Iterator[Sample]:
         """Return the samples from position ``start`` on. ``mark`` is one before it, which must read back the same."""
@@ -284,14 +281,11 @@ class ShardPass:
         return sample
 
     def _arranged(self, raw: Iterator[Sample], start: int) -> Iterator[Sample]:
-        if self._rebalanced_records is None:
-            return self._shuffled(raw)
-        return self._rebalanced_records.noting(self._shuffled(self._rebalanced(raw)), start)
-
-    def _shuffled(self, items: Iterator[Item]) -> Iterator[Item]:
-        if self.ref.buffer <= 1:
-            return items
-        return shuffle_through_buffer(items, self.ref.buffer, self._buffer_key)
+        records = self._rebalanced_records
+        samples = raw if records is None else self._rebalanced(raw)
+        if self.ref.buffer > 1:
+            samples = shuffle_through_buffer(samples, self.ref.buffer, self._buffer_key)
+        return samples if records is None else records.noting(samples, start)
 
     def _rebalanced(self, raw: Iterator[Sample]) -> Iterator[tuple[int, Sample]]:
         """Yield each sample after its record's number."""

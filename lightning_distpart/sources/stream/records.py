@@ -4,10 +4,8 @@ A sample's id holds its position after shuffling and rebalancing. So readers sen
 numbers for each run of samples from one shard. The records are worked out from that only if someone asks.
 """
 
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -20,8 +18,8 @@ from lightning_distpart.runtime.source import Sample
 Run = tuple[int, Sequence[int], int, int, int | None]
 """A shard, positions in it, the size and key of the shuffle buffer that lies between those and the records, and the
 shard's length if it has been read to its end. A plain tuple, to travel small."""
-_KEPT_BEHIND = 4096
 POSITION_BITS = 40
+"""A sample's id holds its position in so many bits, and above them its shard, or its rank's own stream."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,6 @@ def samples_in(batches: list[Group]) -> int:
     return sum(len(batch.ids) for batch in batches)
 
 
-def sample_id(origin: int, position: int) -> int:
-    """Name a sample by its shard, or its rank's own stream, and its position there."""
-    return origin << POSITION_BITS | position
-
-
 def shards_and_records(ids: Sequence[Any]) -> list[Any]:
     names: list[Any] = []
     for part in cast(TracedIds, ids).trace:
@@ -81,30 +74,3 @@ def one_for_each(trace: Trace) -> Iterator[Run | RowTrace]:
     """Yield a trace for each sample or row."""
     for part in trace:
         yield from [part] if isinstance(part, RowTrace) else (part_of(part, [n]) for n in range(len(part[1])))
-
-
-class RebalancedRecords:
-    """The records of a rebalanced shard's latest samples. They depend on the labels, so they cannot be worked out."""
-
-    def __init__(self) -> None:
-        self._records = array("q")
-        self._first = 0
-        """The position of the first of those."""
-
-    def noting(self, numbered: Iterator[tuple[int, Sample]], start: int) -> Iterator[Sample]:
-        """Yield the bare samples, and keep the records of those from position ``start`` on."""
-        self._records, self._first = array("q"), start
-        note = self._records.append
-        for _, sample in islice(numbered, start):
-            yield sample
-        for record, sample in numbered:
-            note(record)
-            yield sample
-
-    def at(self, positions: Sequence[int]) -> list[int]:
-        """Return the records at these rising positions, and forget those that are far behind them."""
-        records = [self._records[position - self._first] for position in positions]
-        if (forgotten := positions[0] - self._first - _KEPT_BEHIND) > _KEPT_BEHIND:
-            del self._records[:forgotten]
-            self._first += forgotten
-        return records

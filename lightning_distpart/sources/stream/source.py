@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import fields
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -203,9 +202,6 @@ class Stream(Source):
     def dataset(self, dataset: Any) -> None:
         self._kind.dataset = dataset
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state if "_kind" in state else _from_first_release(dict(state)))
-
     def __repr__(self) -> str:
         kind, options = self._kind, self._kind.options
         text = source_repr(
@@ -218,11 +214,14 @@ class Stream(Source):
         )
         return text if kind.grouping is None else source_repr(kind.grouping.name, text, **kind.grouping.options())
 
+    def _with(self, kind: PlainStream) -> "Stream":
+        stream = copy.copy(self)
+        stream._kind = kind
+        return stream
+
     def _grouped_by(self, grouping: Grouping) -> "Stream":
         """Return a stream of this one's rows or batches."""
-        stream = copy.copy(self)
-        stream._kind = self._kind.grouped_by(grouping)
-        return stream
+        return self._with(self._kind.grouped_by(grouping))
 
     def _facts(self) -> Facts:
         kind, options = self._kind, self._kind.options
@@ -271,25 +270,11 @@ class Stream(Source):
         return collate if self._kind.grouping is None else self._kind.grouping.watched(collate)
 
     def _for_peek(self) -> Source:
-        stream = copy.copy(self)
-        stream._kind = self._kind.for_peek()
-        return stream
+        return self._with(self._kind.for_peek())
 
     def _without_data(self) -> Source:
-        if self._kind.grouping is not None:  # the groups depend on what the transform gives
-            return self
-        stream = copy.copy(self)
-        stream._kind = self._kind.with_options(transform=None)
-        return stream
-
-
-def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
-    """That release pickled all three kinds as one class. A checkpoint holds such a pickle as a hyperparameter."""
-    options = StreamOptions(**{field.name: state.pop(f"_{field.name}") for field in fields(StreamOptions)})
-    dataset, shards, sizes, presplit = (state.pop(name) for name in ("dataset", "_shards", "_sizes", "_presplit"))
-    if shards is not None:
-        return {**state, "_kind": ShardedStream(shards, dataset, sizes, options)}
-    return {**state, "_kind": (PresplitStream if presplit else PlainStream)(dataset, options)}
+        # Rows and batches depend on what the transform gives.
+        return self if self._kind.grouping else self._with(self._kind.with_options(transform=None))
 
 
 def _require_repeatable(iterable: object) -> None:

@@ -1,13 +1,12 @@
 """Streams of which each device reads a share of its own, and how the devices end a pass together."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle
 from operator import ne
 from typing import Any, NamedTuple
 
-from lightning_distpart.errors import PartitionWarning, RankMismatchError
+from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.copies import pickled
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
@@ -62,8 +61,13 @@ class SplitFeed:
         self._stream, self._settings, self._services, self._team = stream, settings, services, services.team
         self._assigner, self._layout, self._at_once = Assigner(stream, settings), settings.layout, at_once
         self._of_devices = {own.layout.rank: own for own in settings.of_devices()}
+        # With sizes the steps can be counted out beforehand, without a tail. A stream that runs on keeps that for its
+        # next pass, unless it has no process group to hand it over in.
+        can_share = not self._team.is_alone or len(self._of_devices) == self._layout.world_size
+        self._is_counted = self._assigner.sizes is not None and not (settings.endless and can_share)
+        self._can_borrow = settings.training and not self._is_counted
         self._policy = "share" if settings.endless else stream.options.on_exhausted
-        if not settings.training or self._assigner.samples_left(position) is not None:
+        if not self._can_borrow:
             self._policy = "stop"
         piece_bytes = 80 if stream.grouping is None else 120
         self._room = len(self._of_devices) * (320 + settings.workers * (16 + piece_bytes * settings.open_shards))
@@ -88,6 +92,7 @@ class SplitFeed:
         parts: ByDevice = {device: [] for device in self._devices}
         is_start = self._is_first and not self._is_resumed
         lacking = self._fill(parts, wants, self._batches, borrows=self._borrows or (is_start and self._can_borrow))
+        self._is_first = False
         if not self._settings.training:
             return self._for_evaluation(parts, lacking, is_start)
         while lacking and (lacking := self._from_leftovers(parts, lacking)) and self._settings.endless:
@@ -99,7 +104,6 @@ class SplitFeed:
             self._report_end(len(self._statuses) - len(lacking), is_start)
             return None
         self._repeated += sum(status.repeated for status in self._statuses.values())
-        self._is_first = False
         return parts
 
     def location(self) -> Location:
@@ -113,12 +117,11 @@ class SplitFeed:
     def _borrows(self) -> bool:
         return self._policy != "stop" or self._position.borrows
 
-    @property
-    def _can_borrow(self) -> bool:
-        return self._settings.training and self._samples_left is None
-
     def _begin(self, position: Position) -> None:
-        self._position, self._samples_left = position, self._assigner.samples_left(position)
+        self._position, self._steps = (
+            position,
+            partial(self._assigner.steps, self._assigner.samples_left(position) or 0),
+        )
         self._repeated = 0
         self._snapshots: Mapping[int, Snapshot] = {}
         self._heads: dict[tuple[int, int], tuple[str, ...]] = {}
@@ -126,7 +129,8 @@ class SplitFeed:
         self._devices = {number: self._device(number, position.shares[number]) for number in self._of_devices}
 
     def _next_pass(self) -> None:
-        self._report_known_tail()
+        if self._is_counted:
+            self._report_known_tail()
         self._new_at_pass_ends.append(self._all_new)
         if self._new_at_pass_ends.count(self._all_new) > _MOST_EMPTY_PASSES:
             raise empty_stream(self._position.pass_number + 1 - _MOST_EMPTY_PASSES)
@@ -134,7 +138,7 @@ class SplitFeed:
         self._begin(self._assigner.start(self._position.pass_number + 1, self._position.window))
 
     def _device(self, number: int, share: Share) -> Device:
-        settings, samples = self._of_devices[number], self._samples_left
+        settings = self._of_devices[number]
         tail: Tail = "short"
         if self._policy == "repeat" and settings.drop_last:
             tail = "filled"
@@ -142,7 +146,7 @@ class SplitFeed:
             tail = "held"
         elif self._policy == "share" and settings.layout.batch_size > 1 and not settings.pads:  # unlike plain DDP
             tail = "held with a batch"
-        steps = None if samples is None else self._assigner.steps(samples, number)
+        steps = self._steps(number) if self._is_counted else None
         return Device(settings, self._services.pool, self._position, share, tail, steps, self._at_once)
 
     def _batches(self, number: int, _: int) -> Iterator[Part]:
@@ -201,10 +205,10 @@ class SplitFeed:
         """Add to what this rank's devices have got, and hear every device's status. Return what they still lack."""
         own_wants = {device: wants.get(device, 0) for device in got}
         filled = fill(self._team, own_wants, supply, borrows=borrows, tell=self._status, room=self._room)
-        for number, items in filled.items.items():
-            got[number] += items
-            self._devices[number].heads, self._devices[number].snapshot = {}, None
-        self._statuses = {number: _Status(*values) for number, values in filled.news.items()}
+        for number, device in self._devices.items():
+            got[number] += filled.items[number]
+            device.heads, device.snapshot = {}, None
+        self._statuses: dict[int, _Status] = filled.news
         if filled.has_borrowed and not self._borrows:
             self._position = self._position._replace(borrows=True)
         for number, status in self._statuses.items():
@@ -214,19 +218,19 @@ class SplitFeed:
                 self._snapshots = {**self._snapshots, number: status.snapshot}
         return filled.lacking
 
-    def _status(self, number: int) -> tuple[Any, ...]:
-        """Return a `_Status` as a plain tuple, which travels small."""
+    def _status(self, number: int) -> _Status:
         own = self._devices[number]
-        return self._new[number], self._repeats[number], own.held, own.lap, own.progress(), own.heads, own.snapshot
+        return _Status(
+            self._new[number], self._repeats[number], own.held, own.lap, own.progress(), own.heads, own.snapshot
+        )
 
     def _for_evaluation(self, parts: ByDevice, lacking: dict[int, int], is_start: bool) -> ByDevice | None:
         """Nothing may be left out or repeated, so a rank that has more goes on, without a collective."""
-        samples, rank = self._samples_left, self._layout.rank
+        rank = self._layout.rank
         if is_start and lacking and not self._settings.may_be_empty:
             raise ValueError(f"Rank {min(lacking)}'s share of the stream is empty. Use fewer devices. {EMPTY_REMEDY}")
-        if samples is None or self._assigner.steps(samples, rank).uneven or self._settings.max_bad_samples:
+        if not self._is_counted or self._steps(rank).uneven or self._settings.max_bad_samples:
             self._team = Team(1)
-        self._is_first = False
         return None if rank in lacking else parts
 
     def _compare_heads(self, device: int, status: _Status) -> None:
@@ -245,23 +249,21 @@ class SplitFeed:
         of_workers = [head for (lap, place), head in self._heads.items() if not lap and place % devices == device]
         if len(set(of_workers)) < len(of_workers):
             raise RankMismatchError(
-                f"The presplit stream asks get_worker_info() which worker it is in, but gives the workers of rank "
-                f"{device} the same samples. Split it by that worker's id and num_workers, or do not ask for those."
+                f"The presplit stream asks get_worker_info() for num_workers, but gives the workers of rank "
+                f"{device} the same samples. Split it by that worker's id and num_workers, or do not ask for that."
             )
-        is_complete = self._is_first and len(self._heads) == devices > 1 and not self._layout.rank
-        if is_complete and len(set(self._heads.values())) == 1:
-            warnings.warn(
+        if self._is_first and len(self._heads) == devices > 1 == len(set(self._heads.values())):
+            line = (
                 "With presplit=True, all ranks' streams begin with the same samples. Unless the stream really splits "
-                "itself by rank, leave presplit out. If it draws its samples, give each rank a seed of its own.",
-                PartitionWarning,
-                stacklevel=2,
+                "itself by rank, leave presplit out. If it draws its samples, give each rank a seed of its own."
             )
+            self._services.ledger.warn(line, rank=self._layout.rank, dropped=0)
 
     def _report_end(self, going: int, is_start: bool) -> None:
         """Say what the pass has left out or repeated. ``going`` devices had a batch for the step that is not taken."""
         layout, ledger = self._layout, self._services.ledger
         left = self._all_new + sum(status.held for status in self._statuses.values())
-        if self._samples_left is not None:
+        if self._is_counted:
             self._report_known_tail()
         elif is_start and not self._settings.may_be_empty and len(self._statuses) == layout.world_size:
             raise layout.too_few_for_a_batch(left) if left else empty_stream(self._position.pass_number)
@@ -281,11 +283,9 @@ class SplitFeed:
             ledger.say(f"{line}{' since the resume' * self._is_resumed}.", rank=layout.rank, repeated=repeated)
 
     def _report_known_tail(self) -> None:
-        if (samples := self._samples_left) is None:
-            return
-        layout, steps = self._layout, self._assigner.steps(samples, self._layout.rank)
+        layout, steps = self._layout, self._steps(0)
         if not (len(steps) or self._is_resumed):
-            raise layout.too_few_for_a_batch(samples)
+            raise layout.too_few_for_a_batch(steps.size)
         line = layout.dropped_line(steps.dropped, int(self._stream.sizes.sum()))  # type: ignore[union-attr]
         if not self._settings.drop_last or self._stream.options.on_exhausted == "repeat":
             line = f"So that all ranks take equal steps, a pass's last {steps.dropped} {layout.unit} are left out."

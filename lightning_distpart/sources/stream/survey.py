@@ -1,6 +1,5 @@
 """What the ranks find out about a stream's shards before they train on them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -10,65 +9,52 @@ from tqdm.auto import tqdm
 
 from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.order.keys import Ints
+from lightning_distpart.order.shards import one_by_one
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import ReadSettings, Services
 from lightning_distpart.runtime.isolation import Isolation, isolated
-from lightning_distpart.runtime.pool import Call, Job, Reader
+from lightning_distpart.runtime.pool import Call, Job
 from lightning_distpart.sources.stream.kinds import PlainStream
+from lightning_distpart.sources.stream.position import Position
 from lightning_distpart.sources.stream.reading import HEAD_SAMPLES, ShardPass, ShardRef, open_pass, sample_digest
 
 _SECONDS_BEFORE_PROGRESS = 2.0
 _SHARDS_FOR_CLASSES = 8
-Look = Callable[[PlainStream, list[ShardPass]], list[str]]
+_COMPARED = 3  # shards, in case the first are empty
 
 
-def compare_first_records(
-    stream: PlainStream, settings: ReadSettings, services: Services, shards: list[ShardRef]
-) -> None:
-    """Have all ranks read the first records of these shards. A ``read`` that splits by rank would lose the others'."""
+def survey(stream: PlainStream, settings: ReadSettings, services: Services, position: Position) -> None:
+    """Refuse a ``read`` that splits by rank, and shards that cannot be rebalanced. All ranks call it together.
 
-    def digests() -> tuple[None, list[str]]:
-        return None, _in_a_worker(services, settings, _first_digests, shards)
-
-    _, of_ranks = services.team.exchange(digests, room=160)
+    If there are workers, the user's code runs in one. Some libraries cannot be forked once they have been used.
+    """
+    order, pool, team = position.shards(stream, settings), services.pool, services.team
+    unread = [order[piece.first] for piece in islice(one_by_one(position.unread), 0 if team.is_alone else _COMPARED)]
+    if not (unread or stream.options.rebalance):
+        return
+    call = pool.submit(0, Call(settings.job, partial(partial, _first_records, settings), unread, reader="survey"))
+    _, of_ranks = team.exchange(partial(pool.result, call), room=160)
     if differing := [rank for rank, theirs in enumerate(of_ranks) if theirs != of_ranks[0]]:
         raise RankMismatchError(
-            f"Ranks 0 and {differing[0]} get different records from {stream.name(shards[0].shard)}. from_shards gives "
+            f"Ranks 0 and {differing[0]} get different records from {stream.name(unread[0].shard)}. from_shards gives "
             "each shard to one rank, so read must yield all of it, in the same order on every rank. If it splits by "
             "rank itself, as litdata's StreamingDataset does, use Stream(dataset, presplit=True). If it shuffles, use "
             "the global generators or shuffle_buffer."
         )
 
 
-def require_mixed_classes(stream: PlainStream, settings: ReadSettings, services: Services) -> None:
-    """Each shard is rebalanced by itself, which does nothing if the shards are sorted by class."""
-    numbers = range(0, stream.num_shards, -(-stream.num_shards // _SHARDS_FOR_CLASSES))
-    shards = [ShardRef(number, 0, number, 0) for number in numbers]
-    services.team.exchange(lambda: (_in_a_worker(services, settings, _check_classes, shards), None))
-
-
-def _in_a_worker(services: Services, settings: ReadSettings, look: Look, shards: list[ShardRef]) -> list[str]:
-    """If there are workers, the user's code runs in one. Some libraries cannot be forked once they have been used."""
-    call = Call(settings.job, partial(_looker, look, settings), shards, reader="survey")
-    return services.pool.result(services.pool.submit(0, call))[1]  # type: ignore[no-any-return]
-
-
-def _looker(look: Look, settings: ReadSettings, job: Job) -> Reader:
-    def answer(shards: list[ShardRef]) -> tuple[None, list[str]]:
-        records = job.data.with_options(rebalance=None)
-        with Isolation():
-            return None, look(job.data, [ShardPass(records, settings, ref._replace(buffer=0)) for ref in shards])
-
-    return answer
-
-
-def _first_digests(_: PlainStream, shards: list[ShardPass]) -> list[str]:
-    return list(map(sample_digest, islice(chain.from_iterable(map(ShardPass.read, shards)), HEAD_SAMPLES)))
-
-
-def _check_classes(stream: PlainStream, shards: list[ShardPass]) -> list[str]:
-    stream.options.rebalance._require_mixed({shard.name: shard.read() for shard in shards})  # type: ignore[union-attr]
-    return []
+def _first_records(settings: ReadSettings, job: Job, shards: list[ShardRef]) -> tuple[None, list[str]]:
+    """Check the classes in some shards, and return the fingerprints of the first records of these."""
+    stream: PlainStream = job.data
+    opened = partial(ShardPass, stream.with_options(rebalance=None), settings)
+    with Isolation():
+        if stream.options.rebalance is not None and stream.num_shards > 1:
+            numbers = range(0, stream.num_shards, -(-stream.num_shards // _SHARDS_FOR_CLASSES))
+            stream.options.rebalance._require_mixed(
+                {stream.name(n): opened(ShardRef(n, 0, n, 0)).read() for n in numbers}
+            )
+        records = chain.from_iterable(opened(ref._replace(buffer=0)).read() for ref in shards)
+        return None, list(map(sample_digest, islice(records, HEAD_SAMPLES)))
 
 
 def count_shards(stream: PlainStream, settings: ReadSettings, team: Team) -> Ints:
@@ -86,8 +72,10 @@ def count_shards(stream: PlainStream, settings: ReadSettings, team: Team) -> Int
         if stream.grouping is not None and mine:
             stream.grouping.require_steady_count(stream, settings, mine[0])
         sizes = isolated(map(size_of, mine), samples_in_each=2**20)
-        options = {"unit": "shard", "delay": _SECONDS_BEFORE_PROGRESS, "disable": team.rank > 0}
-        counted = list(tqdm(sizes, f"Counting samples, 1 of {team.size} parts", len(mine), **options))
+        title = f"Counting samples, 1 of {team.size} parts"
+        counted = list(
+            tqdm(sizes, title, len(mine), unit="shard", delay=_SECONDS_BEFORE_PROGRESS, disable=team.rank > 0)
+        )
     all_sizes = np.zeros(stream.num_shards, dtype=np.int64)
     for rank, theirs in enumerate(team.gather(counted)):
         all_sizes[rank :: team.size] = theirs

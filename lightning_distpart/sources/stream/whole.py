@@ -8,7 +8,6 @@ from itertools import accumulate, count
 from typing import Any
 
 from lightning_distpart.errors import RankMismatchError
-from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.steps import Steps, evaluation_steps, share, training_steps
 from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import LazyLocation, ReadSettings, Services, Step
@@ -18,7 +17,7 @@ from lightning_distpart.runtime.isolation import Isolation
 from lightning_distpart.runtime.plan import Batch
 from lightning_distpart.runtime.pool import Call, Job, PendingCall
 from lightning_distpart.sources.stream.assignment import whole_pass
-from lightning_distpart.sources.stream.batching import BatchMaker, stream_key
+from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.kinds import PlainStream
 from lightning_distpart.sources.stream.position import Position, Share
 from lightning_distpart.sources.stream.reader import Reader, Stretch, cut, samples_of, size_of, unread_after
@@ -59,10 +58,8 @@ class Slicer:
     def __init__(self, settings: ReadSettings, start: Position, job: Job) -> None:
         self._stream: PlainStream = job.data
         self._settings, self._layout, self._devices = settings, settings.layout, settings.of_devices()
-        key = stream_key(settings, 0 if settings.endless else start.pass_number)
-        if settings.in_shared_batches:
-            key = derive_key(settings.seed, "train task")
-        self._makers = [BatchMaker(job, own, key) for own in self._devices]
+        numbers = () if settings.in_shared_batches else (0 if settings.endless else start.pass_number,)
+        self._makers = [BatchMaker(job, own, numbers) for own in self._devices]
         self._full_slices = self._slices(self._layout.global_batch_size)
         # A short last step is sliced in another way, so no sample of a step is sure to be another rank's.
         drops_tail = settings.training and settings.drop_last and not (settings.pads or job.data.makes_batches)
@@ -191,14 +188,14 @@ class SameSteps:
         self.position = start
         """After the latest step."""
         self._digest: str | None = None
-        self._settings, self._services = settings, services
+        self._rank, self._services = settings.layout.rank, services
 
     def hear(self, info: StepInfo) -> tuple[Any, ...]:
         """Compare a worker's step with the one before. Return what the ranks must have in common."""
         if info.before != (self.position.count, self._digest):
-            raise mismatch(f"The workers of rank {self._settings.layout.rank}", info.position.count)
+            raise mismatch(f"The workers of rank {self._rank}", info.position.count)
         if not (info.is_readable or self._services.team.is_alone):
-            self._services.ledger.warn(_UNREADABLE, rank=self._settings.layout.rank, dropped=0)
+            self._services.ledger.warn(_UNREADABLE, rank=self._rank, dropped=0)
         self.position, self._digest = info.position, info.digest
         return info.position.count, info.position.pass_number, info.digest, info.dropped
 

@@ -163,6 +163,9 @@ class StreamChooser:
     def _presplit(self) -> Choice:
         stream = Stream(web_dataset.for_all_workers(self._dataset, self._loader.num_workers), presplit=True)
         stream._kind.stated_length = self._common_length() if self._occasion.training else length_of(self._loader)
+        if self._occasion.training and self._loader.drop_last and stream._kind.stated_length is not None:
+            sizes = self._team.gather(len(self._dataset))  # what fills no batch on one rank may do so with the others'
+            stream._kind.stated_length = sum(sizes) // (len(sizes) * batch_size_of(self._loader))
         return self._as_stream(stream, f"runs each rank's {self._name} as a presplit Stream")
 
     def _as_stream(self, stream: Stream, description: str) -> Choice:

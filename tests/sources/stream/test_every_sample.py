@@ -23,8 +23,8 @@ from tests.streams import ids_in, numbered_shards, numbers
 from tests.toys import fit, flat, joined
 
 
-def shards_of(sizes, **options):
-    starts = list(itertools.accumulate(sizes, initial=0))
+def shards_of(counts, **options):
+    starts = list(itertools.accumulate(counts, initial=0))
     return Stream.from_shards(list(map(range, starts, starts[1:])), iter, **options)
 
 
@@ -58,6 +58,15 @@ def test_a_task_repeats_nothing_before_its_pass_is_over(sizes, devices, mix):
 
     for epoch in zip(*run_ranks(2, job), strict=True):
         assert sorted(flat(epoch)) == list(range(sum(sizes)))
+
+
+@pytest.mark.parametrize("sizes", [[250, 6], [5, 3]])
+def test_with_sizes_a_tail_goes_into_the_next_pass_too(sizes):
+    def job(rank):
+        loader = PartitionedLoader(shards_of(sizes, sizes=sizes, steps_per_epoch=sum(sizes) // 2), batch_size=15)
+        return flat(batch.tolist() for batch in loader)
+
+    assert Counter(flat(run_ranks(2, job))) == dict.fromkeys(range(sum(sizes)), 15)
 
 
 def test_until_a_rank_runs_out_it_has_the_batches_of_stop():
@@ -143,7 +152,8 @@ class Case:
     def loader(self, workers):
         options = {"shuffle_buffer": self.buffer, "transform": self.wrap and document}
         options["steps_per_epoch"] = 10**4 if self.form == "steps" else None
-        source = Stream.from_shards(list(enumerate(self.counts)), Labelled(self.counts), **options)
+        sizes = self.counts if self.seed % 4 == 0 and self.form != "finite" and not self.wrap else None
+        source = Stream.from_shards(list(enumerate(self.counts)), Labelled(self.counts), sizes=sizes, **options)
         if self.is_presplit:
             source = Stream(Labelled(self.counts), presplit=True, **options)
         if self.wrap:

@@ -3,10 +3,13 @@
 import array
 import io
 import itertools
+import random
 import resource
 import tracemalloc
 from collections import Counter, OrderedDict
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +35,11 @@ from tests.streams import Counting, numbered_shards, sharded, write_shards
 from tests.toys import flat
 
 
+@dataclass(slots=True)
+class Record:
+    row: np.ndarray
+
+
 def refilled(first=0, size=2048, wrap=lambda row: row):
     rows = np.zeros((256, 1), np.int64)
     for start in range(first, first + size, 256):
@@ -48,6 +56,10 @@ def refilled(first=0, size=2048, wrap=lambda row: row):
         lambda: Stream(
             partial(refilled, wrap=lambda row: OrderedDict(row=torch.from_numpy(row))), transform=lambda one: one["row"]
         ),
+        lambda: Stream(
+            partial(refilled, wrap=lambda row: (Record(row), 0)), transform=lambda one: one[0].row, shuffle_buffer=9
+        ),
+        lambda: Stream(partial(refilled, wrap=lambda row: SimpleNamespace(row=row)), transform=lambda one: one.row),
         lambda: Stream.from_shards([0, 1024], partial(refilled, size=1024)),
         lambda: Stream(lambda: refilled(1024 * dist.get_rank(), 1024), presplit=True),
         lambda: MultiTask({"a": Stream(refilled)}, weights=[1], steps_per_epoch=22, mix="sample"),
@@ -117,11 +129,18 @@ def test_such_a_stream_cannot_resume_with_other_workers():
 
 
 def test_a_stream_that_asks_for_its_worker_and_does_not_split_is_refused():
-    stream = Stream(lambda: range(40 + 0 * get_worker_info().id), presplit=True)
+    stream = Stream(lambda: range(40 + 0 * get_worker_info().num_workers), presplit=True)
     batches = iter(PartitionedLoader(stream, batch_size=4, num_workers=2))
     assert next(batches).tolist() == [0, 1, 2, 3]
     with pytest.raises(RankMismatchError, match="gives the workers of rank 0 the same samples"):
         next(batches)
+
+
+def test_a_presplit_stream_that_shuffles_by_its_workers_seed_is_read_once():
+    stream = Stream(lambda: random.Random(get_worker_info().seed).sample(range(40), 40), presplit=True)
+    assert sorted(flat(batch.tolist() for batch in PartitionedLoader(stream, batch_size=4, num_workers=2))) == [
+        *range(40)
+    ]
 
 
 def lazy_images(truncated):

@@ -108,6 +108,17 @@ def test_a_last_step_that_some_ranks_lack_is_left_out_or_filled(drop_last):
     assert len(set(ids_of_all(runs))) == (12 if drop_last else 14)
 
 
+@pytest.mark.parametrize(("drop_last", "has_length"), [(True, False), (True, True), (False, True)])
+def test_the_workers_short_batches_are_not_lost(drop_last, has_length):
+    def job(rank):
+        def own():
+            return range(100 * rank, 100 * rank + 24)[get_worker_info().id :: get_worker_info().num_workers]
+
+        return run(DataLoader(Sized(own, 24) if has_length else Made(own), 6, num_workers=3, drop_last=drop_last))
+
+    assert ids_of_all(run_ranks(2, job)) == [*range(24), *range(100, 124)]
+
+
 def test_a_presplit_stream_is_not_restarted_on_another_number_of_ranks():
     def job(rank, **options):
         return run(own_share(rank, 48), strategy=PartitionedDDPStrategy(presplit=True), **options)

@@ -19,7 +19,6 @@ from lightning_distpart import (
     MultiTask,
     PartitionAudit,
     PartitionedDataModule,
-    PartitionedLoader,
     Scattered,
     Stream,
 )
@@ -335,15 +334,11 @@ def trained_anew(make, workers=0):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_reload_takes_up_a_stream_with_another_generator(workers):
     def make(epoch):
-        generator = random.Random(epoch)
-        return Stream(lambda: generator.sample(range(99), 99), steps_per_epoch=1)
+        generator = random.Random(epoch)  # we seed it for each pass, so only its identity tells the streams apart
+        epochs[generator] = epoch
+        return Stream(lambda: itertools.count(100 * epochs[generator]), steps_per_epoch=1)
 
-    def alone(epoch):
-        loader = PartitionedLoader(make(epoch), batch_size=2)
-        return [next(iter(loader)).tolist() for _ in range(3)]
-
-    expected = [alone(epoch)[epoch] for epoch in range(3)]
-    assert expected != alone(0)
+    epochs, expected = {}, [[0, 1], [102, 103], [204, 205]]
     assert trained_anew(make, workers) == expected
 
 

@@ -69,9 +69,8 @@ class _InWorker:
         self._reader = Reader(job.data, settings, position, share, number)
         self._maker = BatchMaker(job, settings, (position.pass_number, share.lap))
         self._pass_number, self._is_copied = position.pass_number, copies > 1
-        self._last_progress: Progress | None = (
-            (count_shards(share.queues[number]), []) if tail == "held with a batch" else None
-        )
+        self._last_progress: object = tail == "held with a batch" and (count_shards(share.queues[number]), [])
+        """The reader's after its last batch, if that is to come loose."""
         self._collates = not settings.in_shared_batches
         self._snapshot: Snapshot | None = None
 
@@ -90,16 +89,16 @@ class _InWorker:
     def _answer(self, request: _Request) -> tuple[Any, _Reply]:
         stretches = self._reader.draw(request.size)
         ids = list(chain.from_iterable(map(self._ids, stretches)))
-        are_last = len(ids) < request.size or self._reader.progress == self._last_progress
-        if are_last or request.is_loose:
-            rests = [source.piece._replace(start=at) for source, positions, _ in stretches for at in positions]
-            reply = self._reply(stretches)
-            samples, traced = self._maker.samples(stretches, ids)
-            loose = map(LooseSample, ids, samples, one_for_each(traced.trace), rests)
-            return sorted(loose, key=lambda one: one.id), reply  # so the order is the same after a resume
+        is_loose = request.is_loose or len(ids) < request.size or self._reader.progress == self._last_progress
+        # Before the reply gives each piece a later mark.
+        rests = [one.source.piece._replace(start=at) for one in stretches if is_loose for at in one.positions]
         reply = self._reply(stretches)
-        batch, reply.ids = self._maker.batch(stretches, ids)
-        return batch, reply
+        if not is_loose:
+            batch, reply.ids = self._maker.batch(stretches, ids)
+            return batch, reply
+        samples, traced = self._maker.samples(stretches, ids)
+        loose = map(LooseSample, ids, samples, one_for_each(traced.trace), rests)
+        return sorted(loose, key=lambda one: one.id), reply  # so the order is the same after a resume
 
     def _reply(self, stretches: list[Stretch]) -> _Reply:
         heads, new_snapshot = {}, None
@@ -114,11 +113,9 @@ class _InWorker:
 
     def _ids(self, stretch: Stretch) -> Iterator[int]:
         shard = stretch.source.shard.raw
-        origin = shard.origin
-        if (
-            shard.ref.shard is not None and shard.ref.pass_number != self._pass_number
-        ):  # this pass may hold the same shard
-            origin = _FIRST_LATE_ORIGIN + stretch.source.piece.first
+        # A shard that is left from an earlier pass may be in this one too.
+        is_late = shard.ref.shard is not None and shard.ref.pass_number != self._pass_number
+        origin = _FIRST_LATE_ORIGIN + shard.place if is_late else shard.origin
         return map((origin << POSITION_BITS).__add__, stretch.positions)
 
 
@@ -255,9 +252,8 @@ class Device:
         rests = {(number, one.rest._replace(start=0)): one.rest for number, one in reversed(self._held)}
         for (number, _), rest in reversed(rests.items()):
             readers[number] = readers[number][0], [*readers[number][1], rest]
-        return self._turn, [
-            (opened, [(*one[:-1], one.mark and (*one.mark,)) for one in left]) for opened, left in readers
-        ]
+        plain = [(opened, [(*one[:-1], one.mark and (*one.mark,)) for one in left]) for opened, left in readers]
+        return self._turn, plain
 
     def _reader_in_turn(self) -> _Remote | None:
         for _ in self._readers:

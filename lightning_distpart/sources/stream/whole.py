@@ -57,7 +57,8 @@ class Slicer:
 
     def __init__(self, settings: ReadSettings, start: Position, job: Job) -> None:
         self._stream: PlainStream = job.data
-        self._settings, self._layout, self._devices = settings, settings.layout, settings.of_devices()
+        self._settings, self._layout = settings, settings.layout
+        self._devices = settings.of_devices()
         numbers = () if settings.in_shared_batches else (0 if settings.endless else start.pass_number,)
         self._makers = [BatchMaker(job, own, numbers) for own in self._devices]
         self._full_slices = self._slices(self._layout.global_batch_size)
@@ -84,18 +85,16 @@ class Slicer:
                 bounds = list(accumulate(counts, initial=0))
                 slices = [range(*bounds[own.layout.rank :][:2]) for own in self._devices]
             stretches = self._step(counts, slices)
-        size = self._position.count - start
+        size = size_of(stretches)
         info = StepInfo(self._position, self._digest, before, size, is_last_for_all=self._is_last_for_all)
         if is_first and size:
             info.is_readable = is_readable(stretches[-1].samples[-1])
         if counts is None and size < self._layout.global_batch_size:
             stretches = self._short_step(stretches, info)
             slices = list(filter(None, self._slices(size_of(stretches)))) if size else []
-        batches = []
+        batches, numbers = [], range(start, start + info.size)
         for maker, rows in zip(self._makers, slices, strict=False):
-            batch, ids = maker.batch(
-                cut(stretches, rows.start, rows.stop), range(start + rows.start, start + rows.stop)
-            )
+            batch, ids = maker.batch(cut(stretches, rows.start, rows.stop), numbers[rows.start : rows.stop])
             batches.append(batch)
             info.ids.append(ids)
         return batches, info
@@ -234,7 +233,7 @@ class WholeFeed:
             return None
         team = self._services.team if self._common_steps > 0 else Team(1)
         self._common_steps -= 1
-        (batches, info), notes = team.exchange(self._next_step, room=160)
+        (batches, info), notes = team.exchange(self._next_step)
         self._same.compare_ranks(notes, min(notes)[0])
         if info.size < self._settings.layout.global_batch_size or info.is_last_for_all:
             self._report_tail(info)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_distpart.order.steps import Layout
+from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.runtime.feeds import FeedPlan, LazyLocation, Services, Step
 from lightning_distpart.runtime.ids import TaskIds, TracedIds
 from lightning_distpart.runtime.pool import Call, PendingCall
@@ -19,9 +20,10 @@ from lightning_distpart.sources.multitask.mix_reader import MixReader, MixReques
 from lightning_distpart.sources.multitask.quota import TaskQuota
 from lightning_distpart.sources.stream.batching import BatchMaker, Part
 from lightning_distpart.sources.stream.plans import SplitPlan, WholePlan
-from lightning_distpart.sources.stream.whole import SameSteps
+from lightning_distpart.sources.stream.whole import SameSteps, compare_ranks
 
-_BLOCK = 2**16  # a rank's samples that are planned at once, since each task has a fixed cost
+_READ_AHEAD = 2**13  # a rank's samples that may be read at once
+_RUNS_PLANNED = 8  # so many times that are planned at once, since each task has a fixed cost
 
 
 class MixReaders:
@@ -94,12 +96,9 @@ class SampleMixer:
         for task, feed in readers.split.items():
             drawn[task] = feed.draw(dict(enumerate(request.counts[-1][task])))
             readers.places[task] = feed.location()
-        work = partial(self._parts, request, call, drawn)
-        if readers.places:
-            parts, notes = self._services.team.exchange(work, room=64 + 48 * len(readers.whole))
-            SameSteps.compare_ranks(notes, max(notes[0], default=[0])[0])
-        else:
-            parts, _ = work()
+        team = self._services.team if readers.places else Team(1)  # indexed tasks need no agreement
+        parts, notes = team.exchange(partial(self._parts, request, call, drawn), room=64 + 48 * len(readers.whole))
+        compare_ranks(notes)
         readers.places |= {task: LazyLocation(same.position.location) for task, same in readers.whole.items()}
         self._done += self._devices[0].layout.global_batch_size
         return Step(parts, LazyLocation(partial(self._location, self._done, dict(readers.places))))
@@ -126,16 +125,21 @@ class SampleMixer:
         return self._quota.location(done, [streams.get(task, {"position": at}) for task, at in enumerate(positions)])
 
     def _all_steps(self) -> Iterator[MixRequest]:
-        quota, readers, layouts = self._quota, self.readers, [own.layout for own in self._devices]
-        step, size = layouts[0].global_batch_size, layouts[0].batch_size
-        all_starts, steps_at_once = range(quota.done, quota.total, step), max(_BLOCK // (size * len(layouts)), 1)
-        for first in range(0, len(all_starts), steps_at_once):
-            starts = all_starts[first : first + steps_at_once]
-            for start, *batches in zip(starts, *(self._rows(layout, starts) for layout in layouts), strict=True):
+        quota, readers, layout = self._quota, self.readers, self._devices[0].layout
+        step, workers = layout.global_batch_size, self._services.pool.size
+        together = max(_READ_AHEAD // (layout.batch_size * len(self._devices)), 1)
+        for first in range(quota.done, quota.total, _RUNS_PLANNED * together * step):
+            starts = range(first, quota.total, step)[: _RUNS_PLANNED * together]
+            steps = list(zip(*(self._rows(own.layout, starts) for own in self._devices), strict=True))
+            for number, start in enumerate(starts):
                 if readers.places:
-                    tasks = quota.tasks_at(np.arange(start, start + step, dtype=np.int64))[0].reshape(-1, size)
+                    tasks = quota.tasks_at(np.arange(start, start + step, dtype=np.int64))[0].reshape(
+                        layout.world_size, -1
+                    )
                     readers.counts.append({task: (tasks == task).sum(axis=1).tolist() for task in readers.places})
-                yield MixRequest(batches, quota.epoch, list(readers.counts))
+                behind = number % together
+                coming = steps[number : number - behind + together : workers] if behind < workers else ()
+                yield MixRequest(steps[number], quota.epoch, list(readers.counts), coming)
 
     def _rows(self, layout: Layout, starts: range) -> Iterator[MixRows]:
         """Yield one device's batches of the steps that begin at these turns."""

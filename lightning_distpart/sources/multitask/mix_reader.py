@@ -14,6 +14,7 @@ from lightning_distpart.runtime.pool import Job
 from lightning_distpart.runtime.seeding import stream_seeds
 from lightning_distpart.runtime.source import Sample
 from lightning_distpart.sources.index_feed import fetcher_for
+from lightning_distpart.sources.libraries.read_ahead import ReadAhead
 from lightning_distpart.sources.stream.batching import BatchMaker
 from lightning_distpart.sources.stream.position import Position
 from lightning_distpart.sources.stream.whole import Slicer, StepInfo
@@ -38,10 +39,12 @@ class MixRows(NamedTuple):
 class MixRequest(NamedTuple):
     """This rank's batches of one step."""
 
-    batches: list[MixRows]
+    batches: Sequence[MixRows]
     epoch: int
     counts: list[dict[int, list[int]]]
     """How many samples each device takes of each stream, in the steps since this worker's last. This one is last."""
+    coming: Sequence[Sequence[MixRows]]
+    """Now and then, the steps that this worker is likely to be asked for from now on, to read them ahead."""
 
 
 def collated(maker: BatchMaker, planned: MixRows, samples: list[Sample], ids: list[int], name: object) -> Batch:
@@ -65,13 +68,15 @@ class MixReader:
         self._slicers = {task: Slicer(settings[task], start, jobs[task]) for task, start in starts.items()}
         indexed = [task for task in range(len(jobs)) if task not in starts and task not in gaps]
         self._fetchers = {task: fetcher_for(jobs[task], training=True) for task in indexed}
-        self._keys = np.array([derive_key(own.seed, "train task") for own in settings], dtype=np.uint64)
+        self._keys = np.array([derive_key(own.seed, "train task") for own in settings], np.uint64)
         self._makers = {own.layout.rank: BatchMaker(job, own) for own in settings[0].of_devices()}
         self._seeded = any(fetcher.needs_seeds for fetcher in self._fetchers.values())
-        self._plain: dict[int, Any] = {task: one.dataset for task, one in self._fetchers.items() if one.is_plain}
+        datasets = {task: one.dataset for task, one in self._fetchers.items()}
+        self._ahead = ReadAhead(datasets, {task: datasets[task] for task in indexed if self._fetchers[task].is_plain})
 
     def __call__(self, request: MixRequest) -> tuple[list[Batch], dict[int, StepInfo]]:
-        batches, infos = [self._indexed(planned, request.epoch) for planned in request.batches], {}
+        direct = self._ahead.indexable(request.coming)
+        batches, infos = [self._indexed(planned, request.epoch, direct) for planned in request.batches], {}
         for task, slicer in self._slicers.items():
             of_devices, infos[task] = slicer([counts[task] for counts in request.counts])
             for planned, samples, batch in zip(request.batches, of_devices, batches, strict=True):
@@ -83,9 +88,9 @@ class MixReader:
             for planned, samples in zip(request.batches, batches, strict=True)
         ], infos
 
-    def _indexed(self, planned: MixRows, epoch: int) -> list[Sample]:
+    def _indexed(self, planned: MixRows, epoch: int, direct: Mapping[int, Any]) -> list[Sample]:
         """Return the batch's samples, with None for those of streams."""
-        direct, pairs = self._plain, zip(planned.tasks, planned.indices, strict=True)
+        pairs = zip(planned.tasks, planned.indices, strict=True)
         samples = [direct[task][index] if task in direct else None for task, index in pairs]
         if len(direct) == len(self._fetchers):
             return samples
@@ -97,7 +102,5 @@ class MixReader:
         with self._makers[planned.device].apart_from_the_model(needed=self._seeded):
             for task, rows in rows_of.items():
                 indices, own_seeds = [planned.indices[row] for row in rows], None if seeds is None else seeds[rows]
-                read = self._fetchers[task].samples(indices, epoch, own_seeds, self._names[task])
-                for row, sample in zip(rows, read, strict=True):
-                    samples[row] = sample
+                planned.put(task, self._fetchers[task].samples(indices, epoch, own_seeds, self._names[task]), samples)
         return samples

@@ -179,7 +179,8 @@ class Device:
         self.heads: dict[int, tuple[str, ...]] = {}
         self.snapshot: Snapshot | None = None
         """These two are news since they were last cleared."""
-        self._held: list[tuple[int, LooseSample]] = []
+        self.held: list[tuple[int, LooseSample]] = []
+        """What its readers have left over, each after the reader's number."""
         self._readers = []
         devices = settings.devices or range(settings.layout.rank, settings.layout.rank + 1)
         # Rows and batches are transformed by every copy, so copies would gain nothing.
@@ -199,12 +200,8 @@ class Device:
             )
             self._readers.append(remote)
 
-    @property
-    def held(self) -> int:
-        return len(self._held)
-
     def prefetch(self, steps: int) -> None:
-        readers = [reader for reader in self._readers if not reader.has_run_out] if steps else []
+        readers = [reader for reader in self._readers if not reader.has_run_out]
         for reader in readers:
             reader.prefetch(-(-steps // len(readers)))
 
@@ -220,10 +217,10 @@ class Device:
                 self._turn = (self._turn + 1) % len(self._readers)
                 return value, reply.ids
             reader.has_run_out = True
-            self._held += ((self._turn, one) for one in value)
-            self._held.sort(key=lambda pair: pair[1].id if self._is_presplit else pair[0])
+            self.held += ((self._turn, one) for one in value)
+            self.held.sort(key=lambda pair: pair[1].id if self._is_presplit else pair[0])
         fewest = {"held": self._size, "held with a batch": self._size + 1}.get(self._tail, 1)
-        if self.held < fewest:
+        if len(self.held) < fewest:
             return None
         loose = self.samples(self._size)
         self.repeated = self._size - len(loose) if self._tail == "filled" else 0
@@ -231,8 +228,8 @@ class Device:
 
     def samples(self, count: int) -> list[LooseSample]:
         """Return so many loose samples: those that it holds, or else the first of a pass that has just begun."""
-        loose = [one for _, one in self._held[:count]]
-        del self._held[:count]
+        loose = [one for _, one in self.held[:count]]
+        del self.held[:count]
         while len(loose) < count and (reader := self._reader_in_turn()) is not None:
             reader.ask(_Request(count - len(loose), is_loose=True))
             more, reply = reader.answer()  # type: ignore[misc]
@@ -249,7 +246,7 @@ class Device:
         """Return what `share_after` needs. Every rank gets it at each step, and plain tuples travel fast."""
         readers = [reader.progress for reader in self._readers]
         # All that a reader which has run out has left is held here. The first sample of each piece says what that is.
-        rests = {(number, one.rest._replace(start=0)): one.rest for number, one in reversed(self._held)}
+        rests = {(number, one.rest._replace(start=0)): one.rest for number, one in reversed(self.held)}
         for (number, _), rest in reversed(rests.items()):
             readers[number] = readers[number][0], [*readers[number][1], rest]
         plain = [(opened, [(*one[:-1], one.mark and (*one.mark,)) for one in left]) for opened, left in readers]

@@ -59,9 +59,9 @@ class StreamPlan(FeedPlan):
         return super().runs_on or self._stream.options.steps_per_epoch is not None
 
     def prepare(self) -> None:
-        if self._stream.is_uncounted:
-            self._stream.sizes = count_shards(self._stream, self.settings(), Plan.team(self))
-            self._stream.is_uncounted = False
+        if (stream := self._stream).is_uncounted:
+            stream.sizes = count_shards(stream, self.settings(), Plan.team(self))
+            stream.is_uncounted = False
 
     def report_risks(self, ledger: Ledger) -> None:
         listed = self._stream.shard_list()
@@ -142,19 +142,20 @@ class StreamPlan(FeedPlan):
         return [] if change is None or change.is_none else [change.description()]
 
     def adapt(self, location: Location, saved: SavedData, *, strict: bool) -> Adapted:
+        stream = self._stream
         changed, change = set(saved.changed_in(self.source._identity())), self._shard_change(saved)
         exact = saved.same_seed and changed <= _ASSIGNMENT_FACTS
         # With sizes a shard makes other groups than without.
-        regrouped = self._stream.grouping is not None and ("sizes" in saved.identity) != self._stream.has_fixed_windows
-        if regrouped or changed & _SHAPE_FACTS or ("shards" in saved.identity) != bool(self._stream.num_shards):
+        regrouped = stream.grouping is not None and ("sizes" in saved.identity) != stream.has_fixed_windows
+        if regrouped or changed & _SHAPE_FACTS or ("shards" in saved.identity) != bool(stream.num_shards):
             return Adapted(None)
         if change is None and not changed & {"shards", "shard names"}:  # the same list, as far as is known
-            change = ShardChange(list(range(self._stream.num_shards)), self._stream.num_shards)
+            change = ShardChange(list(range(stream.num_shards)), stream.num_shards)
         if change is None:
             return Adapted(None)
         position: Any = self._saved(location, len(change.new_index))
         if not change.is_none or ("sizes" in changed and position.batch_size):
-            position = after_change(position, change, self._stream, self.settings())
+            position = after_change(position, change, stream, self.settings())
         if position and not (strict and exact):
             position = position.with_pieces(lambda one: one._replace(mark=one.mark and one.mark._replace(strict=False)))
         return Adapted(position.location(), exact) if position else Adapted(None)

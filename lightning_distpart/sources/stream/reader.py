@@ -133,7 +133,7 @@ class Reader:
 
 
 def size_of(stretches: list[Stretch]) -> int:
-    return sum([len(stretch.positions) for stretch in stretches])
+    return sum(len(stretch.positions) for stretch in stretches)
 
 
 def samples_of(stretches: list[Stretch]) -> list[Sample]:

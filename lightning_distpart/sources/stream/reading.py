@@ -152,25 +152,24 @@ class ShardPass:
 
     def read(self, start: int = 0, mark: Mark | None = None, snapshot: Snapshot | None = None) -> Iterator[Sample]:
         """Return the samples from position ``start`` on. ``mark`` is one before it, which must read back the same."""
+        stream = self._stream
         if mark is None:
             return self._from_start(start)
         if snapshot and self._uses_own_state and snapshot.position <= mark.position:
             if (samples := self._from_snapshot(snapshot, mark, start)) is not None:
                 return samples
             _log.warning("The stream's load_state_dict does not lead to the saved samples, so it is read again.")
-        if self._stream.may_use_samples_up and (samples := self._unless_repeated()) is not None:
+        if stream.may_use_samples_up and (samples := self._unless_repeated()) is not None:
             return samples
-        generators = self._stream.own_generators()
+        generators = stream.own_generators()
         borrow(generators, self.ref.pass_number)
         # Earlier releases did not seed a stream's own generators. A pass that they began goes on in that order.
-        for is_seeded in (True, False) if generators else (True,) * self._stream.restarts_if_changed:
+        for is_seeded in (True, False) if generators else (True,) * stream.restarts_if_changed:
             self._seeds_own_generators = is_seeded
             with suppress(ResumeError):
                 return self._from_start(start, mark._replace(strict=True))
         self._seeds_own_generators = True
-        return (
-            self._restarted(self._from_start(0)) if self._stream.restarts_if_changed else self._from_start(start, mark)
-        )
+        return self._restarted(self._from_start(0)) if stream.restarts_if_changed else self._from_start(start, mark)
 
     def safe_to_hold(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         """Return its samples as copies, since a stream may write later samples into the buffers of earlier ones."""
@@ -231,18 +230,19 @@ class ShardPass:
         return None if self._snapshots is None else self._snapshots.before(position)
 
     def _open(self) -> Iterable[Sample]:
-        if (catch_up := vars(self._stream).pop("catch_up", None)) is not None:
-            catch_up(self.ref.pass_number)
+        stream, number = self._stream, self.ref.pass_number
+        if (catch_up := vars(stream).pop("catch_up", None)) is not None:
+            catch_up(number)
         now_reading(self.name)
         seed_generators(self._seeds)
         set_sample_key(None)
-        borrow(generators := self._stream.own_generators(), self.ref.pass_number)
+        borrow(generators := stream.own_generators(), number)
         if self._seeds_own_generators:
-            (generators.reseed if self._stream.presplit else generators.seed)(self._key)
+            (generators.reseed if stream.presplit else generators.seed)(self._key)
         self._snapshots = Snapshots(sample_digest) if self._uses_own_state else None
         show_worker(self._worker)
         try:
-            iterable = self._stream.open(self.ref.pass_number, self.ref.shard, self._key, self._settings.layout)
+            iterable = stream.open(number, self.ref.shard, self._key, self._settings.layout)
         except Exception as error:
             raise self._failure(error) from error
         if is_repeatable(iterable):  # so a run with these libraries does not depend on the number of workers

@@ -152,7 +152,8 @@ class SplitFeed:
     def _batches(self, number: int, _: int) -> Iterator[Part]:
         while True:
             device = self._devices[number]
-            device.prefetch(self._ahead)
+            if self._ahead:
+                device.prefetch(self._ahead)
             part = device.batch()
             if part is None and self._policy == "repeat":
                 # Checkpoints and seeds rely on the laps being odd.
@@ -221,7 +222,7 @@ class SplitFeed:
     def _status(self, number: int) -> _Status:
         own = self._devices[number]
         return _Status(
-            self._new[number], self._repeats[number], own.held, own.lap, own.progress(), own.heads, own.snapshot
+            self._new[number], self._repeats[number], len(own.held), own.lap, own.progress(), own.heads, own.snapshot
         )
 
     def _for_evaluation(self, parts: ByDevice, lacking: dict[int, int], is_start: bool) -> ByDevice | None:
@@ -261,26 +262,26 @@ class SplitFeed:
 
     def _report_end(self, going: int, is_start: bool) -> None:
         """Say what the pass has left out or repeated. ``going`` devices had a batch for the step that is not taken."""
-        layout, ledger = self._layout, self._services.ledger
+        layout, ledger, rank = self._layout, self._services.ledger, self._layout.rank
         left = self._all_new + sum(status.held for status in self._statuses.values())
         if self._is_counted:
             self._report_known_tail()
         elif is_start and not self._settings.may_be_empty and len(self._statuses) == layout.world_size:
             raise layout.too_few_for_a_batch(left) if left else empty_stream(self._position.pass_number)
         elif is_start and not left:
-            ledger.warn(EMPTY_EPOCH, rank=layout.rank, dropped=0)
+            ledger.warn(EMPTY_EPOCH, rank=rank, dropped=0)
         elif going and not self._borrows:
             line = (
                 f"on_exhausted='stop' ends all ranks when the first runs out, which leaves out the rest of the stream "
                 f"on {going} of {layout.world_size} ranks. That may be most of it. Leave the option out to see it all."
             )
-            ledger.warn(line, rank=layout.rank, dropped=left, loss_is_unknown=True)
+            ledger.warn(line, rank=rank, dropped=left, loss_is_unknown=True)
         elif left:
             line = f"drop_last=True leaves out a pass's last {left} {layout.counted}, which do not fill the ranks'"
-            ledger.say(f"{line} batches. drop_last=False keeps them.", rank=layout.rank, dropped=left)
+            ledger.say(f"{line} batches. drop_last=False keeps them.", rank=rank, dropped=left)
         if repeated := self._repeated:
             line = f"So that all ranks ended together, the pass repeated {repeated} {layout.counted}"
-            ledger.say(f"{line}{' since the resume' * self._is_resumed}.", rank=layout.rank, repeated=repeated)
+            ledger.say(f"{line}{' since the resume' * self._is_resumed}.", rank=rank, repeated=repeated)
 
     def _report_known_tail(self) -> None:
         layout, steps = self._layout, self._steps(0)

@@ -44,17 +44,16 @@ def patched(
     good = [row for row, sample in enumerate(results) if type(sample) is not Failure]
 
     def patch(row: int) -> Patch:
+        name = ShardPass.name_of(*places[row])
         if good or not tolerance.training:
             # A copy, because a collate_fn may change its samples.
             others = (
                 (ShardPass.name_of(*places[n]), copy.deepcopy(results[n]))
                 for n in any_beside(row, seeds[row][-1], good)
             )
-            return tolerance.patch(ShardPass.name_of(*places[row]), results[row], others)
+            return tolerance.patch(name, results[row], others)
         attempts = _from_the_start(*places[row], transform, seeds[row])
-        return _apart(
-            partial(tolerance.patch, ShardPass.name_of(*places[row]), results[row], attempts), stream, results[row]
-        )
+        return _apart(partial(tolerance.patch, name, results[row], attempts), stream, results[row])
 
     return [patch(row) if type(sample) is Failure else sample for row, sample in enumerate(results)]
 

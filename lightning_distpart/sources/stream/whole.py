@@ -196,12 +196,14 @@ class SameSteps:
         if not (info.is_readable or self._services.team.is_alone):
             self._services.ledger.warn(_UNREADABLE, rank=self._rank, dropped=0)
         self.position, self._digest = info.position, info.digest
-        return info.position.count, info.position.pass_number, info.digest, info.dropped
+        return self.position.count, str(info.digest), info.dropped
 
-    @staticmethod
-    def compare_ranks(notes: list[Any], position: int) -> None:
-        if differing := [rank for rank, note in enumerate(notes) if note != notes[0]]:
-            raise mismatch(f"Ranks 0 and {differing[0]}", position)
+
+def compare_ranks(notes: list[list[Any]]) -> None:
+    """``notes`` has, for each rank, what `SameSteps.hear` has returned for each stream."""
+    for rank, note in enumerate(notes):
+        if note != notes[0]:
+            raise mismatch(f"Ranks 0 and {rank}", min(note + notes[0])[0])
 
 
 class WholeFeed:
@@ -234,7 +236,7 @@ class WholeFeed:
         team = self._services.team if self._common_steps > 0 else Team(1)
         self._common_steps -= 1
         (batches, info), notes = team.exchange(self._next_step)
-        self._same.compare_ranks(notes, min(notes)[0])
+        compare_ranks(notes)
         if info.size < self._settings.layout.global_batch_size or info.is_last_for_all:
             self._report_tail(info)
         parts = list(zip(batches, info.ids, strict=True))
@@ -244,7 +246,7 @@ class WholeFeed:
         if not self._pending:
             self.prefetch()
         batches, info = self._services.pool.result(self._pending.popleft())
-        return (batches, info), self._same.hear(info)
+        return (batches, info), [self._same.hear(info)]
 
     def _report_tail(self, info: StepInfo) -> None:
         layout, ledger, size = self._settings.layout, self._services.ledger, info.position.count

@@ -37,26 +37,8 @@ plugins:
             docstring_section_style: list
 
 nav:
-  - Home: index.md
-  - Getting started:
-      - tutorial.md
-      - idea.md
-      - moving.md
-      - examples.md
-      - troubleshooting.md
-  - Guides:
-      - Ways in: [datamodule.md, strategy.md, audit.md, loaders.md]
-      - Kinds of data:
-          [sources.md, streams.md, libraries.md, tasks.md, tokens.md, packing.md, grouped.md, graphs.md, scatter.md, custom.md]
-      - Reproducible runs: [virtual-devices.md, resume.md, randomness.md, predictions.md]
-      - Finding faults: [bad-samples.md, bad-steps.md, timeouts.md, preview.md, testing.md]
-  - Reference:
-      - api.md
-      - guarantees.md
-      - strategy-rules.md
-      - audit-checks.md
-      - formats.md
-      - compatibility.md
-      - platforms.md
-      - performance.md
-      - architecture.md
+  - Getting started: [index.md, tutorial.md, jobs.md, examples.md, guarantees.md, troubleshooting.md]
+  - Ways in: [datamodule.md, strategy.md, audit.md, loaders.md]
+  - Kinds of data: [sources.md, streams.md, libraries.md, tasks.md, tokens.md, graphs.md]
+  - Long runs: [virtual-devices.md, resume.md, randomness.md, failures.md, clusters.md]
+  - Reference: [api.md, platforms.md, compatibility.md, performance.md, formats.md, architecture.md]

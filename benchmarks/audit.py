@@ -1,4 +1,4 @@
-"""What the audit adds to a step of 10 ms, on two ranks."""
+"""What the audit adds to a step of 50 ms, on two ranks."""
 
 import time
 from collections.abc import Iterator
@@ -14,10 +14,11 @@ from benchmarks.measure import Row, Run, duration
 from benchmarks.ranks import on_ranks, quiet_trainer
 from lightning_distpart import PartitionAudit
 
-STEPS, BATCH = 100, 64
+STEPS = 40
+BATCH = 64
 
 
-class TenMilliseconds(L.LightningModule):
+class FiftyMilliseconds(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
@@ -25,7 +26,7 @@ class TenMilliseconds(L.LightningModule):
 
     def training_step(self, batch: Any) -> torch.Tensor:
         self.step_times.append(time.perf_counter())
-        time.sleep(0.007)  # Lightning, DDP and loading take the rest
+        time.sleep(0.047)  # Lightning, DDP and loading take the rest
         return self.weight * 0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -42,7 +43,9 @@ class OwnShare(IterableDataset[Any]):
 
 def fit(dataset: Any, *callbacks: L.Callback) -> tuple[float, float]:
     """Return the median step, and the time before the first."""
-    trainer, model, start = quiet_trainer(*callbacks), TenMilliseconds(), time.perf_counter()
+    trainer = quiet_trainer(*callbacks)
+    model = FiftyMilliseconds()
+    start = time.perf_counter()
     trainer.fit(model, DataLoader(dataset, batch_size=BATCH))
     return float(np.median(np.diff(model.step_times))), model.step_times[0] - start
 
@@ -51,12 +54,16 @@ def overhead(name: str, dataset: Any, count: int, **options: Any) -> Iterator[Ro
     turns = on_ranks(2, lambda: [(fit(dataset, PartitionAudit(**options)), fit(dataset)) for _ in range(count)])
     (step, start), (plain_step, plain_start) = np.median(turns, axis=0)
     more = float(np.median([audited[0] / plain[0] for audited, plain in turns])) - 1
-    yield Row(f"A step, {name}", "no audit", duration(step), duration(plain_step), f"{more:+.1%}", "+3%", more > 0.03)
+    yield Row(
+        f"A step of 50 ms, {name}", "no audit", duration(step), duration(plain_step), f"{more:+.1%}", "+3%", more > 0.03
+    )
     later = f"{(start - plain_start) * 1e3:+.0f} ms"
     yield Row(f"The time to the first step, {name}", "no audit", duration(start), duration(plain_start), later)
 
 
 def rows(run: Run) -> Iterator[Row]:
-    size, count = 2 * STEPS * BATCH * run.scale, 31 if run.scale == 1 else 5
+    size = 2 * STEPS * BATCH * run.scale
+    count = 5 if run.scale == 1 else 3
     yield from overhead("map-style", TensorDataset(torch.randn(size, 32), torch.arange(size)), count)
     yield from overhead("a stream with sample_id", OwnShare(size), count, sample_id=1)
+    yield from overhead("a stream without ids", OwnShare(size), count)

@@ -32,7 +32,6 @@ class Row(NamedTuple):
     result: str = ""
     floor: str = ""
     missed: bool = False
-    speedup: float | None = None
 
 
 class Peer(NamedTuple):
@@ -90,7 +89,7 @@ def compared(case: str, peer: str, ours: float, theirs: float | str, floor: floa
     if isinstance(theirs, str):
         return Row(case, peer, duration(ours), theirs, floor=wanted)
     speedup = theirs / ours
-    return Row(case, peer, duration(ours), duration(theirs), times(speedup), wanted, speedup < (floor or 0), speedup)
+    return Row(case, peer, duration(ours), duration(theirs), times(speedup), wanted, speedup < (floor or 0))
 
 
 def times(ratio: float) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from benchmarks.measure import Peer, Row, Run, drain, duration, fastest, race
-from lightning_distpart import Bucketed, MultiTask, PartitionedLoader
+from lightning_distpart import Balanced, Bucketed, MultiTask, PartitionedLoader
 
 SAMPLES, BATCH = 128_000, 64
 
@@ -68,3 +68,15 @@ def rows(run: Run) -> Iterator[Row]:
     planned, epoch = fastest(source, lambda: drain(PartitionedLoader(source(), rank=0, world_size=8)), repeats=3)
     yield Row("Planning Bucketed, N=10^7, 4,096 tokens", ours=duration(planned))
     yield Row("The same, with all the batches of one of 8 ranks", ours=duration(epoch))
+    balanced = Balanced(range(len(lengths)), np.random.default_rng(1).zipf(1.5, len(lengths)) % 100)
+
+    def plan_epoch(data: Any) -> None:
+        drain(PartitionedLoader(Bucketed(data, lengths, max_tokens=4096), collate_fn=list))
+
+    alone, drawn = fastest(partial(plan_epoch, balanced.dataset), partial(plan_epoch, balanced), repeats=1)
+    yield Row(
+        "All the batches of Bucketed(Balanced), N=10^7, in times those of Bucketed alone",
+        ours=f"{drawn / alone:.2f}x",
+        floor="at most 2x",
+        missed=drawn > 2 * alone,
+    )

@@ -68,7 +68,8 @@ def draw(results: dict[str, dict[str, np.ndarray]]) -> None:
         for (label, curve), (colour, width) in zip(curves.items(), STYLES, strict=True):
             axes.plot(curve, color=colour, linewidth=width, label=label)
         spread = np.ptp(list(curves.values()), axis=0).max()
-        axes.set(title=f"{name}: runs differ by up to {spread:.2g}", xlabel="optimiser step", xlim=(0, STEPS))
+        verdict = f"runs differ by up to {spread:.2g}" if spread else "the runs are identical"
+        axes.set(title=f"{name}: {verdict}", xlabel="optimiser step", xlim=(0, STEPS))
         axes.spines[["top", "right"]].set_visible(False)
         print(axes.get_title())
     panels[0].set(ylabel="training loss", ylim=(2.2, 3.8))

@@ -12,18 +12,23 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from benchmarks.audit import TenMilliseconds
+from benchmarks.audit import FiftyMilliseconds
 from benchmarks.measure import Peer, Row, Run, drain, duration, fastest, race
 from benchmarks.packing import BATCH, SHARD, lengths_of, lines_of, write_shards
 from benchmarks.ranks import on_ranks, quiet_trainer
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, Stream, preview
 
-RANKS, STEPS = 4, 100
+RANKS, STEPS = 4, 40
 
 
 def ours(paths: list[Path], collate: Callable[[list[Any]], Any] = list) -> None:
     stream = Stream.from_shards(paths, lines_of, transform=json.loads, sizes=[SHARD] * len(paths))
     drain(PartitionedLoader(stream, batch_size=BATCH, collate_fn=collate, rank=0, world_size=RANKS))
+
+
+def from_files(paths: list[Path]) -> None:
+    stream = Stream.from_files(paths, sizes=[SHARD] * len(paths))
+    drain(PartitionedLoader(stream, batch_size=BATCH, collate_fn=list, rank=0, world_size=RANKS))
 
 
 def zephon(folder: Path) -> None:
@@ -54,7 +59,7 @@ class OwnShards(IterableDataset[Any]):
         return (json.loads(line) for path in self.paths[dist.get_rank() :: 2] for line in lines_of(path))
 
 
-class Lists(TenMilliseconds):
+class Lists(FiftyMilliseconds):
     def transfer_batch_to_device(self, batch: Any, *_: Any) -> Any:
         """Lightning would go through every token."""
         return batch
@@ -72,9 +77,10 @@ def on_real_ranks(paths: list[Path], run: Run) -> Row:
         stock = DataLoader(OwnShards(paths), BATCH, collate_fn=list)
         return step_time(data, STEPS * run.scale), step_time(stock, STEPS * run.scale)
 
-    times = np.array(on_ranks(2, lambda: [pair() for _ in range(15 if run.scale == 1 else 3)]))
+    times = np.array(on_ranks(2, lambda: [pair() for _ in range(9 if run.scale == 1 else 3)]))
     more, medians = np.median(times[:, 0] / times[:, 1]) - 1, map(duration, np.median(times, axis=0))
-    return Row("A step of 10 ms on 2 real ranks, with its collective", "shards split by hand", *medians, f"{more:+.1%}")
+    case = "A step of 50 ms on 2 real ranks, which agree over gloo"
+    return Row(case, "shards split by hand", *medians, f"{more:+.1%}", "+3%", more > 0.03)
 
 
 def previewed(ranks: int, size: int) -> None:
@@ -86,9 +92,15 @@ def rows(run: Run) -> Iterator[Row]:
         paths = write_shards(Path(folder), lengths_of(32 * SHARD * run.scale))
         yield from race(
             "32 shards of 1,024 token lists, batch 8, one of 4 ranks, CPU time",
-            partial(ours, paths),
+            partial(from_files, paths),
             Peer("Zephon, inline", partial(zephon, Path(folder)), 1.7, "zephon"),
             Peer("a bare loop", partial(bare_loop, paths)),
+            clock=time.process_time,
+        )
+        yield from race(
+            "The same from shards, with a transform that is seeded",
+            partial(ours, paths),
+            Peer("Zephon, inline", partial(zephon, Path(folder)), package="zephon"),
             clock=time.process_time,
         )
         yield from race(

@@ -1,7 +1,9 @@
 """The language-model example with a stock DataLoader: each rank streams its own files."""
 
+import json
 from collections.abc import Iterator
 from itertools import count, cycle
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -16,15 +18,16 @@ OPEN_SHARDS = 16
 """For each domain, over all ranks, so that a batch does not come from one file."""
 
 
-def documents_of(domain: example.Domain, shards: list[Any], random: Random) -> Iterator[bytes]:
+def documents_of(shards: list[Path], random: Random) -> Iterator[str]:
     while True:
         for shard in random.sample(shards, len(shards)):
-            yield from domain.read(shard)
+            yield from map(json.loads, shard.read_text().splitlines())
 
 
-def shuffled_documents(domain: example.Domain, random: Random) -> Iterator[bytes]:
+def shuffled_documents(files: list[Path], random: Random) -> Iterator[str]:
+    shards = [path for number, path in enumerate(files) if number % example.HOLD_OUT_EVERY]
     groups = range(dist.get_rank(), OPEN_SHARDS, dist.get_world_size())
-    readers = [documents_of(domain, domain.train_shards[group::OPEN_SHARDS], random) for group in groups]
+    readers = [documents_of(shards[group::OPEN_SHARDS], random) for group in groups]
     buffer = []
     for reader in cycle(readers):
         buffer.append(next(reader))
@@ -32,7 +35,7 @@ def shuffled_documents(domain: example.Domain, random: Random) -> Iterator[bytes
             yield buffer.pop(random.randrange(len(buffer)))
 
 
-def packed_rows(documents: Iterator[bytes]) -> Iterator[dict[str, torch.Tensor]]:
+def packed_rows(documents: Iterator[str]) -> Iterator[dict[str, torch.Tensor]]:
     """Join the documents, and cut them into rows with the fields that the model takes."""
     row: list[tuple[int, int, int, int]] = []
     for number, document in enumerate(documents):
@@ -46,7 +49,7 @@ def packed_rows(documents: Iterator[bytes]) -> Iterator[dict[str, torch.Tensor]]
 
 
 class Mixture(IterableDataset[Any]):
-    def __init__(self, domains: list[example.Domain], weights: list[float]) -> None:
+    def __init__(self, domains: list[list[Path]], weights: list[float]) -> None:
         self.domains, self.weights = domains, weights
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
@@ -58,15 +61,15 @@ class Mixture(IterableDataset[Any]):
 
 class StockModel(example.LanguageModel):
     def training_step(self, batch: dict[str, Any]) -> torch.Tensor:
-        loss, tokens = self.loss(batch)
-        self.step_loss.update(loss.detach(), tokens)
+        loss, _ = self.loss(batch)
+        self.log("train_loss", loss, sync_dist=True)
         return loss
 
 
 def main() -> None:
     options = example.parse_options()
     L.seed_everything(0)
-    domains = example.find_domains(options.folders, options.pattern)
+    domains = options.files
     mixture = Mixture(list(domains.values()), options.weights)
     loader = DataLoader(mixture, batch_size=example.GLOBAL_BATCH_SIZE // options.devices)
     example.fit(options, StockModel(list(domains)), loader)

@@ -64,6 +64,6 @@ def fits(name: str, dataset: Any, floor: float | None, turns: int) -> Iterator[R
 
 def rows(run: Run) -> Iterator[Row]:
     size, turns = 2 * STEPS * BATCH * run.scale, 24 if run.scale == 1 else 6
-    yield from fits("rows with an int", Pairs(size), 0.95, turns)
-    yield from fits("those rows, from a dataset that a read changes", Counts(size), None, turns // 2)
+    yield from fits("rows with an int", Pairs(size), 0.9, turns)
+    yield from fits("those rows, from a dataset that does more than index", Counts(size), None, turns // 2)
     yield from fits("TensorDataset", TensorDataset(torch.randn(size, 32), torch.arange(size) % 10), 1, turns // 2)

@@ -1,6 +1,8 @@
 """The same batches at any device count, exact metrics and exact resume, for PyTorch Lightning."""
 
 from lightning_distpart import graph, testing
+from lightning_distpart.core.migrations import stand_in_for_old_names as _stand_in_for_old_names
+from lightning_distpart.core.pickling import _blank  # noqa: F401  # pickles name it
 from lightning_distpart.errors import (
     AuditError,
     DataLeakError,
@@ -16,9 +18,8 @@ from lightning_distpart.errors import (
 )
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
-from lightning_distpart.loading.tokens import token_weight
 from lightning_distpart.previewing.result import preview
-from lightning_distpart.runtime.seeding import sample_seed
+from lightning_distpart.seeding.generators import sample_seed
 from lightning_distpart.sources.balanced import Balanced
 from lightning_distpart.sources.bucketed import Bucketed
 from lightning_distpart.sources.custom import CustomSource
@@ -28,7 +29,7 @@ from lightning_distpart.sources.packed import Packed
 from lightning_distpart.sources.partition import partition_dataset
 from lightning_distpart.sources.rebalance import Rebalance
 from lightning_distpart.sources.scatter.distribute import distribute
-from lightning_distpart.sources.scattered import Scattered
+from lightning_distpart.sources.scatter.source import Scattered
 from lightning_distpart.sources.stream import Stream
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
@@ -38,6 +39,7 @@ from lightning_distpart.trainer.predictions import gather_predictions
 from lightning_distpart.trainer.samples import sample_ids
 from lightning_distpart.trainer.skipping.callback import SkipBadSteps
 from lightning_distpart.trainer.strategy import PartitionedDDPStrategy
+from lightning_distpart.trainer.tokens import token_weight
 
 __all__ = [
     "AuditError",
@@ -80,3 +82,5 @@ __all__ = [
     "testing",
     "token_weight",
 ]
+
+_stand_in_for_old_names()

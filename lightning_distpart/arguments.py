@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import SupportsIndex, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,11 @@ MOST_SAMPLES = 2**63 - 1
 MOST_STEPS = 10**18
 
 
-def whole_number(name: str, value: object, *, minimum: int | None = None, maximum: int | None = None) -> int:
+def whole_number(name: str, value: Any, *, minimum: int | None = None, maximum: int | None = None) -> int:
     """Return ``value`` as a plain int, or raise an error that names the argument."""
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be an int, not {value!r}.")
-    number = operator.index(cast(SupportsIndex, value))
+    number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
     if maximum is not None and number > maximum:
@@ -27,13 +27,8 @@ def whole_number(name: str, value: object, *, minimum: int | None = None, maximu
 
 
 def epoch_length(name: str, value: object, maximum: int) -> int:
-    """Return a count of an epoch's samples or steps. One that is too large is usually meant as "for ever"."""
-    number = whole_number(name, value, minimum=1)
-    if number > maximum:
-        raise ValueError(
-            f"{name} must be at most {maximum:,}, not {number:,}. For an epoch that never ends, 10**12 is enough."
-        )
-    return number
+    """Return a count of an epoch's samples or steps."""
+    return whole_number(name, value, minimum=1, maximum=maximum)
 
 
 def virtual_device_count(value: object) -> int | None:

@@ -1,9 +1,10 @@
-"""Tables as text and HTML, and the figures that reports draw on."""
+"""Tables as text and HTML, and figures. The audit's report and `preview` both show themselves through these."""
 
 import html
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,11 +12,16 @@ if TYPE_CHECKING:  # matplotlib is an optional dependency
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Table = list[Sequence[str]]
-"""A header, then rows."""
+Table = list[Sequence[object]]
+"""A header, then rows. None is shown as a dash."""
 Plot = tuple["Figure", list["Axes"]]
 
-BLUE, ORANGE, RED, GREEN, CYAN, GREY = "#4477aa", "#eeaa44", "#cc3311", "#228833", "#66ccee", "#bbbbbb"
+BLUE = "#4477aa"
+ORANGE = "#eeaa44"
+RED = "#cc3311"
+GREEN = "#228833"
+CYAN = "#66ccee"
+GREY = "#bbbbbb"
 MOST_GROUPS = 20
 
 
@@ -29,26 +35,35 @@ class Tabular(ABC):
     def _notes(self) -> list[str]: ...
 
     def __repr__(self) -> str:
-        return "\n\n".join([*(_text_table(rows) for rows in self._tables() if rows[1:]), *self._notes()])
+        return "\n\n".join([*map(_text_table, self._cells()), *self._notes()])
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return "".join(_html_table(rows) for rows in self._tables() if rows[1:]) + notes
+        return "".join(map(_html_table, self._cells())) + _html_elements("p", self._notes())
+
+    def _cells(self) -> list[list[list[str]]]:
+        """Return the tables that have rows, as text."""
+        tables = [table for table in self._tables() if table[1:]]
+        return [[["-" if cell is None else str(cell) for cell in row] for row in table] for table in tables]
 
 
-def _text_table(rows: Table) -> str:
+def percent(share: float | None) -> str | None:
+    if share is None:
+        return None
+    return f"{100 * share:.2g}%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def _text_table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _html_table(rows: Table) -> str:
-    lines = [_html_row(rows[0], "th"), *(_html_row(row, "td") for row in rows[1:])]
+def _html_table(rows: list[list[str]]) -> str:
+    lines = (f"<tr>{_html_elements('td' if number else 'th', row)}</tr>" for number, row in enumerate(rows))
     return f"<table>{''.join(lines)}</table>"
 
 
-def _html_row(row: Sequence[str], tag: str) -> str:
-    cells = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-    return f"<tr>{cells}</tr>"
+def _html_elements(tag: str, texts: list[str]) -> str:
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 
 
 def panels(count: int) -> Plot:
@@ -57,49 +72,39 @@ def panels(count: int) -> Plot:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Plots need matplotlib, which the 'plot' extra installs: pip install matplotlib") from error
-    rows = -(-count // 3)
-    columns = -(-count // rows)
+    rows = math.ceil(count / 3)
+    columns = math.ceil(count / rows)
     figure = pyplot.figure(figsize=(4.4 * columns, 3.4 * rows), layout="constrained")
-    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-    for one in axes:
-        one.spines[["top", "right"]].set_visible(False)
-    return figure, axes
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def stack(axes: "Axes", title: str, unit: str, layers: Mapping[tuple[str, str], Sequence[float]]) -> None:
+def stack(axes: "Axes", title: str, unit: str, layers: Mapping[tuple[str, str], Any]) -> None:
     """Draw a column for each rank or epoch. ``layers`` maps a label and a colour to their heights."""
-    count = len(next(iter(layers.values())))
-    base = np.zeros(count)
+    base: Any = 0
     for (label, colour), heights in layers.items():
-        if count <= 32:
-            axes.bar(range(count), heights, bottom=base, color=colour, label=label)
-        else:  # so many bars would be thinner than a pixel
-            axes.stairs(
-                base + heights,
-                np.arange(count + 1, dtype=np.int64) - 0.5,
-                baseline=base,
-                fill=True,
-                color=colour,
-                label=label,
-            )
-        base = base + heights
-    axes.set(title=title, xlabel=unit, ylim=(0, 1.25 * max(base.max(), 1)))
+        axes.bar(range(len(heights)), heights, bottom=base, color=colour, label=label)
+        base = np.add(base, heights)
+    axes.set(title=title, xlabel=unit, ylim=(0, 1.25 * base.max(initial=1)))
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-    if len(layers) > 1:
-        axes.legend(
-            loc="upper center", ncols=len(layers), frameon=False, fontsize="small", columnspacing=1, handlelength=1
-        )
+    _add_legend(axes)
 
 
-def compare_shares(axes: "Axes", title: str, names: Sequence[object], shares: Mapping[str, Sequence[float]]) -> None:
-    """Draw one or two shares side by side for each class or task."""
-    places, width = np.arange(len(names), dtype=np.int64), 0.8 / len(shares)
-    colours = (GREY, BLUE)[-len(shares) :]
-    for number, ((label, values), colour) in enumerate(zip(shares.items(), colours, strict=True)):
-        axes.bar(places - 0.4 + (number + 0.5) * width, values, width, color=colour, label=label)
-    labels = [name if len(name) <= 24 else f"{name[:10]}…{name[-13:]}" for name in map(str, names)]
-    crowded = len(labels) * (max(map(len, labels)) + 1) > 42
-    axes.set_xticks(places, [label.replace("$", r"\$") for label in labels], rotation=90 if crowded else 0)
-    axes.set(title=title, ylim=(0, 1.25 * max(map(max, shares.values())) or 1))
+def compare_shares(axes: "Axes", title: str, shares: Mapping[str, Mapping[Any, float]]) -> None:
+    """Draw two labelled shares of each class or task: one to compare with, which may be empty, and the drawn one."""
+    _, drawn = shares.values()
+    names = list(drawn)[:MOST_GROUPS]
+    if len(names) < len(drawn):
+        title += f" ({len(names)} of {len(drawn)})"
+    places = range(len(names))
+    # A negative width puts a bar to the left of its place.
+    for (label, values), colour, width in zip(shares.items(), (GREY, BLUE), (-0.4, 0.4), strict=True):
+        if values:
+            axes.bar(places, [values.get(name, 0) for name in names], width, align="edge", color=colour, label=label)
+    axes.set_xticks(places, [f"{name!s:.24}" for name in names], rotation=45, ha="right", parse_math=False)
+    axes.set(title=title, ymargin=0.25)  # room for the legend
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
-    axes.legend(loc="upper center", ncols=2, frameon=False, fontsize="small", columnspacing=1, handlelength=1)
+    _add_legend(axes)
+
+
+def _add_legend(axes: "Axes") -> None:
+    axes.legend(loc="upper center", ncols=3, frameon=False, fontsize="small", columnspacing=1, handlelength=1)

@@ -1,4 +1,6 @@
-"""The package's errors and its warning category."""
+"""The package's errors, its warning category, and the one function that warns."""
+
+import warnings
 
 
 class PartitionWarning(UserWarning):
@@ -10,13 +12,15 @@ class PartitionWarning(UserWarning):
 
     Examples:
         >>> import warnings
-        >>> from lightning_distpart import Grouped, PartitionedLoader, PartitionWarning
-        >>> source = Grouped(range(3), ["wide", "wide", "tall"])
+        >>> from lightning_distpart import PartitionedLoader, PartitionWarning
+        >>> loader = PartitionedLoader(range(8), batch_size=2)
+        >>> first_batch = next(iter(loader))
+        >>> loader.load_state_dict(loader.state_dict())
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", PartitionWarning)
-        ...     batches = list(PartitionedLoader(source, batch_size=2))  # doctest: +ELLIPSIS
+        ...     loader.set_epoch(3)  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        lightning_distpart.errors.PartitionWarning: Grouped never trains on 1 samples, ...
+        lightning_distpart.errors.PartitionWarning: set_epoch(3) discards the restored position, ...
     """
 
 
@@ -209,3 +213,14 @@ class StreamError(RuntimeError):
         Traceback (most recent call last):
         lightning_distpart.errors.StreamError: The transform of ... failed with ValueError: ...
     """
+
+
+def error_text(error: BaseException) -> str:
+    """Return an error's class and message, to quote in another."""
+    return f"{type(error).__name__}: {error}"
+
+
+def warn(message: str, *, rank: int = 0) -> None:
+    """Give a `PartitionWarning`. Pass ``rank`` if all ranks come to the same warning, and only rank 0 gives it."""
+    if rank == 0:
+        warnings.warn(message, PartitionWarning, stacklevel=2)

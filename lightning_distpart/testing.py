@@ -1,4 +1,7 @@
-"""Assertions for your own test suite. They need no pytest and no process group."""
+"""Assertions for your own test suite. They need no pytest and no process group.
+
+Most use the audit's probes and comparisons, on ranks that are played in one process.
+"""
 
 import copy
 import itertools
@@ -9,7 +12,7 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -17,12 +20,13 @@ from unittest import mock
 import torch
 
 from lightning_distpart.arguments import whole_number
-from lightning_distpart.audit.dataset_checks import dataset_difference
-from lightning_distpart.audit.observations import Probes
-from lightning_distpart.audit.probes import probe
-from lightning_distpart.audit.report import listed
-from lightning_distpart.audit.reseeding import read_from_seed, reseeded_generators
-from lightning_distpart.audit.tally import cross
+from lightning_distpart.audit.checks.datasets import dataset_difference
+from lightning_distpart.audit.observe.probes import probe
+from lightning_distpart.audit.observe.records import Probes
+from lightning_distpart.audit.observe.reseeding import read_from_seed, reseeded_generators
+from lightning_distpart.audit.results import listed
+from lightning_distpart.data.fingerprint import fingerprint
+from lightning_distpart.data.ids import as_ids
 from lightning_distpart.errors import (
     AuditError,
     DatasetDistributedNondeterministic,
@@ -32,10 +36,11 @@ from lightning_distpart.errors import (
 )
 from lightning_distpart.graph import Subgraph
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.runtime.fingerprint import fingerprint
-from lightning_distpart.runtime.ids import as_ids
-from lightning_distpart.runtime.seeding import generators_preserved
+from lightning_distpart.previewing.simulation import samples_in
+from lightning_distpart.seeding.generators import generators_preserved
 from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.multitask.source import MultiTask, without_collate_fns
+from lightning_distpart.trainer.virtual.comparison import assert_same_run
 
 __all__ = [
     "DatasetDistributedNondeterministic",
@@ -44,6 +49,7 @@ __all__ = [
     "assert_dataset_elements_not_equal",
     "assert_dataset_same_across_processes",
     "assert_dict_tensors_approx_equal",
+    "assert_same_run",
     "assert_shards_disjoint_and_complete",
     "assert_source_conforms",
 ]
@@ -72,9 +78,7 @@ def assert_dict_tensors_approx_equal(actual: Any, expected: Any) -> None:
         Traceback (most recent call last):
         AssertionError: The keys differ: ['x'] and ['y'].
     """
-    if isinstance(actual, Mapping) != isinstance(expected, Mapping):
-        raise AssertionError(f"Got a {type(actual).__name__}, but expected a {type(expected).__name__}.")
-    if not isinstance(actual, Mapping):
+    if not (isinstance(actual, Mapping) and isinstance(expected, Mapping)):
         return _assert_close(actual, expected)
     if actual.keys() != expected.keys():
         raise AssertionError(f"The keys differ: {list(actual)} and {list(expected)}.")
@@ -117,11 +121,7 @@ def assert_dataset_compatible_with_megatron(
     if not len(dataset):
         raise AuditError("The dataset is empty.")
     with generators_preserved():
-        # The first is copied, or a dataset that reuses one buffer would always agree with itself.
-        first, second = _copied(dataset[index]), dataset[index]
-        try:
-            assert_elements_equal(first, second)
-        except AssertionError as error:
+        if error := _difference(dataset, index, index, assert_elements_equal):
             raise DatasetLocallyNondeterministic(
                 f"Two reads of dataset[{index!r}] differ. Draw from a private generator seeded by the index.\n{error}"
             ) from error
@@ -162,12 +162,8 @@ def assert_dataset_elements_not_equal(
     """
     for index in (index_a, index_b):
         assert_dataset_compatible_with_megatron(dataset, index, assert_elements_equal)
-    first, second = _copied(dataset[index_a]), dataset[index_b]
-    try:
-        assert_elements_equal(first, second)
-    except AssertionError:
-        return
-    raise AuditError(f"dataset[{index_a!r}] and dataset[{index_b!r}] are equal.")
+    if not _difference(dataset, index_a, index_b, assert_elements_equal):
+        raise AuditError(f"dataset[{index_a!r}] and dataset[{index_b!r}] are equal.")
 
 
 def assert_dataset_same_across_processes(
@@ -259,20 +255,16 @@ def assert_shards_disjoint_and_complete(
     """
     ranks = range(whole_number("world_size", world_size, minimum=1))
     steps = [[as_ids(step) for step in make_sampler(rank, world_size)] for rank in ranks]
-    shards = [Counter(itertools.chain(*shard)) for shard in steps]
-    crossing, seen = cross(shards), set().union(*shards)
-    if (repeats := crossing.excess + crossing.within) > padding:
-        where = (
-            f"such as {crossing.examples} on ranks {listed(crossing.holders)}" if crossing.excess else "inside ranks"
-        )
-        raise ShardOverlapError(f"The shards hold {repeats} repeats, {where}; padding={padding} are allowed.")
-    if strays := [index for index in seen if index not in range(size)]:
+    given = Counter(index for shard in steps for step in shard for index in step)
+    if (repeats := given.total() - len(given)) > padding:
+        example, _ = given.most_common(1)[0]
+        raise ShardOverlapError(f"The shards hold {repeats} repeats, such as {example}; padding={padding} are allowed.")
+    wanted = set(range(size))
+    if strays := list(given.keys() - wanted):
         raise AuditError(f"The shards hold {strays[:3]}, which are not indices below {size}.")
-    if size - len(seen) > dropped:
-        missing = list(itertools.islice((index for index in range(size) if index not in seen), 3))
-        raise AuditError(f"No rank has {size - len(seen)} indices, such as {missing}; dropped={dropped} are allowed.")
-    if len(counts := {len(shard) for shard in steps}) > 1:
-        raise UnevenStepsError(f"The ranks take from {min(counts)} to {max(counts)} steps.")
+    if len(missing := sorted(wanted - given.keys())) > dropped:
+        raise AuditError(f"No rank has {len(missing)} indices, such as {missing[:3]}; dropped={dropped} are allowed.")
+    _require_equal_steps(steps)
 
 
 def assert_source_conforms(
@@ -306,53 +298,55 @@ def assert_source_conforms(
         >>> from lightning_distpart.testing import assert_source_conforms
         >>> assert_source_conforms(lambda: Balanced(range(24), [0] * 20 + [1] * 4), world_sizes=[2])
     """
-
     if len(world_sizes) == 0:
         raise ValueError("world_sizes is empty, so nothing would be checked. Give device counts, such as (2, 3).")
+    source = as_source(make_source())
+    facts = source._facts()
+    if facts.own_share:
+        raise TypeError("Shards, presplit streams and Scattered need real ranks. Fit them under PartitionAudit.")
+    same_on_any_layout = facts.slices_global_batches
+    if isinstance(source, MultiTask) and any(task.batch_size for task in source._leaves.values()):
+        same_on_any_layout = False  # that batch size is each device's
     logged: set[str] = set()
 
     def loaders(world_size: int, workers: int = 0) -> list[PartitionedLoader]:
-        options: dict[str, Any] = {"global_batch_size": global_batch_size, "world_size": world_size, "seed": seed}
-        made = [
-            PartitionedLoader(
-                as_source(make_source())._without_collate_fns(),
+        made = []
+        for rank in range(world_size):
+            loader = PartitionedLoader(
+                without_collate_fns(as_source(make_source())),
                 rank=rank,
+                world_size=world_size,
+                global_batch_size=None if facts.max_tokens else global_batch_size,
+                seed=seed,
                 num_workers=workers,
                 collate_fn=_digests,
-                **options,
             )
-            for rank in range(world_size)
-        ]
-        for loader in made:
             loader.sampler.ledger.share_lines(logged)
+            made.append(loader)
         return made
 
-    facts = as_source(make_source())._facts()
-    if facts.own_share:
-        raise TypeError("Shards, presplit streams and Scattered need real ranks. Fit them under PartitionAudit.")
-    same_on_any_layout = facts.slices_global_batches and not facts.own_device_batch_size
     for world_size in world_sizes:
         reference = loaders(1 if same_on_any_layout else world_size)
         expected = [_global_batches(reference) for _ in range(3)]
         for workers in (0, 2) if world_size == world_sizes[0] else (0,):
             ranks = loaders(world_size, workers)
             for epoch in range(2):
-                _require(
-                    _global_batches(ranks), expected[epoch], f"Epoch {epoch} on {world_size} ranks, {workers} workers"
-                )
+                _require(ranks, expected[epoch], f"Epoch {epoch} on {world_size} ranks, {workers} workers")
         ranks = loaders(world_size)
         _global_batches(ranks)
-        _require(_global_batches(pickle.loads(pickle.dumps(ranks))), expected[1], "A pickled loader's next epoch")
+        _require(pickle.loads(pickle.dumps(ranks)), expected[1], "A pickled loader's next epoch")
         stopped = loaders(world_sizes[0] if same_on_any_layout else world_size)
         _global_batches(stopped)
         passes = [iter(loader) for loader in stopped]
         for step in range(len(expected[1]) + 1):
-            if any(loader.state_dict() != stopped[0].state_dict() for loader in stopped):
+            state = stopped[0].state_dict()
+            if any(loader.state_dict() != state for loader in stopped):
                 raise AuditError(f"After step {step} the ranks' states differ.")
-            for loader in (resumed := loaders(world_size)):
-                loader.load_state_dict(json.loads(json.dumps(stopped[0].state_dict())))
-            _require(_global_batches(resumed, whole=False), expected[1][step:], f"An epoch resumed after step {step}")
-            _require(_global_batches(resumed), expected[2], f"The epoch after one resumed after step {step}")
+            resumed = loaders(world_size)
+            for loader in resumed:
+                loader.load_state_dict(json.loads(json.dumps(state)))
+            _require(resumed, expected[1][step:], f"An epoch resumed after step {step}", whole=False)
+            _require(resumed, expected[2], f"The epoch after one resumed after step {step}")
             for batches in passes:
                 next(batches, None)
 
@@ -365,11 +359,17 @@ def _assert_close(actual: Any, expected: Any) -> None:
             raise AssertionError(f"{actual!r} differs from {expected!r}.") from None
 
 
-def _copied(sample: Any) -> Any:
+def _difference(dataset: Any, index_a: Any, index_b: Any, assert_equal: AssertEqual) -> AssertionError | None:
+    """Read two samples, and return what ``assert_equal`` raises for them."""
+    first = dataset[index_a]
+    with suppress(Exception):  # without a copy, a dataset that reuses one buffer would always agree with itself
+        first = copy.deepcopy(first)
+    second = dataset[index_b]
     try:
-        return copy.deepcopy(sample)
-    except Exception:
-        return sample
+        assert_equal(first, second)
+    except AssertionError as error:
+        return error
+    return None
 
 
 def _build_and_probe(make_dataset: Callable[[], Any], indices: Sequence[Any] | None) -> Probes:
@@ -383,25 +383,24 @@ def _digests(samples: Any) -> list[bytes]:
     return [fingerprint(sample) for sample in samples]
 
 
-def _samples_in(batch: Any) -> list[Any]:
-    if not isinstance(batch, Mapping):
-        return batch  # type: ignore[no-any-return]
-    tasks = batch["task"] if isinstance(batch["task"], list) else itertools.repeat(batch["task"])
-    return list(zip(tasks, batch["batch"], strict=False))
+def _require_equal_steps(ranks: list[list[Any]]) -> None:
+    counts = set(map(len, ranks))
+    if len(counts) > 1:
+        raise UnevenStepsError(f"The ranks take from {min(counts)} to {max(counts)} steps.")
 
 
 def _global_batches(ranks: list[PartitionedLoader], *, whole: bool = True) -> list[Any]:
-    shards = [[_samples_in(batch) for batch in loader] for loader in ranks]
-    counts = {len(shard) for shard in shards}
-    if len(counts) > 1:
-        raise UnevenStepsError(f"The ranks take from {min(counts)} to {max(counts)} steps.")
-    if whole and ranks[0].sampler.plan.length() not in (None, *counts):
-        raise AuditError(f"The loader's length is {len(ranks[0])}, but it delivers {len(shards[0])} batches.")
+    """Read the rest of an epoch on all ranks. With ``whole``, that must be as long as the loaders say."""
+    shards = [list(map(samples_in, loader)) for loader in ranks]
+    _require_equal_steps(shards)
+    length = ranks[0].sampler.plan.length()
+    if whole and length not in (None, len(shards[0])):
+        raise AuditError(f"The loader's length is {length}, but it delivers {len(shards[0])} batches.")
     return [list(itertools.chain(*step)) for step in zip(*shards, strict=True)]
 
 
-def _require(actual: list[Any], expected: list[Any], subject: str) -> None:
-    for step, (ours, theirs) in enumerate(itertools.zip_longest(actual, expected)):
+def _require(ranks: list[PartitionedLoader], expected: list[Any], subject: str, *, whole: bool = True) -> None:
+    for step, (ours, theirs) in enumerate(itertools.zip_longest(_global_batches(ranks, whole=whole), expected)):
         if ours != theirs:
             raise AuditError(
                 f"{subject} differs from an unbroken run without workers, at its step {step}. Each sample must depend "

@@ -1,5 +1,7 @@
 import logging
 import os
+from collections import Counter
+from importlib.metadata import version
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -15,7 +17,10 @@ import pytorch_lightning  # noqa: F401
 import torch
 import torch._dynamo  # the first optimiser would import it in every rank
 from lightning_utilities.core.inheritance import get_all_subclasses
+from packaging.version import Version
 from torch.utils.data import BatchSampler, DataLoader
+
+from tests.ranks import free_port
 
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -41,6 +46,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)  # a run that is given no seed takes torch's
     before = dict(os.environ)
+    os.environ["MASTER_PORT"] = str(free_port())  # for Lightning's own launchers
     yield
     os.environ.clear()
     os.environ.update(before)
@@ -59,3 +65,17 @@ def _unpatched_loaders():
                     setattr(cls, name, attributes[name])
                 elif name in vars(cls):
                     delattr(cls, name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave all but every n-th case of a sweep to the slow tests, and skip what a library is too old for."""
+    seen = Counter()
+    for item in items:
+        for needs in item.iter_markers("needs"):
+            if any(Version(version(name)) < Version(least) for name, least in needs.kwargs.items()):
+                item.add_marker(pytest.mark.skip(reason=f"it needs {needs.kwargs}"))
+        if (sweep := item.get_closest_marker("sweep")) and not item.get_closest_marker("slow"):
+            if seen[item.function] % sweep.kwargs["every"]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1

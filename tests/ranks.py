@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -15,13 +16,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from lightning_distpart.distributed import agreement
+from lightning_distpart.distributed.channels import gloo
+
 ROOT = Path(__file__).parent.parent
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Choose below the ports that the system hands out, or another test's gloo could take it before it is bound."""
+    while True:
+        port = 10000 + secrets.randbelow(22000)  # tests seed the other generators
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def run_ranks(world_size, job, timeout=120, backend="gloo"):
@@ -30,6 +37,11 @@ def run_ranks(world_size, job, timeout=120, backend="gloo"):
     failures = [trace for _, trace in outcomes if trace]
     assert not failures, "\n".join(failures)
     return [value for value, _ in outcomes]
+
+
+def uses_gloo():
+    """Whether the ranks' own channel is gloo's, and not the store."""
+    return isinstance(agreement._channel(), gloo.GlooChannel)
 
 
 def errors_on_ranks(world_size, job, timeout=120):

@@ -8,11 +8,12 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_distpart import PartitionedLoader, Stream
-from tests.toys import ids_of, joined
+from tests.toys import ids_of, joined, sized
 
 
 class Counting(IterableDataset):
@@ -87,7 +88,10 @@ def sharded(paths, **options):
 
 
 def ranks_of(make_source, world_size, **options):
-    return [PartitionedLoader(make_source(), rank=rank, world_size=world_size, **options) for rank in range(world_size)]
+    return [
+        sized(PartitionedLoader, make_source(), rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
 
 
 def epoch_of(ranks, steps=None):
@@ -119,3 +123,12 @@ def reads():
     count = log.stat().st_size if log.exists() else 0
     log.unlink(missing_ok=True)
     return count
+
+
+def sweep(names, cases, *, quick):
+    """Parametrize a test, and leave all cases but those at the ``quick`` places to the slow tests."""
+    cases = [case if isinstance(names, tuple) else (case,) for case in cases]
+    marks = [() if place in quick else pytest.mark.slow for place in range(len(cases))]
+    return pytest.mark.parametrize(
+        names, [pytest.param(*case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
+    )

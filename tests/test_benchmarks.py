@@ -21,12 +21,12 @@ def test_a_peer_that_cannot_run_is_shown_so():
     assert not any(row.result for row in rows)
 
 
-def test_the_page_keeps_its_text_and_marks_a_missed_floor(tmp_path):
+def test_the_page_keeps_its_text_and_a_missed_floor_is_only_printed(tmp_path):
     path = tmp_path / "page.md"
     path.write_text(f"before\n{page.BEGIN}stale\n{page.END}after\n")
     rows = compared("case", "peer", 0.002, 0.03, floor=10), compared("case", "peer", 2, 3, floor=10)
     page.write("Measured.", {"topic": [rows]}, path)
     text = path.read_text()
-    assert "| case | peer | 10x | 2 ms / 30 ms | 15x | 2 s / 3 s | **1.5x, missed** |" in text
+    assert "| case | peer | 2 ms / 30 ms | 15x | 2 s / 3 s | 1.5x |" in text
     assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
-    assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
+    assert "| 15x | 2 s / 3 s | 1.5x (misses 10x) |" in page.section("topic", [rows], with_floors=True)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_distpart import AuditError, ShardOverlapError, UnevenStepsError, testing
-from lightning_distpart.runtime.fingerprint import fingerprint
+from lightning_distpart.data.fingerprint import fingerprint
 from lightning_distpart.testing import DatasetDistributedNondeterministic, DatasetLocallyNondeterministic
 from tests.audit.projects import Rows, augmented
 from tests.ranks import ROOT

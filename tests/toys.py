@@ -93,3 +93,11 @@ def joined(batches_of_ranks):
 
 def flat(lists):
     return [item for items in lists for item in items]
+
+
+def sized(make, *data, **options):
+    """Call ``make`` for any source. It goes without the batch size if all the data is Bucketed, which refuses one."""
+    given = [*data, *(options[split] for split in ("train", "val", "test", "predict") if split in options)]
+    if all(type(one).__name__ == "Bucketed" for one in given if one is not None):
+        options = {name: value for name, value in options.items() if name not in ("batch_size", "global_batch_size")}
+    return make(*data, **options)

@@ -18,6 +18,7 @@ jobs:
       matrix:
         include:
           - { target: test-versions, python: "3.11" }
+          - { target: test-slow, python: "3.11" }
           - { target: test-ecosystem, python: "3.11" }
           - { target: test, python: "3.12" }
           - { target: docs, python: "3.11" }

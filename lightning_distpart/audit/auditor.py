@@ -1,40 +1,29 @@
-"""Auditing one loader on all ranks."""
+"""Auditing one loader on all ranks: it exchanges what `observe` sees, and runs the `checks` on that."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import chain
 from typing import Any
 
-from lightning_distpart.audit import dataset_checks, pass_checks
-from lightning_distpart.audit.batches import SampleId
-from lightning_distpart.audit.comparison import compare_ids
-from lightning_distpart.audit.contents import ContentSketches
-from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, Sketch
-from lightning_distpart.audit.observations import COMPARABLE, Consumed, IdComparison, Probes, RankSetup, Settings, Shard
-from lightning_distpart.audit.overlap import check_overlap
-from lightning_distpart.audit.probes import Keyed, probe_loader, unread
-from lightning_distpart.audit.recording import CountedLoader, IndexRecorder
-from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict, warning
-from lightning_distpart.audit.sampling import (
-    describe,
-    indexed_tasks,
-    reported_dropped,
-    reported_unknown_loss,
-    skipped_steps,
-    wanted_tasks,
-)
-from lightning_distpart.audit.tally import Tally
-from lightning_distpart.audit.tasks import check_same_task, count_tasks
-from lightning_distpart.audit.waiting import slow_ranks, slow_ranks_note
+from lightning_distpart.audit.checks import datasets, passes
+from lightning_distpart.audit.checks.overlap import check_overlap
+from lightning_distpart.audit.idsets import LARGEST_BITMAP, Bitmap, IdComparison, Sketch, cross, cross_bitmaps
+from lightning_distpart.audit.leakage import Selections, check_leakage, select
+from lightning_distpart.audit.observe.probes import Keyed, probe_loader, unread
+from lightning_distpart.audit.observe.recording import IndexRecorder
+from lightning_distpart.audit.observe.records import COMPARABLE, Probes, RankSetup, SampleId, Sampling, Settings, Shard
+from lightning_distpart.audit.observe.sampling import account_of, describe, indexed_tasks
+from lightning_distpart.audit.observe.tally import Tally
+from lightning_distpart.audit.results import LoaderReport, RankCounts, Verdict, not_applicable, warning
+from lightning_distpart.distributed.agreement import Team
 from lightning_distpart.loading.inspection import is_map_style
-from lightning_distpart.loading.loader import PartitionedLoader, bad_samples_of
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.datasets import indices_beneath_subsets
-from lightning_distpart.runtime.tolerance import in_order
+from lightning_distpart.loading.loader import PartitionedLoader
+from lightning_distpart.workers.tolerance import in_order
 
 _NEED_PROBES = {"agreement", "determinism", "reseeding"}
 _SKETCHED_IDS = 2**18  # over all ranks
-_SKETCHED_CONTENTS = 2**12
+_SKETCHED_CONTENTS = 2**10  # over all readers
 
 
 @dataclass(frozen=True)
@@ -50,8 +39,8 @@ class LoaderAuditor:
     """Audits one loader, from its probes to each pass's report. All ranks make one, and review it, together.
 
     Args:
-        rank: This process's rank in ``team``.
-        shard: Its rank among the data-parallel ranks.
+        data_rank: This process's rank among the data-parallel ranks.
+        trained: What the fit trains on. A training loader adds its samples.
         unwrap_sampler: Returns the user's sampler from inside the framework's wrapper, or None.
     """
 
@@ -62,181 +51,187 @@ class LoaderAuditor:
         options: AuditOptions,
         *,
         team: Team,
-        rank: int,
-        shard: int,
+        data_rank: int,
+        trained: Selections,
         training: bool,
         settings: Settings,
         unwrap_sampler: Callable[[object], object],
     ) -> None:
         self.name = name
-        self.loader = loader
-        self.team = team
+        self._loader = loader
+        self._team = team
+        self._trained = trained
         self._options = options
         self._training = training
-        self.sampling, self.chosen = describe(loader, unwrap_sampler)
-        probes, root_probes = self._probe()
-        if probes.ignores_index and self.sampling.indexed:  # then its indices name no samples
-            self.sampling = replace(self.sampling, kind="queue", indexed=False, draws=None)
-        self.setup = RankSetup(rank, shard, self.sampling, probes, root_probes, settings)
-        self.setups = team.gather(self.setup)
-        self._first_ranks = _first_rank_of_each_shard(self.setups)
-        self.identification = dataset_checks.choose_identification(self.setups, has_ids=options.sample_id is not None)
+        sampling = describe(loader, unwrap_sampler)
+        probes, root_probes = _probe(loader, sampling, options)
+        if probes.ignores_index and sampling.indexed:  # then its indices name no samples
+            sampling = replace(sampling, kind="queue", indexed=False, draws=None)
+        self._setup = RankSetup(team.rank, data_rank, replace(sampling, chosen=None), probes, root_probes, settings)
+        self.setups = setups = team.gather(self._setup)
+        # Peers read the same samples, so the first of them stands for all.
+        self._first_ranks = sorted({setup.data_rank: setup.rank for setup in reversed(setups)}.values())
+        self._identification = datasets.choose_identification(setups, has_ids=options.sample_id is not None)
         self.checks: dict[str, Verdict] = {
-            "agreement": dataset_checks.check_agreement(name, self.setups),
-            "determinism": dataset_checks.check_determinism(name, self.setups, strict=options.strict),
-            "reseeding": dataset_checks.check_reseeding(name, self.setups),
+            "agreement": datasets.check_agreement(name, setups),
+            "determinism": datasets.check_determinism(name, setups, strict=options.strict),
+            "reseeding": datasets.check_reseeding(name, setups),
         }
         self.shards: list[Shard] = []
         """As of the last review."""
-        self._members: Bitmap | None = None
-        self._recorder = IndexRecorder(loader, indexed=self.sampling.indexed or self.sampling.has_ids)
+        self._selection = None
+        if sampling.indexed and "leakage" not in options.skip:
+            self._selection = select(
+                loader.dataset, sampling, root_probes, trained if training else {}, training=training
+            )
+        self._members = None
+        """Gets each consumed index, where the sampler does not name them beforehand."""
+        if self._selection and sampling.chosen is None and not sampling.packed_rows:
+            self._members = self._selection.members
+        self._recorder = IndexRecorder(loader) if sampling.indexed or sampling.has_ids else None
         self._tally: Tally | None = None
 
-    def collect_indices_in(self, members: Bitmap) -> None:
-        """From the next epoch on, add each consumed index to ``members``, as an index beneath any Subsets."""
-        self._members = members
-
-    def start_epoch(self, *, prefetched: Callable[[], bool]) -> CountedLoader:
+    def start_epoch(self, *, prefetched: Callable[[], bool]) -> Tally:
         """Begin to count afresh, and return what to iterate in place of the loader."""
         self._tally = Tally(
-            self.sampling,
-            self.identification,
-            self._empty_id_set(),
+            loader=self._loader,
+            recorder=self._recorder,
+            prefetched=prefetched,
+            shard=Shard(**vars(self._setup)),
+            identification=self._identification,
+            ids=self._empty_id_set(),
             sample_id=self._options.sample_id,
-            to_root=partial(indices_beneath_subsets, getattr(self.loader, "dataset", None)),
             members=self._members,
             has_peers=len(self._first_ranks) < len(self.setups) and "peers" not in self._options.skip,
-            sketches=self._empty_sketches(),
+            sketch_capacity=self._sketch_capacity(),
         )
-        return CountedLoader(self.loader, self._recorder, self._tally, prefetched)
+        return self._tally
+
+    def check_leakage(self) -> Verdict:
+        """Judge a held-out loader by what is known so far."""
+        if self._setup.settings.overfits:
+            return not_applicable("overfit_batches is on")
+        return check_leakage(self.name, self._selection, self._trained, self._team)
 
     def review(self, *, final: bool, epoch: int, global_step: int) -> LoaderReport | None:
         """Judge the epoch so far. Return None if no rank has taken a step in it."""
-        tally, name = self._tally, self.name
+        tally = self._tally
         if tally is None:
             return None
         if final:
             self._tally = None
-        summary = tally.summary(final=final, skipped_steps=skipped_steps(self.loader))
-        consumed = self.team.gather(replace(summary, bad_samples=tuple(bad_samples_of(self.loader))))
-        self._raise_id_errors(consumed)
-        if not any(theirs.steps for theirs in consumed):
+        name = self.name
+        training = self._training
+        account = account_of(self._loader)
+        ranks = self._team.gather(tally.summary(account, final=final))
+        for theirs in ranks:
+            if theirs.id_error:
+                raise ValueError(
+                    f"sample_id failed on a batch of the {name} loader on rank {theirs.rank} ({theirs.id_error}). "
+                    "It is given a whole batch, as the loader yields it, and must return one id for each sample."
+                )
+        if not any(theirs.steps for theirs in ranks):
             return None
 
-        shards = self.shards = [Shard(self.setups[rank], consumed[rank]) for rank in self._first_ranks]
-        comparison = None
-        if self.identification in COMPARABLE and not any(shard.consumed.lost for shard in shards):
-            comparison = compare_ids(self.team, self.setup.rank, tally.ids, shards, final=final)
-        dropped = pass_checks.count_dropped(shards, self.identification, comparison)
-        bad_samples = in_order(one for theirs in consumed for one in theirs.bad_samples)
-        left_out = 0 if self._training else len(bad_samples)
-        if (reported := reported_dropped(self.loader)) is not None and consumed[0].complete:
-            dropped = reported + left_out
-        unexplained = dropped and max(dropped - left_out, 0)
-        coverage = pass_checks.check_coverage(name, shards, unexplained, training=self._training)
-        if consumed[0].complete and (loss := reported_unknown_loss(self.loader)):
-            dropped, coverage = None, warning(f"No rank saw a part of the {name} loader.", loss)
+        shards = self.shards = [ranks[rank] for rank in self._first_ranks]
+        ids = self._compare_ids(tally.ids, shards, final=final)
+        bad_samples = in_order(one for theirs in ranks for one in theirs.bad_samples)
+        unreadable = 0 if training else len(bad_samples)  # training takes substitutes for them
+        dropped = passes.count_dropped(shards, self._identification, ids)
+        if ranks[0].complete and account.dropped is not None:
+            dropped = account.dropped + unreadable
+        coverage = passes.check_coverage(name, shards, dropped and dropped - unreadable, training=training)
+        if ranks[0].complete and account.unknown_loss:
+            dropped = None
+            coverage = warning(f"No rank saw a part of the {name} loader. {account.unknown_loss}")
 
         checks = {
             **self.checks,
-            "overlap": check_overlap(name, shards, self.identification, comparison, training=self._training),
-            "peers": pass_checks.check_peers(name, self.setups, consumed),
+            "overlap": check_overlap(name, shards, self._identification, ids, training=training),
+            "peers": passes.check_peers(name, ranks),
             "coverage": coverage,
         }
-        tasks = count_tasks(shards, wanted_tasks(self.loader))
-        if tasks:
-            checks["tasks"] = check_same_task(name, shards)
-        if final and not self._training:
-            checks["padding"] = pass_checks.check_padding(name, shards, comparison)
-        slow = slow_ranks([theirs.wait for theirs in consumed])
+        if tasks := passes.count_tasks(shards, account):
+            checks["tasks"] = passes.check_same_task(name, shards)
+        if final and not training:
+            checks["padding"] = passes.check_padding(name, shards, ids)
+            checks["leakage"] = self.check_leakage()
+        slow = passes.slow_ranks([theirs.quarter_waits for theirs in ranks])
         return LoaderReport(
             loader=name,
             epoch=epoch,
             global_step=global_step,
             checks=checks,
-            ranks=self._rank_counts(consumed, comparison, dropped),
-            estimated=comparison is not None and comparison.scale > 1,
+            ranks=_rank_counts(ranks, shards, ids, dropped),
+            estimated=ids is not None and ids.scale > 1,
             tasks=tasks,
-            notes=(slow_ranks_note(name, slow),) if slow else (),
+            notes=tuple(passes.slow_rank_note(name, rank) for rank in slow),
             slow_ranks=slow,
             bad_samples=tuple(bad_samples),
         )
 
-    def _probe(self) -> tuple[Probes, Probes]:
-        """Return the probes of the loader's dataset, and those of the dataset beneath its Subsets."""
-        # The leakage and overlap checks gain from probes, but can do without.
-        needed = not self._options.skip >= _NEED_PROBES
-        tasks = indexed_tasks(self.loader)
-        ours = isinstance(self.loader, PartitionedLoader)
-        tolerant = ours and self.loader.max_bad_samples > 0
-        keyed: Keyed = "key alone" if ours and self.loader.seed_samples is False else ours
-        if tasks and needed:
-            return probe_loader(self.loader, keyed=keyed, tasks=tasks, tolerant=tolerant)
-        if not is_map_style(self.loader) or not self.sampling.size:
-            unprobed = Probes(failure="only a map-style dataset with a length can be probed")
-            return unprobed, unprobed
-        if not needed:
-            return unread(self.loader.dataset, "skipped")
-        return probe_loader(self.loader, keyed=keyed, tolerant=tolerant)
-
-    def _empty_id_set(self) -> Bitmap | Sketch | None:
-        if self.identification == "contents":
-            return None
-        probes = self.setup.root_probes if self.identification == "root indices" else self.setup.probes
+    def _empty_id_set(self) -> Bitmap | Sketch:
+        probes = self._setup.root_probes if self._identification == "root indices" else self._setup.probes
         # A dataset that cannot be read by position may take keys of any kind.
         by_position = all(setup.probes.failure in (None, "skipped") for setup in self.setups)
-        if self.identification != "ids" and by_position and probes.size <= LARGEST_BITMAP:
+        if self._identification not in ("ids", "contents") and by_position and probes.size <= LARGEST_BITMAP:
             return Bitmap(probes.size)
         return Sketch(max(_SKETCHED_IDS // len(self.setups), 2**10))
 
-    def _empty_sketches(self) -> ContentSketches | None:
-        """Return None where the contents would add nothing to the ids, or there is no other reader to compare with."""
-        workers = max(self.sampling.workers, 1) if self.sampling.kind == "stream" else 1
-        readers = workers * len(self._first_ranks)
-        doubtful = self.identification != "ids" and any(setup.probes.may_ignore_index for setup in self.setups)
-        if (self.identification in COMPARABLE and not doubtful) or readers == 1 or "overlap" in self._options.skip:
+    def _sketch_capacity(self) -> int:
+        """Return 0 where the contents would add nothing to the ids, or there is no other reader to compare with."""
+        readers = self._setup.sampling.readers * len(self._first_ranks)
+        doubtful = self._identification != "ids" and any(setup.probes.may_ignore_index for setup in self.setups)
+        if (self._identification in COMPARABLE and not doubtful) or readers == 1 or "overlap" in self._options.skip:
+            return 0
+        return max(_SKETCHED_CONTENTS // readers, 2**6)
+
+    def _compare_ids(self, own: Bitmap | Sketch, shards: list[Shard], *, final: bool) -> IdComparison | None:
+        """Return how the shards' ids overlap, or None if they do not mean the same on all ranks."""
+        if self._identification not in COMPARABLE or any(shard.lost for shard in shards):
             return None
-        capacity = max(_SKETCHED_CONTENTS // readers, 2**6)
-        return ContentSketches(self.sampling.batch_size, workers=workers, capacity=capacity)
-
-    def _raise_id_errors(self, consumed: list[Consumed]) -> None:
-        for rank, theirs in enumerate(consumed):
-            if theirs.id_error:
-                raise ValueError(
-                    f"sample_id failed on a batch of the {self.name} loader on rank {rank} ({theirs.id_error}). "
-                    "It is given a whole batch, as the loader yields it, and must return one id for each sample."
-                )
-
-    def _rank_counts(
-        self, consumed: list[Consumed], comparison: IdComparison | None, dropped: int | None
-    ) -> list[RankCounts]:
-        place_of_shard = {shard.setup.shard: place for place, shard in enumerate(self.shards)}
-        rows = []
-        for setup, theirs in zip(self.setups, consumed, strict=True):
-            unique = repeated = overlap = None
-            if theirs.unique is not None:
-                unique = min(theirs.unique, theirs.seen)  # a sketch's estimate may be too high
-                repeated = theirs.seen - unique
-            if comparison is not None:
-                overlap = comparison.shared[place_of_shard[setup.shard]] * comparison.scale
-            rows.append(
-                RankCounts(
-                    rank=setup.rank,
-                    steps=theirs.steps,
-                    seen=theirs.seen,
-                    unique=unique,
-                    repeated=repeated,
-                    dropped=dropped,
-                    overlap=overlap,
-                    data_wait=theirs.wait.total,
-                )
-            )
-        return rows
+        if isinstance(own, Sketch):
+            sketches = self._team.gather(own)
+            scale = max(sketch.scale for sketch in sketches)
+            return cross([sketches[shard.rank].at_scale(scale) for shard in shards], scale)
+        if not final:  # a bitmap may be large, so until then the first batches stand for it
+            return cross([Counter(chain(*shard.head)) for shard in shards])
+        drawn = sum(shard.first_pass for shard in shards)
+        return cross_bitmaps(self._team, own, self._setup.rank, self._first_ranks, drawn=drawn)
 
 
-def _first_rank_of_each_shard(setups: list[RankSetup]) -> list[int]:
-    """Peers read the same samples, so the first of them stands for their shard."""
-    first_ranks: dict[int, int] = {}
-    for setup in setups:
-        first_ranks.setdefault(setup.shard, setup.rank)
-    return sorted(first_ranks.values())
+def _probe(loader: Any, sampling: Sampling, options: AuditOptions) -> tuple[Probes, Probes]:
+    """Return the probes of the loader's dataset, and those of the dataset beneath its Subsets."""
+    # The leakage and overlap checks gain from probes, but can do without.
+    skipped = options.skip >= _NEED_PROBES
+    tasks = {} if skipped else indexed_tasks(loader)
+    if not tasks and not (is_map_style(loader) and sampling.size):
+        unprobed = Probes(failure="only a map-style dataset with a length can be probed")
+        return unprobed, unprobed
+    if skipped:
+        return unread(loader.dataset, "skipped")
+    if not isinstance(loader, PartitionedLoader):
+        return probe_loader(loader, keyed=False, tasks=tasks)
+    keyed: Keyed = "key alone" if loader.seed_samples is False else True
+    return probe_loader(loader, keyed=keyed, tasks=tasks, tolerant=loader.max_bad_samples > 0)
+
+
+def _rank_counts(
+    ranks: list[Shard], shards: list[Shard], ids: IdComparison | None, dropped: int | None
+) -> list[RankCounts]:
+    overlaps = {}
+    if ids is not None:
+        overlaps = {shard.data_rank: shared * ids.scale for shard, shared in zip(shards, ids.shared, strict=True)}
+    return [
+        RankCounts(
+            rank=own.rank,
+            steps=own.steps,
+            seen=own.seen,
+            unique=own.unique,
+            repeated=None if own.unique is None else own.seen - own.unique,
+            dropped=dropped,
+            overlap=overlaps.get(own.data_rank),
+            data_wait=own.data_wait,
+        )
+        for own in ranks
+    ]

@@ -1,16 +1,14 @@
-"""The audit's report: all the passes of a run, as tables, JSON or a picture."""
+"""The audit's report: all the passes of a run, as tables, JSON or a picture, and the summary that ends a run."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_distpart.audit.plots import plot_report
-from lightning_distpart.audit.results import LoaderReport, RankCounts, Status, TaskCounts, Verdict, listed
-from lightning_distpart.display import Plot, Table, Tabular
-
-# Pickled reports name the classes of the results by this module.
-__all__ = ["CHECKS", "AuditReport", "LoaderReport", "RankCounts", "TaskCounts", "Verdict", "listed"]
+from lightning_distpart.audit.results import LoaderReport, RankCounts, Status, TaskCounts, Verdict
+from lightning_distpart.display import Plot, Table, Tabular, percent
 
 CHECKS = (
     "agreement",
@@ -27,8 +25,7 @@ CHECKS = (
     "tasks",
     "logging",
 )
-_COLUMNS = ("epoch", "loader", "rank", "steps", "seen", "unique", "repeated", "dropped", "shared by design", "overlap")
-_ESTIMATED_COLUMNS = ("unique", "repeated", "shared by design", "overlap")
+_FINDINGS = ("failed", "warning")
 _BY_SEVERITY: tuple[Status, ...] = ("failed", "warning", "passed", "not checked")
 
 
@@ -68,7 +65,7 @@ class AuditReport(Tabular):
         found: dict[tuple[str, str], Verdict] = {}
         for entry in self.passes:
             for check, verdict in entry.checks.items():
-                if verdict.status in ("failed", "warning"):
+                if verdict.status in _FINDINGS:
                     found.setdefault((entry.loader, check), verdict)
         return list(found.values())
 
@@ -101,92 +98,98 @@ class AuditReport(Tabular):
         if not self.passes:
             raise ValueError("Nothing has been audited yet. Run a Trainer with this callback first.")
         last_passes = {entry.loader: entry for entry in self.passes if entry.ranks}
-        return plot_report(most_severe(self.passes), list(last_passes.values()))
+        return plot_report(_most_severe(self.passes), list(last_passes.values()))
 
     def _tables(self) -> list[Table]:
-        return [self._counts(), self._tasks(), self._waits(), self._bad_samples(), self._verdicts()]
-
-    def _bad_samples(self) -> Table:
-        errors = {(entry.loader, repr(one.id)): one.error for entry in self.passes for one in entry.bad_samples}
-        return [("loader", "bad sample", "error"), *((*key, error) for key, error in errors.items())]
-
-    def _waits(self) -> Table:
-        """Return each rank's wait for each loader, over all its passes."""
-        totals: dict[tuple[str, int], tuple[float, int]] = {}
+        counts: Table = [
+            ("epoch", "loader", "rank", "steps", "seen", "unique", "repeated", "dropped", "shared by design", "overlap")
+        ]
+        tasks: Table = [("epoch", "loader", "task", "wanted", "actual", "samples", "passes")]
+        errors: dict[tuple[str, str], str] = {}
+        waits: dict[tuple[str, int], float] = defaultdict(float)
         for entry in self.passes:
-            for counts in entry.ranks:
-                if counts.data_wait is not None:
-                    seconds, steps = totals.get((entry.loader, counts.rank), (0.0, 0))
-                    totals[entry.loader, counts.rank] = seconds + counts.data_wait, steps + counts.steps
-        rows: Table = [("loader", "rank", "waited for data", "for each step")]
-        for (loader, rank), (seconds, steps) in totals.items():
-            rows.append((loader, str(rank), f"{seconds:.2f} s", f"{seconds / max(steps, 1) * 1e3:.1f} ms"))
-        return rows
-
-    def _tasks(self) -> Table:
-        rows: Table = [("epoch", "loader", "task", "wanted", "actual", "samples", "passes")]
-        for entry in self.passes:
-            for task in entry.tasks:
-                wanted = "-" if task.wanted is None else f"{task.wanted:.1%}"
-                passes = "-" if task.passes is None else f"{task.passes:.2f}"
-                cells = (entry.epoch, entry.loader, task.task, wanted, f"{task.actual:.1%}", task.samples, passes)
-                rows.append(list(map(str, cells)))
-        return rows
+            for rank in entry.ranks:
+                counts.append((entry.epoch, entry.loader, *_cells_of_rank(entry, rank)))
+                waits[entry.loader, rank.rank] += rank.data_wait or 0
+            tasks += [(entry.epoch, entry.loader, *_cells_of_task(task)) for task in entry.tasks]
+            errors |= {(entry.loader, repr(one.id)): one.error for one in entry.bad_samples}
+        verdicts: Table = [("loader", "verdict", "checks")]
+        for (loader, status, detail), checks in _grouped(self.passes).items():
+            verdicts.append((loader, status, ", ".join(checks) + ("" if status in _FINDINGS else detail)))
+        return [
+            counts,
+            tasks,
+            [("loader", "rank", "waited for data"), *((*key, f"{seconds:.2f} s") for key, seconds in waits.items())],
+            [("loader", "bad sample", "error"), *((*key, error) for key, error in errors.items())],
+            verdicts,
+        ]
 
     def _notes(self) -> list[str]:
         notes = [f"{verdict.status.capitalize()}: {verdict.detail}" for verdict in self.findings]
-        notes += [f"Note: {note}" for note in notes_of(self.passes)]
+        notes += [f"Note: {note}" for note in _notes_of(self.passes)]
         return notes if self.passes else ["Nothing has been audited yet."]
 
-    def _counts(self) -> Table:
-        rows: Table = [_COLUMNS]
-        for entry in self.passes:
-            for counts in entry.ranks:
-                values = {"epoch": entry.epoch, "loader": entry.loader, **asdict(counts), **_shared(entry, counts)}
-                estimated = _ESTIMATED_COLUMNS if entry.estimated else ()
-                rows.append([_cell(values[column], estimated=column in estimated) for column in _COLUMNS])
-        return rows
 
-    def _verdicts(self) -> Table:
-        """Return a row for each loader and outcome."""
-        rows: Table = [("loader", "verdict", "checks")]
-        for loader, verdicts in most_severe(self.passes).items():
-            groups: dict[tuple[Status, str], list[str]] = {}
-            for check, verdict in verdicts.items():
-                reason = f": {verdict.detail}" if verdict.status == "not checked" else ""
-                groups.setdefault((verdict.status, reason), []).append(check)
-            for status, reason in sorted(groups, key=lambda group: _BY_SEVERITY.index(group[0])):
-                rows.append((loader, status, ", ".join(groups[status, reason]) + reason))
-        return rows
+def summary(stage: str, passes: list[LoaderReport]) -> str:
+    """Return the few lines that are printed when a run ends."""
+    if not passes:
+        return f"PartitionAudit ({stage}): nothing was checked, because no loader gave a batch."
+    lines = []
+    found = 0
+    for (loader, status, detail), checks in _grouped(passes).items():
+        is_finding = status in _FINDINGS
+        found += is_finding
+        line = f"{loader}: {status.upper() if is_finding else status} {', '.join(checks)}{detail}"
+        lines.append(line.replace("\n", " "))
+    lines += [f"note: {note}" for note in _notes_of(passes)]
+    headline = "1 finding" if found == 1 else f"{found or 'no'} findings"
+    return "\n  ".join([f"PartitionAudit ({stage}): {headline}.", *lines])
 
 
-def notes_of(passes: list[LoaderReport]) -> list[str]:
+def _grouped(passes: list[LoaderReport]) -> dict[tuple[str, Status, str], list[str]]:
+    """Return the checks by their loader, status and reason. Those that have no meaning in the run are left out."""
+    groups = defaultdict(list)
+    for loader, verdicts in _most_severe(passes).items():
+        for check, verdict in verdicts.items():
+            if verdict.applies:
+                groups[loader, verdict.status, "" if verdict.status == "passed" else f": {verdict.detail}"].append(
+                    check
+                )
+    return groups
+
+
+def _notes_of(passes: list[LoaderReport]) -> list[str]:
     return list(dict.fromkeys(note for entry in passes for note in entry.notes))
 
 
-def most_severe(passes: Sequence[LoaderReport]) -> dict[str, dict[str, Verdict]]:
-    """Return each loader's and check's most severe verdict over all epochs."""
+def _most_severe(passes: Sequence[LoaderReport]) -> dict[str, dict[str, Verdict]]:
+    """Return each loader's and check's most severe verdict over all epochs. Of equal ones the latest counts."""
     found: dict[str, dict[str, Verdict]] = {entry.loader: {} for entry in passes}
-    for loader, checks in found.items():
-        for check in CHECKS:
-            verdicts = [e.checks[check] for e in reversed(passes) if e.loader == loader and check in e.checks]
-            if verdicts:
-                checks[check] = min(verdicts, key=lambda verdict: _BY_SEVERITY.index(verdict.status))
+    for check in CHECKS:
+        for entry in passes:
+            if verdict := entry.checks.get(check):
+                worst = found[entry.loader]
+                worst[check] = min(verdict, worst.get(check, verdict), key=lambda one: _BY_SEVERITY.index(one.status))
     return found
 
 
-def _shared(entry: LoaderReport, counts: RankCounts) -> dict[str, object]:
-    """Put the samples that other ranks saw too under their cause. A question mark says that it is not known."""
-    if not counts.overlap:
-        return {"shared by design": counts.overlap}
-    if entry.overlap_status == "passed":
-        return {"shared by design": counts.overlap, "overlap": 0}
-    if entry.overlap_status == "not checked":
-        return {"shared by design": None, "overlap": f"{counts.overlap}?"}
-    return {"shared by design": 0}
+def _cells_of_rank(entry: LoaderReport, counts: RankCounts) -> Sequence[object]:
+    """The samples that other ranks saw too go under their cause. A question mark says that it is not known."""
+    overlap: object = counts.overlap
+    by_design: object = None if overlap is None else 0
+    if overlap and entry.overlap_status == "passed":
+        by_design = overlap
+        overlap = 0
+    elif overlap and entry.overlap_status == "not checked":
+        by_design = None
+        overlap = f"{overlap}?"
+    unique, repeated, *shared = (
+        f"~{count}" if entry.estimated and count is not None else count
+        for count in (counts.unique, counts.repeated, by_design, overlap)
+    )
+    return counts.rank, counts.steps, counts.seen, unique, repeated, counts.dropped, *shared
 
 
-def _cell(value: object, *, estimated: bool) -> str:
-    if value is None:
-        return "-"
-    return f"~{value}" if estimated else str(value)
+def _cells_of_task(task: TaskCounts) -> Sequence[object]:
+    passes = None if task.passes is None else f"{task.passes:.2f}"
+    return task.task, percent(task.wanted), percent(task.actual), task.samples, passes

@@ -1,10 +1,13 @@
-"""What the checks give for one pass over one loader: verdicts and counts."""
+"""What the checks give for one pass over one loader: verdicts and counts.
 
-from collections.abc import Hashable, Iterable
+Users' pickles name these classes by this module, and hold their fields.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lightning_distpart.runtime.tolerance import BadSample
+from lightning_distpart.workers.tolerance import BadSample
 
 Status = Literal["passed", "failed", "warning", "not checked"]
 
@@ -35,20 +38,27 @@ def not_applicable(reason: str) -> Verdict:
     return Verdict("not checked", reason, applies=False)
 
 
-def failed(*sentences: str) -> Verdict:
-    return Verdict("failed", "\n".join(filter(None, sentences)))
+ONE_RANK = not_applicable("one data-parallel rank")
 
 
-def warning(*sentences: str) -> Verdict:
-    return Verdict("warning", " ".join(sentences))
+def failed(detail: str) -> Verdict:
+    return Verdict("failed", detail)
 
 
-def listed(values: Iterable[object], limit: int = 4) -> str:
+def warning(detail: str) -> Verdict:
+    return Verdict("warning", detail)
+
+
+def listed(values: Iterable[object]) -> str:
     """Return "0 and 1", or "0, 1, 2, 3 and 4 more"."""
-    names = [str(value) for value in values]
-    if len(names) > limit:
-        return f"{', '.join(names[:limit])} and {len(names) - limit} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    names = list(map(str, values))
+    if len(names) > 4:
+        names[4:] = [f"{len(names) - 4} more"]
+    return ", ".join([*names[:-2], " and ".join(names[-2:])])
+
+
+def for_example(ids: Sequence[object]) -> str:
+    return f" (e.g. {', '.join(map(repr, ids[:3]))})"
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class RankCounts:
 
     Attributes:
         rank: The rank.
-        steps: The number of batches that it took.
+        steps: The number of steps that it took.
         seen: The number of samples in them.
         unique: The number of distinct samples.
         repeated: The difference between ``seen`` and ``unique``.

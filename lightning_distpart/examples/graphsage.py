@@ -1,6 +1,9 @@
-"""Trains a two-layer GraphSAGE on several ranks, on a generated graph or on one from disk."""
+"""Trains a two-layer GraphSAGE on several ranks, on a generated graph or on one from disk.
 
-import argparse
+path is a saved Graph's folder, Reddit's files, or an .npz of edge_index, features, labels, train_nodes, val_nodes and
+test_nodes.
+"""
+
 from pathlib import Path
 
 import lightning as L
@@ -9,11 +12,11 @@ import torch
 from torch.nn.functional import cross_entropy, dropout, normalize
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_distpart import PartitionAudit, PartitionedDataModule
+from lightning_distpart import PartitionedDataModule
+from lightning_distpart.examples.common import command_line, leave_other_ranks, make_trainer
 from lightning_distpart.graph import Graph, Neighbors, Subgraph, read_reddit
+from lightning_distpart.graph.graph import USUAL_SPLITS as SPLITS
 from lightning_distpart.graph.readers import read_arrays
-
-SPLITS = ("train", "val", "test")
 
 
 class SageLayer(torch.nn.Module):
@@ -21,10 +24,11 @@ class SageLayer(torch.nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.own, self.neighbors = torch.nn.Linear(inputs, outputs), torch.nn.Linear(inputs, outputs, bias=False)
+        self.own = torch.nn.Linear(inputs, outputs)
+        self.neighbors = torch.nn.Linear(inputs, outputs, bias=False)
 
     def forward(self, x: torch.Tensor, edge_index: torch.Tensor) -> torch.Tensor:
-        sources, targets = edge_index[0], edge_index[1]
+        sources, targets = edge_index
         messages = self.neighbors(x)
         sums = torch.zeros_like(messages).index_add(0, targets, messages[sources])
         counts = targets.new_zeros(len(x)).index_add(0, targets, torch.ones_like(targets))
@@ -36,7 +40,9 @@ class GraphSage(L.LightningModule):
 
     def __init__(self, features: int, classes: int, *, hidden: int = 64, drop: float = 0.5) -> None:
         super().__init__()
-        self.first, self.second, self.drop = SageLayer(features, hidden), SageLayer(hidden, classes), drop
+        self.first = SageLayer(features, hidden)
+        self.second = SageLayer(hidden, classes)
+        self.drop = drop
         self.accuracy = MulticlassAccuracy(classes, average="micro")
 
     def forward(self, batch: Subgraph) -> torch.Tensor:
@@ -57,24 +63,24 @@ class GraphSage(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01, weight_decay=5e-4)
 
 
-def communities(nodes: int = 4000, classes: int = 5, features: int = 16, degree: int = 12) -> Graph:
-    """Return a graph whose features say little of a node's class, and whose edges mostly stay within it."""
+def communities(nodes: int = 4000, classes: int = 5) -> Graph:
+    """Return a graph whose 16 features say little of a node's class, and whose edges mostly stay within it."""
     random = np.random.default_rng(0)
     node_ids = np.arange(nodes, dtype=np.int64)
-    labels, targets = node_ids % classes, np.repeat(node_ids, degree // 2)
+    labels = node_ids % classes
+    targets = np.repeat(node_ids, 6)
     same_class = random.integers(nodes // classes, size=len(targets)) * classes + labels[targets]
     sources = np.where(random.random(len(targets)) < 0.7, same_class, random.integers(nodes, size=len(targets)))
-    x = np.eye(classes, features)[labels] + random.normal(size=(nodes, features))
-    train, val, test = np.split(random.permutation(nodes), [nodes // 2, 3 * nodes // 4])
+    x = random.normal(np.eye(classes, 16)[labels])
+    splits = dict(zip(SPLITS, np.split(random.permutation(nodes), [nodes // 2, 3 * nodes // 4]), strict=True))
     edge_index = np.concatenate([[sources, targets], [targets, sources]], axis=1)
-    splits = {"train": train, "val": val, "test": test}
     return Graph(edge_index, features=x.astype(np.float32), labels=labels, splits=splits)
 
 
 def load(path: Path) -> Graph:
     if (path / "graph.json").is_file():
         return Graph.open(path)
-    if path.is_dir() or path.name in ("reddit_data.npz", "reddit_graph.npz", "reddit_with_mask.npz"):
+    if path.is_dir() or path.name.startswith("reddit_"):
         return read_reddit(path)
     nodes = {f"{name}_nodes": np.int64 for name in SPLITS}
     edges, x, y, *splits = read_arrays(path, edge_index=np.int64, features=np.float32, labels=np.int64, **nodes)
@@ -85,51 +91,25 @@ def train_and_test(graph: Graph, trainer: L.Trainer, *, fanouts: list[int], glob
     if graph.features is None or graph.labels is None or not set(SPLITS) <= graph.splits.keys():
         raise ValueError(f"The example needs features, labels and the splits train, val and test, but got {graph}.")
     L.seed_everything(seed, verbose=False)
-    data = PartitionedDataModule(
-        train=Neighbors(graph, graph.splits["train"], fanouts),
-        val=Neighbors(graph, graph.splits["val"], fanouts),
-        test=Neighbors(graph, graph.splits["test"], fanouts),
-        global_batch_size=global_batch_size,
-        drop_last=False,
-    )
+    train, val, test = (Neighbors(graph, graph.splits[name], fanouts) for name in SPLITS)
+    data = PartitionedDataModule(train, val, test, global_batch_size=global_batch_size, drop_last=False)
     model = GraphSage(graph.features.shape[1], int(graph.labels.max()) + 1)
     trainer.fit(model, data)
     return float(trainer.test(model, data, verbose=False)[0]["accuracy"])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m lightning_distpart.examples.graphsage", description=__doc__)
-    parser.add_argument(
-        "path",
-        nargs="?",
-        type=Path,
-        help="a saved Graph, Reddit's files, or an .npz of edge_index, features, labels, train_nodes, val_nodes and "
-        "test_nodes",
-    )
-    parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=60)
+    parser = command_line(__doc__, epochs=60, global_batch_size=1024, seed=0)
+    parser.add_argument("path", nargs="?", type=Path)
     parser.add_argument("--fanouts", type=int, nargs=2, default=[25, 10])
-    parser.add_argument("--global-batch-size", type=int, default=1024)
-    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    graph = communities() if options.path is None else load(options.path)
-    trainer = L.Trainer(
-        accelerator=options.accelerator,
-        devices=options.devices,
-        strategy="ddp",
-        max_epochs=options.epochs,
-        check_val_every_n_epoch=10,
-        callbacks=[PartitionAudit()],
-        logger=False,
-        enable_checkpointing=False,
-    )
+    graph = load(options.path) if options.path else communities()
+    trainer = make_trainer(options, max_epochs=options.epochs, check_val_every_n_epoch=10)
     accuracy = train_and_test(
         graph, trainer, fanouts=options.fanouts, global_batch_size=options.global_batch_size, seed=options.seed
     )
-    torch.distributed.destroy_process_group()  # gloo's threads can abort an exit that follows a collective
-    if trainer.is_global_zero:
-        print(f"{graph}\nTest accuracy {accuracy:.4f}")
+    leave_other_ranks(trainer)
+    print(f"{graph}\nTest accuracy {accuracy:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,84 +1,72 @@
-"""Fine-tunes T5 on several streamed tasks, scores each task exactly, and writes its predictions in order."""
+"""Fine-tunes T5 on several streamed tasks, scores each task exactly, and writes its predictions in order.
+
+data holds TASK/train/*.jsonl and TASK/test/*.jsonl, with a "source" and a "target" in each line. Without it, three toy
+tasks are made.
+
+--model is a name on the Hugging Face Hub, or a folder. --devices may be any number up to --virtual-devices.
+A --temperature above 1 gives small tasks more than their share. --max-tokens counts a batch's sources and targets
+together, and --max-new-tokens is for one prediction. The model and the results go to --output.
+"""
 
 import argparse
 import json
-from collections.abc import Iterator
+import operator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, DataCollatorForSeq2Seq
 
 from lightning_distpart import (
     Bucketed,
     MultiTask,
-    PartitionAudit,
     PartitionedDataModule,
     Stream,
     gather_predictions,
     token_weight,
 )
+from lightning_distpart.examples.common import command_line, leave_other_ranks, make_trainer
 from lightning_distpart.examples.toy_tasks import write_toy_tasks
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8") as lines:
-        yield from (line for line in lines if line.strip())
+def tokenise(tokenizer: Any, task: str, pair: dict[str, str]) -> tuple[dict[str, list[int]], str]:
+    """Return the model's inputs and labels, and the target as text."""
+    return dict(tokenizer(f"{task}: {pair['source']}", text_target=pair["target"])), pair["target"]
 
 
-def tokenise(tokenizer: Any, task: str, line: str) -> dict[str, Any]:
-    pair = json.loads(line)
-    encoded = tokenizer(f"{task}: {pair['source']}", text_target=pair["target"])
-    return {"input_ids": encoded["input_ids"], "labels": encoded["labels"], "target": pair["target"]}
+def lengths(sample: tuple[dict[str, list[int]], str]) -> tuple[int, int]:
+    tokens, _ = sample
+    return len(tokens["input_ids"]), len(tokens["labels"])
 
 
-def lengths(sample: dict[str, Any]) -> tuple[int, int]:
-    return len(sample["input_ids"]), len(sample["labels"])
+def collate(tokenizer: Any, samples: list[Any]) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
+    tokens, targets = zip(*samples, strict=True)
+    return dict(DataCollatorForSeq2Seq(tokenizer)(tokens)), targets
 
 
-def collate(pad_token: int, samples: list[dict[str, Any]]) -> dict[str, Any]:
-    inputs, labels = ([torch.tensor(sample[field]) for sample in samples] for field in ("input_ids", "labels"))
-    return {
-        "input_ids": pad_sequence(inputs, batch_first=True, padding_value=pad_token),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True),
-        "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
-        "targets": [sample["target"] for sample in samples],
-    }
+def make_data(folder: Path, options: argparse.Namespace, tokenizer: Any) -> PartitionedDataModule:
+    """Stream each task's files, in batches that fit a token budget."""
+    tasks = sorted(path.parent.name for path in folder.glob("*/train"))
+    if not tasks:
+        raise FileNotFoundError(f"{folder} holds no task. Give each one a folder, with train and test in it.")
 
+    def batches(task: str, split: str, **stream_options: Any) -> Bucketed:
+        transform = partial(tokenise, tokenizer, task)
+        stream = Stream.from_files(folder / task / split / "*.jsonl", transform=transform, **stream_options)
+        return Bucketed(stream, lengths, max_tokens=options.max_tokens, on_oversize="isolate")
 
-class Tasks(PartitionedDataModule):
-    """Streams `<task>/train/*.jsonl` and `<task>/test/*.jsonl`, in batches that fit a token budget."""
-
-    def __init__(self, options: argparse.Namespace, tokenizer: Any) -> None:
-        super().__init__(collate_fn=partial(collate, tokenizer.pad_token_id), virtual_devices=options.virtual_devices)
-        self.options, self.tokenizer = options, tokenizer
-        self.folder: Path = options.data or options.output / "data"
-
-    def prepare_data(self) -> None:
-        if self.options.data is None:
-            write_toy_tasks(self.folder)
-
-    def setup(self, stage: str) -> None:
-        tasks = sorted(path.parent.name for path in self.folder.glob("*/train"))
-        if not tasks:
-            raise FileNotFoundError(f"{self.folder} holds no task. Give each one a folder, with train and test in it.")
-        # Made in every stage, so that missing test files are found before any training.
-        self.test = self.predict = MultiTask({task: self.batches(task, "test") for task in tasks})
-        if stage == "fit":
-            # The temperature flattens the tasks' sizes, so those have to be counted.
-            sources = {task: self.batches(task, "train", sizes="count", shuffle_buffer=200) for task in tasks}
-            self.train = MultiTask(sources, temperature=self.options.temperature, steps_per_epoch=self.options.steps)
-
-    def batches(self, task: str, split: str, **stream_options: Any) -> Bucketed:
-        shards = sorted((self.folder / task / split).glob("*.jsonl"))
-        if not shards:
-            raise FileNotFoundError(f"{self.folder / task / split} holds no .jsonl file. Put the task's pairs there.")
-        transform = partial(tokenise, self.tokenizer, task)
-        stream = Stream.from_shards(shards, read_lines, transform=transform, **stream_options)
-        return Bucketed(stream, lengths, max_tokens=self.options.max_tokens, on_oversize="isolate")
+    # The temperature flattens the tasks' sizes, so those have to be counted.
+    train = {task: batches(task, "train", sizes="count", shuffle_buffer=200) for task in tasks}
+    test = MultiTask({task: batches(task, "test") for task in tasks})
+    return PartitionedDataModule(
+        train=MultiTask(train, temperature=options.temperature, steps_per_epoch=options.steps),
+        test=test,
+        predict=test,
+        collate_fn=partial(collate, tokenizer),
+        virtual_devices=options.virtual_devices,
+    )
 
 
 class FineTuner(L.LightningModule):
@@ -86,85 +74,72 @@ class FineTuner(L.LightningModule):
 
     def __init__(self, options: argparse.Namespace, tokenizer: Any) -> None:
         super().__init__()
-        self.options, self.tokenizer = options, tokenizer
+        self.options = options
+        self.tokenizer = tokenizer
         self.model = AutoModelForSeq2SeqLM.from_pretrained(options.model).train()  # it comes with dropout off
 
-    def loss(self, batch: dict[str, Any]) -> tuple[torch.Tensor, int]:
+    def loss(self, tokens: dict[str, torch.Tensor]) -> tuple[torch.Tensor, int]:
         """Return the mean loss over the target tokens, and their number."""
-        output = self.model(batch["input_ids"], attention_mask=batch["attention_mask"], labels=batch["labels"])
-        return output.loss, int((batch["labels"] != -100).sum())
-
-    def answers(self, batch: dict[str, Any]) -> list[str]:
-        tokens = self.model.generate(
-            batch["input_ids"], attention_mask=batch["attention_mask"], max_new_tokens=self.options.max_new_tokens
-        )
-        return self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        return self.model(**tokens).loss, int((tokens["labels"] != -100).sum())
 
     def training_step(self, mixed: dict[str, Any]) -> torch.Tensor:
-        loss, tokens = self.loss(mixed["batch"])
+        tokens, _ = mixed["batch"]
+        loss, count = self.loss(tokens)
         self.log("train_loss", loss, prog_bar=True)
-        return loss * token_weight(tokens)
+        return loss * token_weight(count)
 
     def test_step(self, mixed: dict[str, Any]) -> None:
-        task, batch = mixed["task"], mixed["batch"]
-        loss, tokens = self.loss(batch)
-        right = [answer == target for answer, target in zip(self.answers(batch), batch["targets"], strict=True)]
+        task = mixed["task"]
+        tokens, targets = mixed["batch"]
+        loss, count = self.loss(tokens)
+        right = sum(map(operator.eq, self.predict_step(mixed), targets))
         # batch_size is each value's weight in the mean: tokens for the loss, and samples for the matches.
-        self.log(f"{task}/loss", loss, batch_size=tokens, sync_dist=True)
-        self.log(f"{task}/exact_match", sum(right) / len(right), batch_size=len(right), sync_dist=True)
+        self.log(f"{task}/loss", loss, batch_size=count)
+        self.log(f"{task}/exact_match", right / len(targets), batch_size=len(targets))
 
     def predict_step(self, mixed: dict[str, Any]) -> list[str]:
-        return self.answers(mixed["batch"])
+        tokens, _ = mixed["batch"]
+        answers = self.model.generate(
+            tokens["input_ids"], attention_mask=tokens["attention_mask"], max_new_tokens=self.options.max_new_tokens
+        )
+        return self.tokenizer.batch_decode(answers, skip_special_tokens=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=self.options.learning_rate)
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m lightning_distpart.examples.seq2seq", description=__doc__)
-    data = 'holds TASK/train/*.jsonl and TASK/test/*.jsonl, with a "source" and a "target" in each line'
-    parser.add_argument("data", nargs="?", type=Path, help=f"a folder that {data}; by default, three toy tasks")
-    parser.add_argument("--model", default="google-t5/t5-small", help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--devices", type=int, default=2, help="any number that divides --virtual-devices")
-    parser.add_argument("--virtual-devices", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=90)
-    parser.add_argument("--temperature", type=float, default=2.0, help="above 1, small tasks get more than their share")
-    parser.add_argument("--max-tokens", type=int, default=256, help="in a batch, for sources and targets together")
-    parser.add_argument("--max-new-tokens", type=int, default=32, help="in a prediction")
-    parser.add_argument("--learning-rate", type=float, default=1e-3)
-    parser.add_argument("--output", type=Path, default=Path("runs/seq2seq"), help="for the model and the results")
-    return parser.parse_args()
-
-
 def main() -> None:
-    options = parse_options()
+    parser = command_line(
+        __doc__,
+        model="google-t5/t5-small",
+        virtual_devices=2,
+        steps=90,
+        temperature=2.0,
+        max_tokens=256,
+        max_new_tokens=32,
+        learning_rate=1e-3,
+        output=Path("runs/seq2seq"),
+    )
+    parser.add_argument("data", nargs="?", type=Path)
+    options = parser.parse_args()
+    output = options.output
     L.seed_everything(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model, data = FineTuner(options, tokenizer), Tasks(options, tokenizer)
-    trainer = L.Trainer(
-        accelerator=options.accelerator,
-        devices=options.devices,
-        strategy="ddp",
-        max_epochs=1,
-        gradient_clip_val=1.0,
-        callbacks=[PartitionAudit()],
-        logger=False,
-        enable_checkpointing=False,
-    )
+    model = FineTuner(options, tokenizer)
+    data = make_data(options.data or write_toy_tasks(output / "data"), options, tokenizer)
+    trainer = make_trainer(options, max_epochs=1, gradient_clip_val=1.0)
     trainer.fit(model, data)
     if trainer.is_global_zero:
-        model.model.save_pretrained(options.output / "model")
-        tokenizer.save_pretrained(options.output / "model")
+        for part in (model.model, tokenizer):
+            part.save_pretrained(output / "model")
     (metrics,) = trainer.test(model, data)
     predictions = gather_predictions(trainer, trainer.predict(model, data))
-    torch.distributed.destroy_process_group()  # gloo's threads can abort an exit that follows a collective
-    if trainer.is_global_zero:
-        (options.output / "metrics.json").write_text(json.dumps(metrics, indent=2))
-        for task, answers in predictions.items():
-            lines = (json.dumps({"prediction": answer}) + "\n" for answer in answers)
-            (options.output / f"{task}.predictions.jsonl").write_text("".join(lines))
-        print(f"The model, the metrics and each task's predictions are in {options.output}")
+    leave_other_ranks(trainer)
+    (output / "metrics.json").write_text(json.dumps(metrics, indent=2))
+    for task, answers in predictions.items():
+        lines = (json.dumps({"prediction": answer}) + "\n" for answer in answers)
+        (output / f"{task}.predictions.jsonl").write_text("".join(lines))
+    print(f"The model, the metrics and each task's predictions are in {output}")
 
 
 if __name__ == "__main__":

@@ -11,9 +11,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_distpart.runtime.source import digest, digest_of_text
+from lightning_distpart.data.fingerprint import digest, digest_of_text
+from lightning_distpart.graph.arrays import FIELDS
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
+"""A folder has 2 only if it holds fields, which a reader of version 1 would drop."""
 INDEX = "graph.json"
 
 
@@ -34,17 +36,18 @@ def digest_of_edges(indptr: NDArray[Any], indices: NDArray[Any]) -> str:
 
 def write(folder: Path, arrays: dict[str, NDArray[Any]], edges: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    entries = {
-        name: {"file": _file_name(name, number), "shape": list(array.shape)}
-        for number, (name, array) in enumerate(arrays.items())
-    }
     # The index goes first and comes last, so that a save that is cut off cannot be opened as a mix of two graphs.
     (folder / INDEX).unlink(missing_ok=True)
-    for name, array in arrays.items():
-        _replace(folder / str(entries[name]["file"]), partial(np.save, arr=array, allow_pickle=False))
-    digests = {name: digest(array) for name, array in arrays.items()}
-    proofs = {"edges": edges, "contents": digest_of_text(list(digests.items())), "digests": digests}
-    index = json.dumps({"version": FORMAT_VERSION, **proofs, "arrays": entries}, indent=2)
+    entries = {}
+    for number, (name, array) in enumerate(arrays.items()):
+        # A split's name is the user's, and may hold characters that a file's cannot.
+        file_name = f"{name}.npy" if name.isidentifier() else f"array{number}.npy"
+        entries[name] = {"file": file_name, "shape": array.shape}
+        _replace(folder / file_name, partial(np.save, arr=array))
+    digests = _digests(arrays)
+    proofs = {"edges": edges, "contents": _digest_of_all(digests), "digests": digests}
+    version = 2 if any(name.startswith(FIELDS) for name in arrays) else 1
+    index = json.dumps({"version": version, **proofs, "arrays": entries}, indent=2)
     _replace(folder / INDEX, lambda file: file.write(index.encode()))
 
 
@@ -57,45 +60,41 @@ def read(folder: Path) -> SavedGraph:
         )
     try:
         index = json.loads((folder / INDEX).read_text())
-        if (version := index["version"]) == FORMAT_VERSION:
+        if (version := index["version"]) in FORMAT_VERSIONS:
             arrays = {name: _mapped(folder, **entry) for name, entry in index["arrays"].items()}
-            if missing := {"indptr", "indices"} - arrays.keys():
-                raise KeyError(min(missing))
             return SavedGraph(arrays, index["edges"], index["contents"], dict(index.get("digests", {})))
     except (OSError, EOFError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(folder, repr(error)) from error
+        raise ValueError(f"The graph in {folder} is damaged ({error!r}). Save it again.") from error
     raise ValueError(
-        f"The graph in {folder} has format version {version}, and this release reads version {FORMAT_VERSION}. "
-        "Upgrade lightning_distpart."
+        f"The graph in {folder} has format version {version}, which is too new. Upgrade lightning_distpart."
     )
 
 
 def verify(folder: Path, saved: SavedGraph, *, features: bool) -> None:
-    """Read the arrays, and compare them with their digests. The features, usually the bulk, only if asked."""
+    """Read the arrays, and compare them with their digests. Features and fields, the bulk, only if asked."""
     arrays = saved.arrays
-    if digest_of_edges(arrays["indptr"], arrays["indices"]) != saved.edges:
-        raise _damaged(folder, "its edges are not those that were saved")
-    left_out = {"indptr", "indices"} if features else {"indptr", "indices", "features"}
-    for name, array in arrays.items():
-        if name in saved.digests and name not in left_out and digest(array) != saved.digests[name]:
-            raise _damaged(folder, f"the array {name!r} is not the one that was saved")
-    if features and not saved.digests:
-        contents = digest_of_text([(name, digest(array)) for name, array in arrays.items()])
-        if contents != saved.contents:
-            raise _damaged(folder, "its features, labels or splits are not those that were saved")
+    is_whole = arrays.keys() >= {"indptr", "indices"}
+    is_whole = is_whole and digest_of_edges(arrays["indptr"], arrays["indices"]) == saved.edges
+    if features:
+        is_whole &= _digest_of_all(_digests(arrays)) == saved.contents
+    else:
+        left_out = ("indptr", "indices", "features", *FIELDS)
+        small = {name: arrays[name] for name in saved.digests.keys() & arrays if not name.startswith(left_out)}
+        is_whole &= _digests(small).items() <= saved.digests.items()
+    if not is_whole:
+        raise ValueError(f"The graph in {folder} is damaged: its arrays are not those that were saved. Save it again.")
 
 
-def _damaged(folder: Path, fault: str) -> ValueError:
-    return ValueError(f"The graph in {folder} is damaged ({fault}). Save it again.")
+def _digests(arrays: dict[str, NDArray[Any]]) -> dict[str, str]:
+    return {name: digest(array) for name, array in arrays.items()}
 
 
-def _file_name(name: str, number: int) -> str:
-    """A split's name is the user's, and may hold characters that a file's cannot."""
-    return f"{name}.npy" if name.isidentifier() else f"array{number}.npy"
+def _digest_of_all(digests: dict[str, str]) -> str:
+    return digest_of_text(list(digests.items()))
 
 
 def _mapped(folder: Path, file: str, shape: list[int]) -> NDArray[Any]:
-    array = np.load(folder / file, mmap_mode="r", allow_pickle=False)
+    array = np.load(folder / file, mmap_mode="r")
     if list(array.shape) != shape:
         raise ValueError(f"{file} has shape {array.shape}, not {tuple(shape)}")
     return np.asarray(array)  # a plain view, which is quicker to index

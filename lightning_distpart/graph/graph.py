@@ -1,4 +1,4 @@
-"""A graph that ranks and workers can share."""
+"""`Graph`: edges grouped by their target, with the nodes' rows. `arrays` checks them, and `folders` saves them."""
 
 import os
 from collections.abc import Mapping
@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from lightning_distpart.arguments import flag, whole_number
 from lightning_distpart.graph import folders
 from lightning_distpart.graph.arrays import (
+    EDGE_FIELD,
+    FIELDS,
     MAX_NODES,
+    NODE_FIELD,
     NodeIds,
     Numbers,
     as_array,
+    as_fields,
     as_integers,
     as_node_ids,
     as_rows,
@@ -45,6 +50,9 @@ class Graph:
             must be converted.
         splits: A dict from a name, such as ``"train"``, to a set of nodes as ids or a mask. They are saved with the
             graph.
+        node_fields: A dict from a name to one more array with a row for each node. A batch has its nodes' rows as an
+            attribute of that name.
+        edge_fields: The same for arrays with a row for each edge of ``edge_index``, such as ``edge_weight``.
 
     Attributes:
         splits: A dict from each split's name to an array of its node ids.
@@ -65,6 +73,8 @@ class Graph:
     splits: dict[str, Ints]
     _starts: Ints
     _sources: NodeIds
+    _fields: Mapping[str, NDArray[Any]] = {}
+    """By their names in a folder. The rows for edges are in the order of ``_sources``."""
     _opened: tuple[Path, str, dict[str, NDArray[Any] | None]] | None = None
     """The folder, the digest of its contents, and the mapped arrays."""
 
@@ -76,20 +86,29 @@ class Graph:
         features: Numbers | None = None,
         labels: Numbers | None = None,
         splits: Mapping[str, Numbers] | None = None,
+        node_fields: Mapping[str, Numbers] | None = None,
+        edge_fields: Mapping[str, Numbers] | None = None,
     ) -> None:
         if hasattr(edge_index, "edge_index"):
-            raise TypeError(f"Expected an edge_index, but got a {type(edge_index).__name__}. Use Graph.from_pyg(data).")
+            raise TypeError("Expected an edge_index, but got a whole graph. Use Graph.from_pyg(data).")
         edges = as_integers("edge_index", edge_index)
         if edges.ndim != 2 or len(edges) != 2:
-            remedy = " Pass edge_index.T." if edges.ndim == 2 and edges.shape[1] == 2 else ""
-            raise ValueError(f"edge_index has shape {edges.shape}, but must be (2, edges): sources, targets.{remedy}")
-        features, labels = as_rows("features", features), as_rows("labels", labels)
+            raise ValueError(f"edge_index has shape {edges.shape}, not (2, edges). Pass edge_index.T if it has pairs.")
+        features = as_rows("features", features)
+        labels = as_rows("labels", labels)
         if num_nodes is None:
-            num_nodes = _implied_node_count(edges, labels if features is None else features)
+            rows = labels if features is None else features
+            named_by_edges = int(edges.max()) + 1 if edges.size else 0
+            num_nodes = named_by_edges if rows is None else len(rows)
         num_nodes = _node_count(num_nodes)
         require_ids_below("edge_index", edges, num_nodes)
-        self._starts, self._sources = group_by_target(edges[0], edges[1], num_nodes)
+        self._starts, self._sources = group_by_target(edges, num_nodes)
         self._hold_nodes(features, labels, splits)
+        self._fields = as_fields(NODE_FIELD, node_fields or {}, num_nodes)
+        if edge_fields:
+            order = np.lexsort(edges)
+            of_edges = as_fields(EDGE_FIELD, edge_fields, self.num_edges)
+            self._fields |= {name: rows[order] for name, rows in of_edges.items()}
 
     @classmethod
     def from_csr(
@@ -125,21 +144,19 @@ class Graph:
             >>> Graph.from_csr([0, 2, 3, 3], [1, 2, 0]).in_neighbors(0).tolist()
             [1, 2]
         """
-        starts, sources = as_integers("indptr", indptr).astype(np.int64), as_integers("indices", indices)
+        starts = as_integers("indptr", indptr).astype(np.int64)
+        sources = as_integers("indices", indices)
         if starts.ndim != 1 or sources.ndim != 1 or len(starts) < 2:
             raise ValueError(
                 f"indptr has shape {starts.shape} and indices {sources.shape}, but they must be (nodes + 1,) and "
                 "(edges,), with at least one node."
             )
-        if starts[0] != 0 or starts[-1] != len(sources):
-            raise ValueError(
-                f"indptr runs from {starts[0]} to {starts[-1]}, but must run from 0 to the {len(sources)} indices."
-            )
-        if (falls := np.flatnonzero(np.diff(starts) < 0)).size:
-            raise ValueError(f"indptr must never fall, but indptr[{falls[0] + 1}] is below indptr[{falls[0]}].")
-        graph, num_nodes = cls.__new__(cls), _node_count(len(starts) - 1)
-        require_ids_below("indices", sources, num_nodes)
-        graph._starts, graph._sources = starts, np.ascontiguousarray(sources, np.int32)
+        if starts[0] != 0 or starts[-1] != len(sources) or np.diff(starts).min() < 0:
+            raise ValueError(f"indptr must run from 0 to the {len(sources)} indices and never fall, but is {starts}.")
+        require_ids_below("indices", sources, _node_count(len(starts) - 1))
+        graph = cls.__new__(cls)
+        graph._starts = starts
+        graph._sources = np.ascontiguousarray(sources, np.int32)
         graph._hold_nodes(features, labels, splits)
         return graph
 
@@ -149,7 +166,7 @@ class Graph:
 
         It takes ``edge_index``, ``x`` and ``y``. The masks ``train_mask``, ``val_mask`` and ``test_mask`` become the
         splits ``"train"``, ``"val"`` and ``"test"``. A mask with several columns gives ``"train 0"``, ``"train 1"`` and
-        so on.
+        so on. Every other tensor with a row for each node or edge, such as ``edge_weight``, becomes a field.
 
         Args:
             data: One homogeneous graph, such as ``dataset[0]``.
@@ -160,12 +177,11 @@ class Graph:
         Raises:
             TypeError: If ``data`` is a whole dataset, or has no ``edge_index``.
         """
-        if hasattr(data, "transform") and hasattr(data, "indices"):  # it forwards the attributes of all its graphs
-            raise TypeError(f"Expected a Data, but got the dataset {type(data).__name__}. Pass dataset[0].")
-        if getattr(data, "edge_index", None) is None:
+        is_dataset = hasattr(data, "transform") and hasattr(data, "indices")  # it forwards its graphs' attributes
+        if is_dataset or getattr(data, "edge_index", None) is None:
             raise TypeError(
-                f"Expected a Data with an edge_index, but got a {type(data).__name__} without one. Of a HeteroData, "
-                "pass data.to_homogeneous(); give an adj_t's row pointers and columns to Graph.from_csr."
+                f"Expected one Data with an edge_index, but got a {type(data).__name__}. Pass dataset[0] of a dataset, "
+                "and to_homogeneous() of a HeteroData; give an adj_t's row pointers and columns to Graph.from_csr."
             )
         splits: dict[str, Numbers] = {}
         for name in USUAL_SPLITS:
@@ -173,7 +189,24 @@ class Graph:
                 columns = as_array(f"{name}_mask", mask).astype(bool).reshape(len(mask), -1).T
                 for number, column in enumerate(columns):  # some data sets hold several splits side by side
                     splits[f"{name} {number}" if len(columns) > 1 else name] = column
-        return cls(data.edge_index, num_nodes=data.num_nodes, features=data.x, labels=data.y, splits=splits)
+        of_nodes = {}
+        of_edges = {}
+        for name, rows in data.to_dict().items():
+            if name in ("x", "y", "edge_index") or not _has_rows_of_numbers(rows):
+                continue
+            if len(rows) == data.edge_index.shape[1] and ("edge" in name or len(rows) != data.num_nodes):
+                of_edges[name] = rows
+            elif len(rows) == data.num_nodes:
+                of_nodes[name] = rows
+        return cls(
+            data.edge_index,
+            num_nodes=data.num_nodes,
+            features=data.x,
+            labels=data.y,
+            splits=splits,
+            node_fields=of_nodes,
+            edge_fields=of_edges,
+        )
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str], *, check_features: bool = False) -> "Graph":
@@ -183,7 +216,7 @@ class Graph:
 
         Args:
             folder: Where `save` wrote it.
-            check_features: Whether to read and compare the features too.
+            check_features: Whether to read and compare the features and the fields too.
 
         Returns:
             The graph. Its arrays are read-only.
@@ -200,17 +233,22 @@ class Graph:
             ...     Graph.open(folder, check_features=True)
             Graph(num_nodes=3, num_edges=2)
         """
-        features, path = flag("check_features", check_features), Path(folder).resolve()
+        path = Path(folder).resolve()
         saved = folders.read(path)
-        folders.verify(path, saved, features=features)
+        folders.verify(path, saved, features=flag("check_features", check_features))
         return cls._mapping(path, saved)
 
     @classmethod
     def _mapping(cls, path: Path, saved: folders.SavedGraph) -> "Graph":
-        graph, arrays = cls.__new__(cls), saved.arrays
-        graph._starts, graph._sources, graph._digest = arrays["indptr"], arrays["indices"], saved.edges
-        graph.features, graph.labels = arrays.get("features"), arrays.get("labels")
+        arrays = saved.arrays
+        graph = cls.__new__(cls)
+        graph._starts = arrays["indptr"]
+        graph._sources = arrays["indices"]
+        graph._digest = saved.edges
+        graph.features = arrays.get("features")
+        graph.labels = arrays.get("labels")
         graph.splits = {name.removeprefix(_SPLIT): ids for name, ids in arrays.items() if name.startswith(_SPLIT)}
+        graph._fields = {name: rows for name, rows in arrays.items() if name.startswith(FIELDS)}
         graph._opened = path, saved.contents, {"_features": graph.features, "_labels": graph.labels}
         return graph
 
@@ -223,7 +261,7 @@ class Graph:
             folder: Where to write the files. It is made if it does not exist.
         """
         arrays: dict[str, NDArray[Any] | None] = {"indptr": self._starts, "indices": self._sources}
-        arrays |= {"features": self.features, "labels": self.labels}
+        arrays |= {"features": self.features, "labels": self.labels, **self._fields}
         arrays |= {_SPLIT + name: as_node_ids(name, ids, self.num_nodes) for name, ids in self.splits.items()}
         folders.write(Path(folder), {name: array for name, array in arrays.items() if array is not None}, self._digest)
 
@@ -267,20 +305,18 @@ class Graph:
         Raises:
             ValueError: If the graph has no such node.
         """
-        node = whole_number("node", node)
-        require_ids_below("node", np.array([node], dtype=object), self.num_nodes)
+        node = whole_number("node", node, minimum=0, maximum=self.num_nodes - 1)
         return self._sources[self._starts[node] : self._starts[node + 1]].astype(np.int64)
 
     def __repr__(self) -> str:
-        parts = [f"num_nodes={self.num_nodes}", f"num_edges={self.num_edges}"]
+        text = f"num_nodes={self.num_nodes}, num_edges={self.num_edges}"
         if self.features is not None:
-            parts.append(f"features={self.features.shape}")
+            text += f", features={self.features.shape}"
         if self.labels is not None:
-            parts.append(f"labels={self.labels.shape}")
-        if self.splits:
-            sizes = {name: len(ids) for name, ids in self.splits.items()}
-            parts.append(f"splits={sizes}")
-        return f"Graph({', '.join(parts)})"
+            text += f", labels={self.labels.shape}"
+        if sizes := {name: len(ids) for name, ids in self.splits.items()}:
+            text += f", splits={sizes}"
+        return f"Graph({text})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if self._opened is None:
@@ -291,7 +327,7 @@ class Graph:
 
     @cached_property
     def _digest(self) -> str:
-        """Of the edges."""
+        """The digest of the edges, by which ranks and checkpoints tell one graph from another."""
         return folders.digest_of_edges(self._starts, self._sources)
 
     def _hold_nodes(
@@ -299,7 +335,8 @@ class Graph:
     ) -> None:
         if splits is not None and not (isinstance(splits, Mapping) and all(isinstance(name, str) for name in splits)):
             raise TypeError(f"splits must be a dict from a name to ids or a mask, not {splits!r:.60}.")
-        self.features, self.labels = features, labels
+        self.features = features
+        self.labels = labels
         self.splits = {key: as_node_ids(f"splits[{key!r}]", ids, self.num_nodes) for key, ids in (splits or {}).items()}
 
     def _row_for_each_node(self, name: str, values: Numbers | None) -> NDArray[Any] | None:
@@ -308,16 +345,13 @@ class Graph:
         return rows
 
 
-def _implied_node_count(edges: NDArray[Any], rows: NDArray[Any] | None) -> int:
-    if rows is not None:
-        return len(rows)
-    return int(edges.max(initial=0)) + 1 if edges.size else 0
+def _has_rows_of_numbers(value: Any) -> bool:
+    is_numeric = torch.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+    return is_numeric and value.ndim > 0
 
 
 def _node_count(num_nodes: object) -> int:
-    if (count := whole_number("num_nodes", num_nodes, minimum=1)) > MAX_NODES:
-        raise ValueError(f"A graph has at most {MAX_NODES} nodes, not {count}. Number the nodes from 0, without gaps.")
-    return count
+    return whole_number("num_nodes", num_nodes, minimum=1, maximum=MAX_NODES)
 
 
 def _reopen(kind: type[Graph], folder: Path, contents: str) -> Graph:

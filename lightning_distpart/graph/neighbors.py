@@ -1,20 +1,21 @@
-"""Seed nodes with sampled neighbourhoods, as a source."""
+"""`Neighbors`: seed nodes as a source. For each batch, `sampling` draws the neighbours and `subgraph` gathers them."""
 
+import operator
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 from torch.utils.data import Subset
 
 from lightning_distpart.arguments import one_of, whole_number
+from lightning_distpart.core.source import Classes, Identity, source_repr
+from lightning_distpart.data.datasets import WholeBatches
 from lightning_distpart.graph.arrays import as_node_ids
 from lightning_distpart.graph.graph import Graph
-from lightning_distpart.graph.padding import Shape, bucket_shapes, largest_shape
-from lightning_distpart.graph.sampling import NeighborSampler
+from lightning_distpart.graph.padding import padded_shapes
+from lightning_distpart.graph.sampling import NeighborSampler, PaddedSize
 from lightning_distpart.graph.subgraph import Subgraph, subgraph_of
-from lightning_distpart.order.keys import Ints
-from lightning_distpart.runtime.datasets import WholeBatches
-from lightning_distpart.runtime.source import Classes, Identity, source_repr
+from lightning_distpart.order.keys import Ints, int_array
 from lightning_distpart.sources.columns import as_classes
 from lightning_distpart.sources.uniform import Uniform
 
@@ -27,6 +28,11 @@ class Neighbors(Uniform):
     Each of ``nodes`` goes to one rank in an epoch. Batch sizes count these seed nodes, and a batch is a `Subgraph`. A
     node's in-neighbours are drawn uniformly without replacement, as a function of the run's seed, the epoch, the step
     and the node. In evaluation they depend on the run's seed and the node alone.
+
+    Padding nodes are rows of zeros at the end, with the first seed's ``n_id``, and the label -100, or 0 if labels are
+    not integers. Padding edges are loops on the last row. The seeds' outputs do not change, unless a layer pools over
+    all rows, as BatchNorm does. The five shapes are 0.5, 1.05, 1.3 and 2 times a usual batch, and the largest possible.
+    A repeated edge counts as several.
 
     Args:
         graph: The `Graph` to sample from.
@@ -54,32 +60,38 @@ class Neighbors(Uniform):
     def __init__(self, graph: Graph, nodes: Any, fanouts: Sequence[int], *, pad: Pad = None) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph must be a Graph, not a {type(graph).__name__}. Use Graph(...) or Graph.from_pyg.")
-        ids = as_node_ids("nodes", nodes, graph.num_nodes)
-        if not len(ids):
+        self._graph = graph
+        self._nodes = as_node_ids("nodes", nodes, graph.num_nodes)
+        if not len(self._nodes):
             raise ValueError("nodes is empty, or a mask that is false everywhere. Give at least one seed node.")
-        self._sampler = NeighborSampler(graph, _checked_fanouts(fanouts))
+        self._fanouts = _checked_fanouts(fanouts)
+        self._pad = one_of("pad", pad, (None, "buckets", "max"))
+        all_nodes = _Nodes(NeighborSampler(graph, self._fanouts), self._nodes, pad)
         # As a Subset of all nodes, the audit compares seeds by their ids, and finds those that leak between splits.
-        super().__init__(Subset(_Nodes(self._sampler, ids, one_of("pad", pad, (None, "buckets", "max"))), ids))  # type: ignore[arg-type]
+        super().__init__(Subset(all_nodes, self._nodes))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
-        return source_repr(self, repr(self._sampler.graph), f"<{self._size} nodes>", fanouts=self._sampler.fanouts)
+        return source_repr(self, repr(self._graph), f"<{self._size} nodes>", fanouts=self._fanouts)
 
     def _identity(self) -> Identity:
-        draws = {"edges": self._sampler.graph._digest, "fanouts": str(self._sampler.fanouts)}
-        return {"source": "Neighbors", **self._sizes(), **draws}
+        return {"source": "Neighbors", **self._sizes(), "edges": self._graph._digest, "fanouts": str(self._fanouts)}
 
     def _classes(self) -> Classes | None:
-        labels = self._sampler.graph.labels
-        has_classes = labels is not None and labels.dtype.kind == "i" and labels.size == len(labels)
-        return as_classes(labels[self.dataset.indices], self._size) if labels is not None and has_classes else None
+        labels = self._graph.labels
+        if labels is None or labels.dtype.kind != "i" or labels.size != len(labels):
+            return None
+        return as_classes(labels[self._nodes], self._size)
 
 
+@dataclass(eq=False, repr=False)
 class _Nodes(WholeBatches):
     """All the nodes of a graph. A batch of them is read as one sampled subgraph."""
 
-    def __init__(self, sampler: NeighborSampler, seeds: Ints, pad: Pad) -> None:
-        self._sampler, self._seeds, self._pad = sampler, seeds, pad
-        self._shapes: dict[int, list[Shape]] = {}
+    _sampler: NeighborSampler
+    _seeds: Ints
+    _pad: Pad
+    _shapes: dict[int, list[PaddedSize]] = field(default_factory=dict)
+    """By the batch size."""
 
     def __len__(self) -> int:
         return self._sampler.graph.num_nodes
@@ -91,18 +103,14 @@ class _Nodes(WholeBatches):
         return {"n_id": int(node), "in_neighbors": graph.in_neighbors(node), **rows}
 
     def read_batch(self, indices: list[int], step_key: int, batch_size: int) -> Subgraph:
-        found = self._sampler(np.array(indices, dtype=np.int64), step_key)
-        shape = next(shape for shape in self._shapes_for(batch_size) if shape.holds(found)) if self._pad else None
+        found = self._sampler(int_array(indices), step_key)
+        shape = None
+        if self._pad is not None:
+            if batch_size not in self._shapes:
+                seeds = self._seeds if self._pad == "buckets" else None
+                self._shapes[batch_size] = padded_shapes(self._sampler, batch_size, seeds)
+            shape = next(shape for shape in self._shapes[batch_size] if all(map(operator.ge, shape, found.shape)))
         return subgraph_of(self._sampler.graph, found, shape)
-
-    def _shapes_for(self, batch_size: int) -> list[Shape]:
-        if batch_size not in self._shapes:
-            self._shapes[batch_size] = (
-                [largest_shape(self._sampler, batch_size)]
-                if self._pad == "max"
-                else bucket_shapes(self._sampler, self._seeds, batch_size)
-            )
-        return self._shapes[batch_size]
 
 
 def _checked_fanouts(fanouts: Any) -> list[int]:

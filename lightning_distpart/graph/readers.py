@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from lightning_distpart.graph.graph import USUAL_SPLITS, Graph
 
-_DGL_DATA, _WITH_MASK = "reddit_data.npz", "reddit_with_mask.npz"
+_WITH_MASK = "reddit_with_mask.npz"
+_DGL_DATA = "reddit_data.npz"
 _DGL_GRAPHS = "reddit_graph.npz", "reddit_self_loop_graph.npz"
 
 
@@ -45,27 +46,25 @@ def read_reddit(path: str | os.PathLike[str]) -> Graph:
         Graph(num_nodes=3, num_edges=2, features=(3, 2), labels=(3,), splits={'train': 1, 'val': 1, 'test': 1})
     """
     path = Path(path)
-    if path.name in _DGL_GRAPHS:
-        return _read_dgl(path.parent, path.name)
-    if path.is_file():
-        return _read_dgl(path.parent) if path.name == _DGL_DATA else _read_with_mask(path)
     if (path / _WITH_MASK).is_file():
-        return _read_with_mask(path / _WITH_MASK)
-    return _read_dgl(path)
+        path /= _WITH_MASK
+    if path.name in _DGL_GRAPHS:
+        return _read_dgl(path)
+    if path.is_file() and path.name != _DGL_DATA:
+        return _read_with_mask(path)
+    folder = path.parent if path.name == _DGL_DATA else path
+    plain, with_self_loops = (folder / name for name in _DGL_GRAPHS)
+    return _read_dgl(with_self_loops if with_self_loops.is_file() and not plain.is_file() else plain)
 
 
-def _read_dgl(folder: Path, graph: str | None = None) -> Graph:
-    graph = graph or next((name for name in _DGL_GRAPHS if (folder / name).is_file()), _DGL_GRAPHS[0])
-    if missing := [name for name in (_DGL_DATA, graph) if not (folder / name).is_file()]:
-        raise FileNotFoundError(
-            f"There is no {folder / missing[0]}. Give a folder with {_DGL_DATA} and {graph}, or {_WITH_MASK}."
-        )
-    features, labels, kinds = read_arrays(folder / _DGL_DATA, feature=np.float32, label=np.int64, node_types=np.int64)
-    *edges, shape = read_arrays(folder / graph, row=np.int32, col=np.int32, shape=np.int64)
+def _read_dgl(graph: Path) -> Graph:
+    features, labels, kinds = read_arrays(
+        graph.with_name(_DGL_DATA), feature=np.float32, label=np.int64, node_types=np.int64
+    )
+    *edges, shape = read_arrays(graph, row=np.int32, col=np.int32, shape=np.int64)
     if shape.tolist() != [len(features)] * 2:
         raise ValueError(
-            f"{graph} has shape {tuple(shape.tolist())}, but {_DGL_DATA} has {len(features)} nodes. "
-            "Take both files from one release."
+            f"{graph} has shape {shape}, but its data has {len(features)} nodes. Take both files from one release."
         )
     splits = {name: kinds == code for code, name in enumerate(USUAL_SPLITS, 1)}
     return Graph(edges, features=features, labels=_flat(labels), splits=splits)
@@ -90,9 +89,9 @@ def read_arrays(file: Path, /, **dtypes: DTypeLike) -> list[NDArray[Any]]:
         raise FileNotFoundError(f"There is no file {file}.")
     if not zipfile.is_zipfile(file):
         raise ValueError(f"{file} is not an .npz archive, or is cut short. Write or fetch it again.")
-    with np.load(file, allow_pickle=False) as archive:
-        if missing := [name for name in dtypes if name not in archive]:
-            raise ValueError(f"{file} lacks the arrays {missing}. It has {archive.files}, and needs {list(dtypes)}.")
+    with np.load(file) as archive:
+        if missing := [name for name in dtypes if name not in archive.files]:
+            raise ValueError(f"{file} lacks the arrays {missing}. It has {archive.files}.")
         return [_cast(archive, file, name, np.dtype(dtype)) for name, dtype in dtypes.items()]
 
 
@@ -103,7 +102,7 @@ def _cast(archive: Mapping[str, NDArray[Any]], file: Path, name: str, dtype: np.
             cast = stored.astype(dtype, copy=False)
     except (ValueError, zipfile.BadZipFile) as error:
         raise ValueError(f"{name!r} in {file} is not a readable array of numbers ({error}).") from None
-    if dtype.kind != "f" and cast is not stored and not np.array_equal(cast, stored):
+    if dtype.kind != "f" and not np.array_equal(cast, stored):
         raise ValueError(f"{name!r} in {file} holds {stored[cast != stored][0]}, which is not a valid {dtype}.")
     return cast
 

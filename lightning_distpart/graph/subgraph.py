@@ -1,16 +1,17 @@
 """The batch that `Neighbors` gives."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lightning_distpart.graph.arrays import NODE_FIELD
 from lightning_distpart.graph.graph import Graph
-from lightning_distpart.graph.padding import Shape
-from lightning_distpart.graph.sampling import Neighborhood
+from lightning_distpart.graph.sampling import Neighborhood, PaddedSize
 from lightning_distpart.order.keys import Ints
 
 _IGNORED_LABEL = -100  # cross_entropy's ignore_index
@@ -35,6 +36,7 @@ class Subgraph:
         num_sampled_edges: The number of edges drawn in each hop. Padding counts towards the last hop.
         num_padding_nodes: How many of the last rows are padding.
         num_padding_edges: How many of the last edges are padding.
+        fields: The rows of the graph's other fields, by name. Each is an attribute too, as in ``batch.edge_weight``.
 
     Examples:
         >>> from lightning_distpart import PartitionedLoader
@@ -57,6 +59,14 @@ class Subgraph:
     num_sampled_edges: list[int]
     num_padding_nodes: int = 0
     num_padding_edges: int = 0
+    # Declared, so that Lightning's precision plugins find these tensors.
+    fields: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["fields"][name]
+        except KeyError:
+            raise AttributeError(f"The batch has no field {name!r}.") from None
 
     @property
     def num_nodes(self) -> int:
@@ -89,40 +99,50 @@ class Subgraph:
         return self._with_tensors(lambda tensor: tensor.pin_memory())
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Subgraph":
-        changed = replace(self)
+        changed = copy.copy(self)
         vars(changed).update({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in vars(self).items()})
+        changed.fields = {name: change(rows) for name, rows in vars(self).get("fields", {}).items()}
         return changed
 
 
-def subgraph_of(graph: Graph, found: Neighborhood, shape: Shape | None) -> Subgraph:
+def subgraph_of(graph: Graph, found: Neighborhood, shape: PaddedSize | None) -> Subgraph:
     """Gather the nodes' rows. Padding is rows of zeros, and loops on the last of them, so no real node hears of it."""
-    nodes, edge_index, nodes_by_hop, edges_by_hop = found
-    seeds = nodes[: nodes_by_hop[0]]
-    n_id = nodes
+    seeds = found.nodes[0]
+    nodes = np.concatenate(found.nodes)
+    edge_index = found.edge_index
+    nodes_by_hop = list(map(len, found.nodes))
+    edges_by_hop = list(map(len, found.edges))
     spare_nodes = spare_edges = 0
     if shape is not None:
-        spare_nodes, spare_edges = shape.nodes - len(nodes), shape.edges - edge_index.shape[1]
-        n_id = np.pad(nodes, (0, spare_nodes), constant_values=nodes[0])  # a valid row of an embedding
-        edge_index = np.pad(edge_index, ((0, 0), (0, spare_edges)), constant_values=shape.nodes - 1)
+        spare_nodes = shape[0] - len(nodes)
+        spare_edges = shape[1] - sum(edges_by_hop)
+        nodes_by_hop[-1] += spare_nodes
+        edges_by_hop[-1] += spare_edges
+        edge_index = np.pad(edge_index, ((0, 0), (0, spare_edges)), constant_values=shape[0] - 1)
     no_label = _IGNORED_LABEL if graph.labels is not None and graph.labels.dtype == np.int64 else 0
+    fields: dict[str, Any] = {}
+    for name, table in graph._fields.items():
+        is_of_nodes = name.startswith(NODE_FIELD)
+        rows = _rows(table, nodes, spare_nodes) if is_of_nodes else _rows(table, np.hstack(found.edges), spare_edges)
+        fields[name.partition("/")[2]] = rows
     return Subgraph(
-        seeds=torch.tensor(seeds, device="cpu"),
-        x=_rows(graph.features, nodes, spare_nodes, 0),
+        seeds=torch.from_numpy(seeds),
+        x=_rows(graph.features, nodes, spare_nodes),
         y=_rows(graph.labels, nodes, spare_nodes, no_label),
         edge_index=torch.from_numpy(edge_index),
-        n_id=torch.from_numpy(n_id),
+        n_id=torch.from_numpy(np.append(nodes, seeds[:1].repeat(spare_nodes))),  # a valid row of an embedding
         batch_size=len(seeds),
-        num_sampled_nodes=[*nodes_by_hop[:-1], nodes_by_hop[-1] + spare_nodes],
-        num_sampled_edges=[*edges_by_hop[:-1], edges_by_hop[-1] + spare_edges],
+        num_sampled_nodes=nodes_by_hop,
+        num_sampled_edges=edges_by_hop,
         num_padding_nodes=spare_nodes,
         num_padding_edges=spare_edges,
+        fields=fields,
     )
 
 
-def _rows(table: NDArray[Any] | None, nodes: Ints, spare: int, filler: int) -> torch.Tensor | None:
+def _rows(table: NDArray[Any] | None, places: Ints, spare: int, filler: int = 0) -> torch.Tensor | None:
     if table is None:
         return None
-    rows = np.empty((len(nodes) + spare, *table.shape[1:]), table.dtype)
-    table.take(nodes, axis=0, out=rows[: len(nodes)], mode="clip")  # the default mode would copy twice
-    rows[len(nodes) :] = filler
+    rows = table.take(np.pad(places, (0, spare)), axis=0)
+    rows[len(places) :] = filler
     return torch.from_numpy(rows)

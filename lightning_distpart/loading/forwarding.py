@@ -1,12 +1,14 @@
-"""Letting an object of ours answer for the user's object that it has replaced."""
+"""Letting an object of ours answer for the user's object that it has replaced.
 
-import warnings
+When the Strategy upgrades a DataLoader (`loading.upgrade`), the user's code may still reach for the old loader's or
+sampler's attributes through the Trainer.
+"""
+
 from typing import Any
 
 from torch.utils.data import BatchSampler, RandomSampler
 
-from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.runtime.schedule import Schedule, ScheduledBatches
+from lightning_distpart.core.schedule import Schedule, ScheduledBatches
 
 _DISTRIBUTED = ("rank", "num_replicas", "epoch", "num_samples", "total_size")
 
@@ -17,6 +19,9 @@ class Forwarding:
     _original: object = None
 
     def __getattr__(self, name: str) -> Any:
+        if vars(self).get("_pending"):  # a loader that was unpickled is made at its first use
+            self._construct()
+            return getattr(self, name)
         if self._original is None or name.startswith("_"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._original, name)
@@ -47,14 +52,12 @@ class ForwardingBatches(Forwarding, ScheduledBatches):
     """Stands for a user's batch sampler."""
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "batch_size" and type(self._original) is BatchSampler:
-            warnings.warn(
-                f"Assigning batch_size={value} has no effect on an upgraded loader. Return a new loader from "
-                "train_dataloader, with reload_dataloaders_every_n_epochs=1.",
-                PartitionWarning,
-                stacklevel=2,
-            )
-        elif name in ("batch_size", "drop_last") and hasattr(self._original, name):  # it makes the batches itself
-            setattr(self._original, name, value)
-        else:
+        if name not in ("batch_size", "drop_last") or not hasattr(self._original, name):
             super().__setattr__(name, value)
+        elif type(self._original) is BatchSampler and value != getattr(self._original, name):
+            raise ValueError(
+                f"Assigning {name} would have no effect on an upgraded loader. Return a new loader from "
+                "train_dataloader, with reload_dataloaders_every_n_epochs=1."
+            )
+        else:  # it makes the batches itself
+            setattr(self._original, name, value)

@@ -1,4 +1,4 @@
-"""Plain questions about any DataLoader."""
+"""Plain questions about any DataLoader, which the audit and the Strategy ask before they read or replace it."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ from torch.utils.data import (
     IterableDataset,
 )
 
+from lightning_distpart.core.source import AnySource
 from lightning_distpart.loading.loader import PartitionedLoader
-from lightning_distpart.runtime.source import AnySource
-from lightning_distpart.sources.stock import runs_as
+from lightning_distpart.sources.adapters.stock import runs_as
 
 
 def length_of(value: Any) -> int | None:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_distpart.data.ids import differ
+
 
 class Single(list[object]):
     """The output for one unbatched sample, which is never taken apart."""
@@ -57,7 +59,7 @@ def _join(parts: Sequence[Any], counts: list[int], rows: list[int], path: str) -
 
 def _holds_fields(parts: Sequence[Any], counts: list[int]) -> bool:
     """Tell a tuple of fields from a list of samples. Fields are as many in each batch, and each has its rows."""
-    if len({len(part) for part in parts}) > 1:
+    if differ(map(len, parts)):
         return False
     pairs = list(zip(parts, counts, strict=True))
     if hasattr(parts[0], "_fields") or any(len(part) != count for part, count in pairs):

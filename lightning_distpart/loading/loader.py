@@ -1,7 +1,10 @@
-"""One rank's DataLoader."""
+"""One rank's DataLoader.
+
+`PartitionedLoader` checks the user's options, and gives Lightning the attributes that it expects of a DataLoader. Its
+position is in a `Schedule`. Its `Driver` says who is iterating it: the user's own loop, or a Trainer.
+"""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import attrgetter
@@ -10,25 +13,26 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader
 
 from lightning_distpart.arguments import flag, one_of, virtual_device_count, whole_number
-from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.loading import first_release
-from lightning_distpart.loading.driver import Driver
+from lightning_distpart.core.changes import DATA_CHANGE_POLICIES, OnDataChange
+from lightning_distpart.core.pickling import PickledByArguments
+from lightning_distpart.core.plan import Batch, Context
+from lightning_distpart.core.schedule import DerivedBatches, Schedule, ScheduledBatches
+from lightning_distpart.core.source import Source
+from lightning_distpart.core.state import Cursor, SavedState
+from lightning_distpart.distributed.diagnosis import Place
+from lightning_distpart.distributed.ranks import Placement
+from lightning_distpart.distributed.watching import Watch
+from lightning_distpart.errors import warn
+from lightning_distpart.loading.driver import Driver, trainer_is_reading
 from lightning_distpart.order.keys import derive_key
 from lightning_distpart.order.steps import Padding
-from lightning_distpart.runtime.changes import DATA_CHANGE_POLICIES, OnDataChange
-from lightning_distpart.runtime.fetch import SEEDING_CHOICES, Collate, SeedSamples
-from lightning_distpart.runtime.plan import Batch, Context
-from lightning_distpart.runtime.ranks import Placement
-from lightning_distpart.runtime.schedule import DerivedBatches, Schedule, ScheduledBatches
-from lightning_distpart.runtime.state import SavedState
-from lightning_distpart.runtime.tolerance import BadSample
-from lightning_distpart.runtime.watching import Watch
-from lightning_distpart.runtime.whereabouts import Place
-from lightning_distpart.runtime.workers import WORKER_OPTIONS, LoadOptions, Workers
-from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.bare import as_given, as_source
+from lightning_distpart.workers.fetch import SEEDING_CHOICES, Collate, SeedSamples
+from lightning_distpart.workers.processes import WORKER_OPTIONS, LoadOptions, Workers
+from lightning_distpart.workers.tolerance import BadSample
 
 
-class PartitionedLoader(DataLoader[Any]):
+class PartitionedLoader(PickledByArguments, DataLoader[Any]):
     """A DataLoader that gives one rank its share of each global batch.
 
     Use it in plain PyTorch or Fabric. In a Trainer, `PartitionedDataModule` builds it for you. A global batch is the
@@ -43,7 +47,7 @@ class PartitionedLoader(DataLoader[Any]):
             ``IterableDataset``.
         mode: ``"train"`` or ``"eval"``. Evaluation gives each sample once, in dataset order unless the source says
             otherwise, and ignores ``drop_last``.
-        batch_size: The samples in each rank's batch. Give this or ``global_batch_size``. `Bucketed` needs neither.
+        batch_size: The samples in each rank's batch. Give this or ``global_batch_size``. `Bucketed` takes neither.
         global_batch_size: The samples in the batches of all ranks together. The number of ranks must divide it.
         rank: This process's data-parallel rank, from 0. It defaults to the process group's at the time of use, or to 0
             without one. Pass it yourself under tensor parallelism.
@@ -77,9 +81,6 @@ class PartitionedLoader(DataLoader[Any]):
         shuffle: Reserved for Lightning. To turn shuffling off, use ``Uniform(dataset, shuffle=False)`` as the source.
         dataset: Reserved for Lightning.
 
-    Attributes:
-        max_bad_samples: The limit that was given.
-
     Raises:
         TypeError: If ``source`` is neither a source nor a dataset, or a reserved argument is given. Also from
             ``len(loader)``, for a stream of unknown length.
@@ -108,7 +109,7 @@ class PartitionedLoader(DataLoader[Any]):
     """
 
     sampler: Schedule
-    max_bad_samples = 0
+    _KEPT = ("_position",)
     _reading_thread: int | None = None
     _as_ddp = _idle_ranks = False
     """For a subclass to set. See `Context`."""
@@ -157,7 +158,7 @@ class PartitionedLoader(DataLoader[Any]):
         self.mode = one_of("mode", mode, ("train", "eval"))
         self.seed_samples = one_of("seed_samples", seed_samples, SEEDING_CHOICES)
         self.on_data_change = one_of("on_data_change", on_data_change, DATA_CHANGE_POLICIES)
-        self.max_bad_samples = whole_number("max_bad_samples", max_bad_samples, minimum=0)
+        max_bad_samples = whole_number("max_bad_samples", max_bad_samples, minimum=0)
         virtual_devices = virtual_device_count(virtual_devices)
         if rebuilt and isinstance(batch_sampler.sampler, Schedule):  # for predict
             schedule = batch_sampler.sampler
@@ -178,12 +179,14 @@ class PartitionedLoader(DataLoader[Any]):
                 pads=Padding.EQUAL if self._as_ddp else Padding.NONE,
                 may_be_empty=self._as_ddp,
                 idle_ranks=self._idle_ranks,
-                max_bad_samples=self.max_bad_samples,
+                max_bad_samples=max_bad_samples,
             )
+            require_no_batch_size(self.source, batch_size, global_batch_size)
             schedule = self._schedule_class(self.source, context)
             batches_class = DerivedBatches if batch_size is None else self._batches_class
             batch_sampler = batches_class(schedule, batch_size, drop_last)
-        self._workers, self._driver = Workers(), Driver()
+        self._workers = Workers()
+        self._driver = Driver()
         super().__init__(
             self.source.dataset if self.source._facts().indexed else self.source,  # type: ignore[arg-type]
             batch_sampler=batch_sampler,
@@ -197,9 +200,17 @@ class PartitionedLoader(DataLoader[Any]):
             multiprocessing_context=multiprocessing_context,
         )
         # Lightning rebuilds a loader from its __dict__, so that holds the arguments as given; properties resolve them.
-        vars(self).update(sampler=schedule, seed=seed, drop_last=drop_last and mode == "train")
-        vars(self).update(virtual_devices=virtual_devices)
-        vars(self).update(rank=rank, world_size=world_size, batch_size=batch_size, global_batch_size=global_batch_size)
+        vars(self).update(
+            sampler=schedule,
+            seed=seed,
+            drop_last=drop_last and mode == "train",
+            virtual_devices=virtual_devices,
+            max_bad_samples=max_bad_samples,
+            rank=rank,
+            world_size=world_size,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+        )
 
     @property
     def rank(self) -> int:
@@ -226,6 +237,11 @@ class PartitionedLoader(DataLoader[Any]):
         """Only `DataLoader.__init__` gets here; afterwards `DataLoader` refuses the assignment."""
 
     @property
+    def max_bad_samples(self) -> int:
+        """The limit that was given."""
+        return self.sampler.plan.context.max_bad_samples
+
+    @property
     def epoch(self) -> int:
         """The epoch that the next pass gives, counting from 0. After a resume, start your loop at it."""
         return self.sampler.start.epoch
@@ -250,14 +266,12 @@ class PartitionedLoader(DataLoader[Any]):
             A dict of a few plain values for `load_state_dict`. It is the same on all ranks.
         """
         if self._reading_thread not in (None, threading.get_ident()):
-            warnings.warn(
+            warn(
                 "This loader is read by another thread, such as MpDeviceLoader's, which runs ahead of the steps. "
                 "Unless you have used the whole epoch, a resume from this state skips batches. Iterate the loader "
-                "itself, or give a Trainer a PartitionedDataModule.",
-                PartitionWarning,
-                stacklevel=2,
+                "itself, or give a Trainer a PartitionedDataModule."
             )
-        return self.sampler.saved_state(self.sampler.reached).to_dict()
+        return self.sampler.saved_state(self.sampler.consumed()).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of ranks and workers.
@@ -278,18 +292,32 @@ class PartitionedLoader(DataLoader[Any]):
     def __len__(self) -> int:
         # list(loader) asks for this too. A look at the data may not wait for other ranks to count shards with it.
         if self.source._facts().is_uncounted and self._driver.purpose() == "peek":
-            return (self.sampler.peek_plan(self.num_workers).length() or 0) * self.sampler.turns
-        return super().__len__()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_driver": Driver(), "_reading_thread": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_driver" in state:
-            vars(self).update(state)
+            batches = (self.sampler.peek_plan(self.num_workers).length() or 0) * self.sampler.turns
         else:
-            PartitionedLoader.__init__(self, **first_release.loader_arguments(state))
-            self.sampler.seek(state["sampler"].start)
+            batches = super().__len__()
+        return batches // self.sampler.turns if self._driver.is_trainer and self.mode == "train" else batches
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = super()._arguments()
+        del arguments["sampler"], arguments["batch_sampler"], arguments["dataset"]
+        arguments |= {"source": as_given(self.source), "seed": self.sampler.seed}
+        if not self.num_workers:  # it may have been assigned since, and DataLoader would refuse these
+            return arguments | {"prefetch_factor": None, "persistent_workers": False}
+        return arguments | {"multiprocessing_context": self.multiprocessing_context}
+
+    @property
+    def _position(self) -> dict[str, Any]:
+        """Where a pickled or copied loader goes on."""
+        schedule = self.sampler
+        flags = {name: getattr(schedule, name) for name in ("_epoch_was_set", "_just_restored", "_epoch_offset")}
+        return {"start": tuple(schedule.start), "reached": tuple(schedule.reached), "flags": flags}
+
+    @_position.setter
+    def _position(self, position: dict[str, Any]) -> None:
+        self.sampler.seek(Cursor(*position["start"]))
+        if position["reached"] != position["start"]:
+            self.sampler.reached = Cursor(*position["reached"])
+        vars(self.sampler).update(position["flags"])
 
     @property
     def _iterator(self) -> Any:
@@ -305,28 +333,26 @@ class PartitionedLoader(DataLoader[Any]):
 
     def _batches(self) -> Iterator[Batch]:
         # A generator, so nothing is read before the first next(): Lightning calls iter() before it restores the epoch.
-        purpose, schedule = self._driver.purpose(), self.sampler
+        purpose = self._driver.purpose()
+        schedule = self.sampler
         if purpose == "peek":
             yield from schedule.peek(self._options())
-            self._driver.after_whole_peek(schedule)
             return
-        if purpose == "too early" and not schedule.plan.random_access:
+        if purpose == "too early":
             return
         if self.num_workers != schedule.plan.context.workers:
             self._workers.close()
             schedule.replan(workers=whole_number("num_workers", self.num_workers, minimum=0))
-        if schedule.turns > 1:
-            self._driver.require_accumulation()
-        if self._driver.counts_epochs:
+        self._driver.require_turns(schedule)
+        if self._driver.is_trainer:
             schedule.stay_in_epoch()
-        assert self.batch_sampler is not None
         self._reading_thread = threading.get_ident()
         with Watch(self._place, "left its loader's pass", alone=schedule.plan.team().is_alone):
             yield from schedule.run(
                 self._options(),
                 self._workers,
                 self.batch_sampler,
-                exact_means=self._driver.exact_means,
+                is_for_trainer=trainer_is_reading.get() or self._driver.is_trainer,
                 on_skip=partial(self._driver.skip_step, schedule),
             )
 
@@ -337,18 +363,20 @@ class PartitionedLoader(DataLoader[Any]):
     def _reads_the_same_as(self, old: "PartitionedLoader") -> bool:
         """Whether it has the very same source, and would read it in the same way."""
         options = attrgetter("collate_fn", "seed_samples", "worker_init_fn", "pin_memory", "prefetch_factor")
-        plan, is_alike = self.sampler.plan, self.source is old.source and options(self) == options(old)
+        plan = self.sampler.plan
+        is_alike = self.source is old.source and options(self) == options(old)
         return is_alike and plan.runs_on and self.source._facts().streamed and plan.context == old.sampler.plan.context
 
     def _replace(self, old: "PartitionedLoader", *, keep_readers: bool) -> None:
         """End the old loader's readers, or keep them: new ones must read their way back to where those stopped."""
         if keep_readers:
-            self._workers, old._workers = old._workers, Workers()
+            self._workers = old._workers
+            old._workers = Workers()
         old._workers.close()
 
     def _options(self) -> LoadOptions:
         options: dict[str, Any] = {name: getattr(self, name) for name in WORKER_OPTIONS}
-        if self.num_workers and not self.sampler.plan.random_access:
+        if self.num_workers:
             # A feed takes a step's batches at once, so the workers must be making the whole of the next step.
             options["prefetch_factor"] = (self.prefetch_factor or 2) + (self.sampler.turns - 1) // self.num_workers
         return LoadOptions(
@@ -359,6 +387,14 @@ class PartitionedLoader(DataLoader[Any]):
             persistent_workers=self.persistent_workers,
             worker_init_fn=self.worker_init_fn,
             **options,
+        )
+
+
+def require_no_batch_size(source: Source, batch_size: int | None, global_batch_size: int | None) -> None:
+    if (budget := source._facts().max_tokens) and (batch_size or global_batch_size):
+        raise ValueError(
+            f"A batch size would have no effect on Bucketed, whose batches hold up to {budget} tokens. Leave it out, "
+            "and size them with max_tokens. For other data's evaluation, give a DataModule eval_batch_size."
         )
 
 

@@ -1,36 +1,43 @@
-"""Drop-in replacements for PyTorch's samplers."""
+"""Drop-in replacements for PyTorch's samplers. Each gives one rank its indices of a source's epoch, and no more."""
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
+from typing import Any
 
 from torch.utils.data import DistributedSampler
 
 from lightning_distpart.arguments import MOST_SAMPLES, epoch_length, flag, whole_number
-from lightning_distpart.order.steps import Layout, training_steps
-from lightning_distpart.runtime.datasets import Indexable
-from lightning_distpart.runtime.ranks import resolve_rank
-from lightning_distpart.runtime.source import Source
+from lightning_distpart.core.pickling import PickledByArguments
+from lightning_distpart.core.source import Source
+from lightning_distpart.data.datasets import Indexable
+from lightning_distpart.distributed.ranks import resolve_rank
+from lightning_distpart.order.keys import Order
+from lightning_distpart.order.steps import Layout, Steps, training_steps
+from lightning_distpart.sources.adapters.stock import first_samples
 from lightning_distpart.sources.columns import Weights, as_weights
 from lightning_distpart.sources.indexed import IndexedSource
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
 
 
-class _StridedSampler(DistributedSampler[int]):
+class _StridedSampler(PickledByArguments, DistributedSampler[int]):
     """Every ``num_replicas``-th position of a source's epoch. Lightning and Fabric leave this base class alone."""
+
+    _KEPT: tuple[str, ...] = ("epoch",)
 
     def __init__(
         self, source: IndexedSource, num_replicas: int | None, rank: int | None, seed: int, drop_last: bool
     ) -> None:
         self._source = source
-        self._given_rank, self._given_replicas = rank, num_replicas
+        self._rank = rank
+        self._num_replicas = num_replicas
         self.seed = whole_number("seed", seed)
         self.drop_last = flag("drop_last", drop_last)
         self.epoch = 0
         self._layout()
 
     def _layout(self) -> Layout:
-        return Layout(*resolve_rank(self._given_rank, self._given_replicas, size_name="num_replicas"), batch_size=1)
+        return Layout(*resolve_rank(self._rank, self._num_replicas, size_name="num_replicas"), batch_size=1)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -61,15 +68,21 @@ class _StridedSampler(DistributedSampler[int]):
         self.epoch = whole_number("epoch", epoch, minimum=0)
 
     def __len__(self) -> int:
-        return len(training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last))
+        return len(self._steps())
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self._blocks())
 
+    def _steps(self) -> Steps:
+        return training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last)
+
     def _blocks(self) -> Iterator[Iterable[int]]:
-        order = self._source._order(self.seed, self.epoch)
-        for positions in training_steps(self._layout(), self._source.num_samples, drop_last=self.drop_last).blocks():
+        order = self._start_pass()
+        for positions in self._steps().blocks():
             yield order(positions.ravel()).data  # it gives plain ints one by one, quicker than a list of them
+
+    def _start_pass(self) -> Order:
+        return self._source._order(self.seed, self.epoch)
 
 
 class PartitionedSampler(_StridedSampler):
@@ -111,28 +124,23 @@ class PartitionedSampler(_StridedSampler):
                 f"PartitionedSampler takes a dataset, not the source {type(dataset).__name__}. "
                 "Give the source to a PartitionedLoader or a PartitionedDataModule."
             )
-        if not len(dataset):
-            raise ValueError(f"The dataset ({type(dataset).__name__}) is empty. It needs at least one sample.")
         super().__init__(Uniform(range(len(dataset)), shuffle=shuffle), num_replicas, rank, seed, drop_last)
         self.dataset = dataset  # type: ignore[assignment]
         self.shuffle = shuffle
 
-    @property
-    def _population(self) -> int:
-        return len(self.dataset)  # type: ignore[arg-type]
-
     def _source_for(self, dataset: Indexable) -> Uniform:
-        return Uniform(dataset, shuffle=bool(self.shuffle))
+        return Uniform(first_samples(dataset, len(self.dataset)), shuffle=bool(self.shuffle))  # type: ignore[arg-type]
 
-    def _blocks(self) -> Iterator[Iterable[int]]:
-        size, size_now = self._source.num_samples, len(self.dataset)  # type: ignore[arg-type]
+    def _start_pass(self) -> Order:
+        size = self._source.num_samples
+        size_now = len(self.dataset)  # type: ignore[arg-type]
         if size_now != size:
             raise ValueError(
                 f"The dataset had {size} samples when its PartitionedSampler was made, and has {size_now} now. "
                 "Make a new sampler and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
             )
         self._source = self._source_for(range(size))  # as in PyTorch, shuffle may have been assigned since
-        return super()._blocks()
+        return super()._start_pass()
 
 
 class DistributedWeightedSampler(_StridedSampler):
@@ -163,6 +171,8 @@ class DistributedWeightedSampler(_StridedSampler):
         (13, [1, 2])
     """
 
+    _KEPT = ("epoch", "_counts_passes")
+
     def __init__(
         self,
         weights: Weights,
@@ -191,11 +201,11 @@ class DistributedWeightedSampler(_StridedSampler):
         self._source = Weighted(range(len(column)), column, num_samples=self._draws, replacement=self.replacement)
         self._weights = weights
 
-    @property
-    def _population(self) -> int:
-        return len(self._source.dataset)
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"num_samples": self._draws}
 
     def _source_for(self, dataset: Indexable) -> Weighted:
+        dataset = first_samples(dataset, len(self._source.dataset))
         return Weighted(dataset, self._weights, num_samples=self._draws, replacement=self.replacement)
 
     def set_epoch(self, epoch: int) -> None:
@@ -207,10 +217,9 @@ class DistributedWeightedSampler(_StridedSampler):
         super().set_epoch(epoch)
         self._counts_passes = False
 
-    def _blocks(self) -> Iterator[Iterable[int]]:
+    def _start_pass(self) -> Order:
         if self._source._facts().repeats != self.replacement:  # as in PyTorch, that may have been assigned since
             self.weights = self._weights
-        blocks = super()._blocks()
-        first = next(blocks, [])
+        order = super()._start_pass()
         self.epoch += self._counts_passes  # at the start, because a pass need not be read to its end
-        yield from chain([first], blocks)
+        return order

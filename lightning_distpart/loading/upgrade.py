@@ -15,18 +15,18 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from lightning_distpart.core.source import AnySource, Source
 from lightning_distpart.loading.forwarding import Forwarding, ForwardingBatches, ForwardingSchedule
 from lightning_distpart.loading.inspection import has_own_iterator, length_of, place_of
 from lightning_distpart.loading.loader import PartitionedLoader, PredictionLoader
 from lightning_distpart.loading.samplers import DistributedWeightedSampler, PartitionedSampler
-from lightning_distpart.runtime.fetch import Collate
-from lightning_distpart.runtime.source import AnySource, Source
-from lightning_distpart.runtime.workers import WORKER_OPTIONS
+from lightning_distpart.sources.adapters.samplers import SamplerWeights
+from lightning_distpart.sources.adapters.stock import runs_as, source_of_sampler
 from lightning_distpart.sources.libraries import splits_by_rank
-from lightning_distpart.sources.samplers import SamplerWeights
-from lightning_distpart.sources.stock import runs_as, source_of_sampler
 from lightning_distpart.sources.uniform import Uniform
 from lightning_distpart.sources.weighted import Weighted
+from lightning_distpart.workers.fetch import Collate
+from lightning_distpart.workers.processes import WORKER_OPTIONS
 
 _KEPT = (*WORKER_OPTIONS, "persistent_workers", "worker_init_fn")
 
@@ -80,7 +80,8 @@ def why_not_upgraded(loader: object, world_size: int, stage: str) -> str | None:
         return f"{type(loader).__name__} has a length or an iterator of its own"
     if isinstance(loader.dataset, AnySource | IterableDataset):
         return None
-    sampler, name = sampler_of(loader), type(sampler_of(loader)).__name__
+    sampler = sampler_of(loader)
+    name = type(sampler).__name__
     if not length_of(loader.dataset) or hasattr(loader.dataset, "iloc") or isinstance(loader.dataset, dict):
         return "its dataset is empty, has no length, or is not indexed by position"
     if length_of(sampler) is None:
@@ -117,7 +118,8 @@ class UpgradedLoader(Forwarding, PartitionedLoader):
     """Stands in for a user's DataLoader."""
 
     _as_ddp = True
-    _schedule_class, _batches_class = ForwardingSchedule, ForwardingBatches
+    _schedule_class = ForwardingSchedule
+    _batches_class = ForwardingBatches
 
     def _stand_in_for(self, loader: DataLoader[Any]) -> None:
         """Let code that reaches the user's dataset, sampler or own attributes through the Trainer go on working."""
@@ -136,10 +138,11 @@ class UpgradedPredictionLoader(UpgradedLoader, PredictionLoader):
 def upgraded(loader: DataLoader[Any], source: Source, stage: str, **options: Any) -> UpgradedLoader:
     """``stage`` is "train", "val", "test" or "predict", and ``options`` are `PartitionedLoader`'s."""
     batches: Any = loader.batch_sampler
+    size = batch_size_of(loader)
     return (UpgradedPredictionLoader if stage == "predict" else UpgradedLoader)(
         source,
         mode="train" if stage == "train" else "eval",
-        batch_size=batch_size_of(loader),
+        batch_size=None if size == 1 and source._facts().max_tokens else size,  # 1 is a DataLoader's default
         drop_last=bool(getattr(batches, "drop_last", False)),
         collate_fn=partial(_unbatched, loader.collate_fn) if batches is None else loader.collate_fn,
         **{name: getattr(loader, name) for name in _KEPT},

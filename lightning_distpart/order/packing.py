@@ -1,4 +1,4 @@
-"""Packing documents into rows of one length."""
+"""Packing documents into rows of one length, for `Packed` over a dataset or over one window of a stream."""
 
 from bisect import bisect_left, insort
 from itertools import accumulate, chain, pairwise, product
@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_distpart.order.keys import Ints, random_bits
-from lightning_distpart.order.permutation import permute_each
+from lightning_distpart.order.keys import Ints, bounds_of, int_range, joined_ranges, shuffled, stable_order
+from lightning_distpart.order.permutation import permute_within
 
 Span = tuple[int, int, int]
 """A document's number, and the start and stop of the tokens that a row holds of it."""
 
 # Checkpoints count rows, so none of these may change.
 _MOST_TO_LOOSEN = 2**17
-_ROUNDS, _FEWEST_IN_A_ROUND = (16, 6, 3), 300
+_ROUNDS = (16, 6, 3)
+_FEWEST_IN_A_ROUND = 300
 _WIDTHS = (10, 20, 50, 100, 200, 500)
-_LEAST_FILL, _LEAST_FILL_IF_RARE = 9985, 9930  # in 10,000; the second where many lengths are rare
+_LEAST_FILL = 9985  # in 10,000
+_LEAST_FILL_IF_RARE = 9930  # where many lengths are rare
 _SHUFFLE_ROUNDS = 12
 
 
@@ -40,15 +42,16 @@ class Packing:
     """
 
     def __init__(self, lengths: Ints, max_length: int, *, split: bool) -> None:
-        self._lengths, self._max_length, self._split = lengths, max_length, split
+        self._lengths = lengths
+        self._max_length = max_length
+        self._split = split
         # Small integers sort by radix, and keep ten million documents within a few hundred megabytes.
         room = (max_length - self._slot_sizes(lengths)).astype(np.min_scalar_type(max_length))
         index_type: Any = np.int32 if len(lengths) < 2**31 else np.int64
-        self._members = np.argsort(room, kind="stable").astype(index_type)
+        self._members = stable_order(room).astype(index_type)
         rooms, counts = np.unique(room, return_counts=True)
         fit = _loosest_fit([max_length - one for one in rooms.tolist()], counts.tolist(), max_length)
-        self._class_counts = np.array(fit.class_counts, np.int64)
-        self._class_starts = np.cumsum(self._class_counts, dtype=np.int64) - self._class_counts
+        self._classes = bounds_of(fit.class_counts)
 
         first_rows, rows, each = np.array(fit.placements, index_type).T
         slots = rows * each
@@ -56,21 +59,20 @@ class Packing:
         row_of_slot -= np.repeat(np.cumsum(slots, dtype=index_type) - slots, slots)
         row_of_slot //= np.repeat(each, slots)
         row_of_slot += np.repeat(first_rows, slots)
-        self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of_slot), dtype=np.int64)])
-        self._slots = np.argsort(row_of_slot, kind="stable").astype(index_type)
+        self._bounds = bounds_of(np.bincount(row_of_slot))
+        self._slots = stable_order(row_of_slot).astype(index_type)
         """Row ``r`` holds ``_slots[_bounds[r] : _bounds[r + 1]]``."""
 
-        self._long = np.flatnonzero(lengths > max_length) if split else np.zeros(0, np.int64)
-        self._long_starts = fit.rows + np.concatenate(
-            [[0], np.cumsum((lengths[self._long] - 1) // max_length, dtype=np.int64)]
-        )
+        self._long = np.flatnonzero(split & (lengths > max_length))
+        self._long_starts = fit.rows + bounds_of((lengths[self._long] - 1) // max_length)
         """The rows that long documents fill by themselves come last."""
         self.num_rows = int(self._long_starts[-1])
 
     def spans(self, rows: Ints, key: int | None) -> list[list[Span]]:
         """Return what these rows hold, with the classes shuffled by ``key``."""
         is_shared = rows < self._long_starts[0]
-        shared, whole = iter(self._shared_rows(rows[is_shared], key)), iter(self._whole_rows(rows[~is_shared]))
+        shared = iter(self._shared_rows(rows[is_shared], key))
+        whole = iter(self._whole_rows(rows[~is_shared]))
         return [next(shared if one else whole) for one in is_shared.tolist()]
 
     def tokens(self) -> Ints:
@@ -79,30 +81,24 @@ class Packing:
         shared = np.add.reduceat(sizes, self._bounds[:-1])
         return np.concatenate([shared, np.full(self.num_rows - len(shared), self._max_length, np.int64)])
 
+    def rows_beyond_singles(self) -> Ints:
+        """Return the rows that hold a piece of more than one token."""
+        pieces = np.append(np.diff(self._bounds), np.ones(self.num_rows - len(self._bounds) + 1, np.int64))
+        return np.flatnonzero(self.tokens() > pieces)
+
     def _slot_sizes(self, lengths: Ints) -> Ints:
         if not self._split:
             return np.minimum(lengths, self._max_length)
-        sizes = lengths - 1
-        sizes %= self._max_length
-        sizes += 1
-        return sizes
+        return (lengths - 1) % self._max_length + 1
 
     def _shared_rows(self, rows: Ints, key: int | None) -> list[list[Span]]:
-        if not len(rows):
-            return []
         counts = self._bounds[rows + 1] - self._bounds[rows]
-        ends = np.cumsum(counts, dtype=np.int64)
-        places = np.arange(ends[-1], dtype=np.int64) + np.repeat(self._bounds[rows + 1] - ends, counts)
-        slots = self._slots[places].astype(np.int64)
-        if key is not None:
-            classes = np.searchsorted(self._class_starts, slots, "right") - 1
-            starts, sizes = self._class_starts[classes], self._class_counts[classes]
-            slots = starts + permute_each(slots - starts, sizes, random_bits(key, classes), rounds=_SHUFFLE_ROUNDS)
-        documents = self._members[slots]
+        slots = self._slots[joined_ranges(self._bounds[rows], counts)]
+        documents = self._members[permute_within(slots, self._classes, key, rounds=_SHUFFLE_ROUNDS)]
         lengths = self._lengths[documents]
         stops = lengths if self._split else self._slot_sizes(lengths)
         spans = list(zip(documents.tolist(), (stops - self._slot_sizes(lengths)).tolist(), stops.tolist(), strict=True))
-        return [spans[start:stop] for start, stop in pairwise([0, *ends.tolist()])]
+        return [spans[start:stop] for start, stop in pairwise(bounds_of(counts).tolist())]
 
     def _whole_rows(self, rows: Ints) -> list[list[Span]]:
         places = np.searchsorted(self._long_starts, rows, "right") - 1
@@ -111,20 +107,66 @@ class Packing:
         return [[(document, start, start + self._max_length)] for document, start in pairs]
 
 
+class Concatenation:
+    """The documents joined end to end, and cut into full rows. It answers as a `Packing` does. A key shuffles them."""
+
+    _last: tuple[int | None, Ints, Ints] | None = None
+
+    def __init__(self, lengths: Ints, max_length: int) -> None:
+        self._lengths = lengths
+        self._max_length = max_length
+        self._total = int(lengths.sum())
+        self.num_rows = -(-self._total // max_length)
+
+    def spans(self, rows: Ints, key: int | None) -> list[list[Span]]:
+        if self._last is None or self._last[0] != key:
+            order = int_range(len(self._lengths)) if key is None else shuffled(len(self._lengths), key)
+            self._last = key, order, bounds_of(self._lengths[order])
+        _, order, bounds = self._last
+        spans = []
+        for start in (rows * self._max_length).tolist():
+            stop = min(start + self._max_length, self._total)
+            places = slice(np.searchsorted(bounds, start, "right") - 1, np.searchsorted(bounds, stop))
+            starts = np.maximum(start - bounds[places], 0)
+            stops = np.minimum(stop - bounds[places], self._lengths[order[places]])
+            spans.append(list(zip(order[places].tolist(), starts.tolist(), stops.tolist(), strict=True)))
+        return spans
+
+    def tokens(self) -> Ints:
+        return np.minimum(self._total - int_range(self.num_rows) * self._max_length, self._max_length)
+
+
+class WithoutSingles:
+    """A `Packing` without its rows of single tokens. A piece's first token has no label, so such a row has none."""
+
+    def __init__(self, packing: Packing, kept: Ints) -> None:
+        self.packing = packing
+        self.kept = kept
+        self.num_rows = len(kept)
+
+    def spans(self, rows: Ints, key: int | None) -> list[list[Span]]:
+        return self.packing.spans(self.kept[rows], key)
+
+    def tokens(self) -> Ints:
+        return self.packing.tokens()[self.kept]
+
+
 def _loosest_fit(sizes: list[int], counts: list[int], max_length: int) -> _Fit:
     """Among few documents, a shuffle within classes would leave most with the same neighbours.
 
     So the room that the rows have to spare is spent on two things. Packing in rounds spreads a class over more rows,
     and near lengths share a class.
     """
-    fit, rounds = _best_fit(sizes, counts, max_length, 1), 1
+    fit = _best_fit(sizes, counts, max_length, 1)
+    rounds = 1
     if sum(counts) > _MOST_TO_LOOSEN:
         return fit
     least_fill = _LEAST_FILL_IF_RARE if 3 * sum(count for count in counts if count < 3) > sum(counts) else _LEAST_FILL
     allowed = max(fit.rows, _tokens(sizes, counts) * 10000 // (least_fill * max_length))
     for more in (more for more in _ROUNDS if more * _FEWEST_IN_A_ROUND <= sum(counts)):
         if (spread := _best_fit(sizes, counts, max_length, more)).rows <= allowed:
-            fit, rounds = spread, more
+            fit = spread
+            rounds = more
             break
     for width in _WIDTHS:
         classes = _merged(sizes, counts, width)
@@ -142,7 +184,8 @@ def _tokens(sizes: list[int], counts: list[int]) -> int:
 
 def _merged(sizes: list[int], counts: list[int], width: int) -> tuple[list[int], list[int]]:
     """Round sizes up to a larger one that is within one part in ``width``."""
-    largest, totals = [sizes[0]], [0]
+    largest = [sizes[0]]
+    totals = [0]
     for size, count in zip(sizes, counts, strict=True):
         if (largest[-1] - size) * width > largest[-1]:
             largest.append(size)
@@ -160,7 +203,9 @@ def _best_fit(sizes: list[int], counts: list[int], max_length: int, rounds: int)
     rooms: list[int] = []
     runs: dict[int, list[tuple[int, int]]] = {}  # for each of the rooms, the first row and the length of its runs
     placements: list[list[tuple[int, int, int]]] = [[] for _ in sizes]
-    total, smallest, ends = 0, sizes[-1], list(accumulate(counts))
+    total = 0
+    smallest = sizes[-1]
+    ends = list(accumulate(counts))
 
     def keep(room: int, first: int, rows: int) -> None:
         if rows and room >= smallest:
@@ -177,7 +222,9 @@ def _best_fit(sizes: list[int], counts: list[int], max_length: int, rounds: int)
                 if not runs[room]:
                     del runs[room], rooms[place]
             else:
-                room, first, rows = max_length, total, -(-count // (max_length // size))
+                room = max_length
+                first = total
+                rows = -(-count // (max_length // size))
                 total += rows
             each = min(room // size, count)
             used = min(rows, count // each)

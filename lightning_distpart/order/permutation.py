@@ -1,15 +1,14 @@
-"""Keyed permutations with random access."""
+"""Keyed permutations with random access, so that a rank can work out its own part of a shuffle and nothing else."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_distpart.order.keys import Bits, Ints, random_bits
+from lightning_distpart.order.keys import Bits, Ints, int_array, int_range, random_bits, shuffled
 
 MAX_SIZE = 2**62
 _LARGEST_SORTED = 4096
 _ROUND_PAIRS = 4
 _SWAP_ROUNDS = 32
-_FIRST_FACTOR, _FOLD, _SECOND_FACTOR = np.uint32(0x7FEB352D), np.uint32(15), np.uint32(0x846CA68B)
 
 
 class Permutation:
@@ -23,12 +22,10 @@ class Permutation:
         if not 1 <= size <= MAX_SIZE:
             raise ValueError(f"A permutation has 1 to 2**62 items, not {size}.")
         self.size = size
-        self._table = np.argsort(random_bits(key, np.arange(size, dtype=np.int64))) if size <= _LARGEST_SORTED else None
+        self._table = shuffled(size, key) if size <= _LARGEST_SORTED else None
         self._column_bits = (size - 1).bit_length() // 2
         self._rows = -(-size >> self._column_bits)
-        self._round_keys = (
-            random_bits(key, np.arange(2 * _ROUND_PAIRS, dtype=np.int64)).astype(np.uint32).reshape(-1, 2)
-        )
+        self._round_keys = random_bits(key, int_range(2 * _ROUND_PAIRS)).astype(np.uint32).reshape(-1, 2)
 
     def __call__(self, positions: Ints) -> Ints:
         if self._table is not None:
@@ -44,28 +41,17 @@ class Permutation:
         # Each half fits 32 bits, where NumPy's arithmetic is fastest.
         row = (cells >> self._column_bits).astype(np.uint32)
         column = (cells & ((1 << self._column_bits) - 1)).astype(np.uint32)
-        rows, hashes_per_row = np.uint32(self._rows), np.uint32(-(-(2**32) // self._rows))
-        column_shift = np.uint32(32 - self._column_bits)
+        hashes_per_row = -(-(2**32) // self._rows)
         for row_key, column_key in self._round_keys:
-            bits = _round_hash(column, row_key)
-            bits //= hashes_per_row
-            row += bits
-            np.minimum(row, np.subtract(row, rows, out=bits), out=row)  # modulo: this wraps round unless row >= rows
-            bits = _round_hash(row, column_key)
-            bits >>= column_shift
-            column ^= bits
-        cells = row.astype(np.int64)
-        cells <<= self._column_bits
-        cells |= column
-        return cells
+            row += _round_hash(column, row_key) // hashes_per_row
+            row = np.minimum(row, row - self._rows)  # modulo: the difference wraps round unless row >= rows
+            column ^= _round_hash(row, column_key) >> (32 - self._column_bits)
+        return (row.astype(np.int64) << self._column_bits) | column
 
 
 def _round_hash(half: NDArray[np.uint32], key: np.uint32) -> NDArray[np.uint32]:
-    bits = half ^ key
-    bits *= _FIRST_FACTOR
-    bits ^= bits >> _FOLD
-    bits *= _SECOND_FACTOR
-    return bits
+    bits = (half ^ key) * 0x7FEB352D
+    return (bits ^ (bits >> 15)) * 0x846CA68B
 
 
 def permute_each(positions: Ints, sizes: Ints, keys: Bits, *, rounds: int = _SWAP_ROUNDS) -> Ints:
@@ -75,9 +61,18 @@ def permute_each(positions: Ints, sizes: Ints, keys: Bits, *, rounds: int = _SWA
     """
     values = positions
     for round_number in range(rounds):
-        round_keys = random_bits(keys, np.array([round_number], dtype=np.int64))
+        round_keys = random_bits(keys, int_array([round_number]))
         partners = (round_keys % sizes.view(np.uint64)).view(np.int64) - values
         partners += sizes * (partners < 0)
         swap = random_bits(round_keys, np.maximum(values, partners)).view(np.int64) < 0
         values = np.where(swap, partners, values)
     return values
+
+
+def permute_within(slots: Ints, bounds: Ints, key: int | None, *, rounds: int = _SWAP_ROUNDS) -> Ints:
+    """Map each slot to another between the same two ``bounds``. Without a key, each stays where it is."""
+    if key is None:
+        return slots
+    runs = np.searchsorted(bounds, slots, "right") - 1
+    starts = bounds[runs]
+    return starts + permute_each(slots - starts, bounds[runs + 1] - starts, random_bits(key, runs), rounds=rounds)

@@ -1,14 +1,14 @@
 """Assigning shards to readers. What is left of a pass is a list of pieces, which any layout can share out again."""
 
 import math
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, islice, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lightning_distpart.order.keys import Ints
+from lightning_distpart.order.keys import Ints, bounds_of
 
 
 class Piece(NamedTuple):
@@ -27,25 +27,19 @@ class Piece(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.start == 0 and self.stop is None and self.width == self.period
+        return not self.start and self.stop is None and self.width == self.period
 
     def holds(self, position: int) -> bool:
         return (position - self.phase) % self.period < self.width
 
     def next_held(self) -> int:
-        return self.start if self.holds(self.start) else self.start + (self.phase - self.start) % self.period
+        return self.positions(1)[0]
 
-    def moved(self, start: int, mark: Any) -> "Piece":
-        """Every step does this, and ``_replace`` is slow."""
-        return Piece(self.first, self.shards, start, self.stop, self.period, self.phase, self.width, mark)
-
-    def positions(self, count: int) -> Sequence[int]:
+    def positions(self, number: int) -> Sequence[int]:
         """Return those of its first so many samples."""
         if self.width == self.period:
-            return range(self.start, self.start + count)
-        periods, offset = divmod(self.next_held() - self.phase, self.period)
-        first = self.phase + periods * self.period
-        return [first + n // self.width * self.period + n % self.width for n in range(offset, offset + count)]
+            return range(self.start, self.start + number)
+        return list(islice(filter(self.holds, count(self.start)), number))
 
     def split(self, ways: int) -> list["Piece"]:
         phases = range(self.phase, self.phase + ways * self.period, self.period)
@@ -68,33 +62,36 @@ def joined_runs(pieces: Iterable[Piece]) -> Queue:
     """Return the pieces with each run of whole shards as one."""
     queue: Queue = []
     for piece in pieces:
-        if queue and queue[-1].is_whole and piece.is_whole and queue[-1].first + queue[-1].shards == piece.first:
-            queue[-1] = queue[-1]._replace(shards=queue[-1].shards + piece.shards)
+        if queue and (last := queue[-1]).is_whole and piece.is_whole and last.first + last.shards == piece.first:
+            queue[-1] = last._replace(shards=last.shards + piece.shards)
         else:
             queue.append(piece)
     return queue
 
 
-def cut_shards(queue: Queue, start: int, stop: int | None = None) -> Queue:
+def cut_shards(queue: Queue, start: int, stop: int = sys.maxsize) -> Queue:
     """Return ``list(one_by_one(queue))[start:stop]``, with runs of shards kept as runs."""
     cut = []
-    for before, piece in zip(accumulate((piece.shards for piece in queue), initial=0), queue, strict=False):
-        low, high = max(start - before, 0), piece.shards if stop is None else min(stop - before, piece.shards)
-        if low < high:
-            cut.append(piece._replace(first=piece.first + low, shards=high - low))
+    for piece in queue:
+        low = max(start, 0)
+        if shards := max(min(stop, piece.shards) - low, 0):
+            cut.append(piece._replace(first=piece.first + low, shards=shards))
+        start -= piece.shards
+        stop -= piece.shards
     return cut
 
 
 def assign(queue: Queue, world_size: int, workers: int) -> list[list[Queue]]:
     """Assign shards of unknown sizes to each rank's readers. Too few to go round are shared by sample."""
-    readers, count = world_size * workers, count_shards(queue)
-    if 0 < count < readers and all(piece.is_whole for piece in queue):
+    readers = world_size * workers
+    shards = count_shards(queue)
+    if 0 < shards < readers and all(piece.is_whole for piece in queue):
         queues = _equal_fractions(list(one_by_one(queue)), readers)
     else:
-        if 0 < count < readers:
-            queue = [part for piece in one_by_one(queue) for part in piece.split(-(-readers // count))]
-            count = len(queue)
-        queues = [cut_shards(queue, count * r // readers, count * (r + 1) // readers) for r in range(readers)]
+        if 0 < shards < readers:
+            queue = [part for piece in one_by_one(queue) for part in piece.split(-(-readers // shards))]
+            shards = len(queue)
+        queues = [cut_shards(queue, shards * r // readers, shards * (r + 1) // readers) for r in range(readers)]
     return [queues[rank * workers : (rank + 1) * workers] for rank in range(world_size)]
 
 
@@ -106,7 +103,7 @@ def stripes(place: int, start: int, readers: int, width: int) -> list[Queue]:
 
 def common_start(pieces: Queue) -> int | None:
     """Return the position from which these stripes of one shard hold every sample, if there is one."""
-    if not pieces or sum(Fraction(piece.width, piece.period) for piece in pieces) < 1:
+    if sum(Fraction(piece.width, piece.period) for piece in pieces) < 1:
         return None
     start = min(piece.next_held() for piece in pieces)
     return start if all(piece.next_held() == piece._replace(start=start).next_held() for piece in pieces) else None
@@ -115,7 +112,8 @@ def common_start(pieces: Queue) -> int | None:
 def _equal_fractions(shards: Queue, readers: int) -> list[Queue]:
     """Give each reader the same fraction of a shard, taken from one shard or from two neighbours."""
     common = math.gcd(len(shards), readers)
-    period, width = readers // common, len(shards) // common
+    period = readers // common
+    width = len(shards) // common
     queues = []
     for start in range(0, readers * width, width):
         place, phase = divmod(start, period)
@@ -128,7 +126,7 @@ class SizedShards:
     """Measures and cuts pieces when the shards' sizes are known."""
 
     def __init__(self, sizes: Ints) -> None:
-        self._bounds = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        self._bounds = bounds_of(sizes).tolist()
 
     def count(self, queue: Queue) -> int:
         return sum(stop - start for start, stop in map(self._span, queue))
@@ -136,25 +134,27 @@ class SizedShards:
     def assign(self, queue: Queue, quotas: Sequence[int]) -> list[Queue]:
         """Cut the queue into runs of so many samples. The last run takes what is over."""
         spans = [self._span(piece) for piece in queue]
-        ends = np.cumsum([0, *(stop - start for start, stop in spans)], dtype=np.int64)
+        ends = list(accumulate((stop - start for start, stop in spans), initial=0))
         queues: list[Queue] = []
-        for low, high in pairwise([*accumulate(quotas[:-1], initial=0), int(ends[-1])]):
+        for low, high in pairwise([*accumulate(quotas[:-1], initial=0), ends[-1]]):
             queues.append([])
-            for place in range(int(np.searchsorted(ends, low, "right")) - 1, int(np.searchsorted(ends, high))):
-                (start, stop), shift = spans[place], spans[place][0] - int(ends[place])
+            for place in range(bisect_right(ends, low) - 1, bisect_left(ends, high)):
+                start, stop = spans[place]
+                shift = start - ends[place]
                 queues[-1] += self._pieces(max(start, low + shift), min(stop, high + shift))
         return queues
 
     def _span(self, piece: Piece) -> tuple[int, int]:
-        begin, end = int(self._bounds[piece.first]), int(self._bounds[piece.first + piece.shards])
+        begin = self._bounds[piece.first]
+        end = self._bounds[piece.first + piece.shards]
         return begin + piece.start, end if piece.stop is None else begin + piece.stop
 
     def _pieces(self, start: int, stop: int) -> Queue:
         pieces = []
         while start < stop:
-            place = int(np.searchsorted(self._bounds, start, "right")) - 1
-            whole_until = int(np.searchsorted(self._bounds, stop, "right")) - 1
-            begin, end = self._bounds[place : place + 2].tolist()
+            place = bisect_right(self._bounds, start) - 1
+            whole_until = bisect_right(self._bounds, stop) - 1
+            begin, end = self._bounds[place : place + 2]
             if start == begin and whole_until > place:
                 pieces.append(Piece(place, whole_until - place))
             else:

@@ -1,18 +1,18 @@
-"""Cutting an epoch's positions into steps, and each step among the ranks."""
+"""Cutting an epoch's positions into steps, and each step among the ranks.
+
+Indexed sources and plain streams both cut here, so they treat an epoch's tail alike, and say so in the same words.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import chain
+from itertools import pairwise, zip_longest
 from typing import TypeVar
 
-import numpy as np
-
-from lightning_distpart.order.keys import Ints
+from lightning_distpart.order.keys import Ints, int_range
 
 Item = TypeVar("Item")
-_FIRST_BLOCK = 2**10
-_LARGEST_BLOCK = 2**15
+_BLOCK = 2**13
 
 
 class Padding(IntEnum):
@@ -48,43 +48,19 @@ class Layout:
     def own_positions(self, start: int, steps: int, *, strided: bool = False) -> Ints:
         """Return this rank's part of full steps that begin at ``start``, of shape (steps, batch)."""
         own = share(self, start, self.global_batch_size, strided=strided)
-        first_batch = np.arange(own.start, own.stop, own.step, dtype=np.int64)
-        return np.arange(steps, dtype=np.int64)[:, None] * self.global_batch_size + first_batch
+        first_batch = int_range(own.start, own.stop, own.step)
+        return int_range(steps)[:, None] * self.global_batch_size + first_batch
 
     def too_few_for_a_batch(self, size: int) -> ValueError:
-        product = f" ({self.world_size} x {self.batch_size})" if self.world_size > 1 else ""
-        if self.unit == "batches":
-            return ValueError(
-                f"The data makes {size} batches, fewer than the {self.world_size} devices. Use a smaller max_tokens."
-            )
         return ValueError(
-            f"An epoch of {size} {self.unit} is smaller than one global batch of {self.global_batch_size}{product}, so "
-            "drop_last=True would drop all of it. Use a smaller batch size, or drop_last=False."
+            f"An epoch of {size} {self.unit} is smaller than one global batch of {self.global_batch_size}, so "
+            "drop_last=True would drop all of it. Use smaller batches or fewer devices, or drop_last=False."
         )
 
     def too_few_to_evaluate(self, size: int) -> ValueError:
         return ValueError(
             f"Cannot evaluate {size} {self.unit} on {self.world_size} devices without leaving one idle. "
             f"Use at most {size} devices, or more samples."
-        )
-
-    def dropped_line(self, dropped: int, size: int) -> str:
-        whole = f"a {'step' if self.unit == 'batches' else 'global batch'} of {self.global_batch_size}"
-        return (
-            f"drop_last=True leaves out the last {dropped} of an epoch's {size} {self.unit}, which do not "
-            f"fill {whole}. drop_last=False keeps them."
-        )
-
-    def repeated_line(self, repeated: int, size: int) -> str:
-        return (
-            f"An epoch's last step repeats {repeated} of its {size} {self.unit}, so that each of the "
-            f"{self.world_size} ranks has one. drop_last=True leaves that step out."
-        )
-
-    def padded_line(self, repeated: int, size: int) -> str:
-        return (
-            f"An epoch's last step repeats {repeated} of its {size} {self.unit}, so that the {self.world_size} ranks "
-            "have batches of one size, as with a DistributedSampler."
         )
 
     def why_uneven(self, samples: str) -> str:
@@ -122,11 +98,16 @@ class Steps:
 
     def tail_line(self) -> str | None:
         if self.dropped:
-            return self.layout.dropped_line(self.dropped, self.size)
+            return (
+                f"drop_last=True leaves out the last {self.dropped} of an epoch's {self.size} {self.layout.unit}, "
+                f"which do not fill a step of {self.layout.global_batch_size}. drop_last=False keeps them."
+            )
         if not self.repeated:
             return None
-        line = self.layout.repeated_line if len(self.short[0]) == 1 else self.layout.padded_line
-        return line(self.repeated, self.size)
+        return (
+            f"An epoch's last step repeats {self.repeated} of its {self.size} {self.layout.unit}, to fill the ranks' "
+            "batches."
+        )
 
     def position_after(self, count: int) -> int:
         """Return where the epoch goes on after ``count`` steps. The last step takes the dropped tail with it."""
@@ -145,14 +126,12 @@ class Steps:
     def blocks(self) -> Iterator[Ints]:
         """Yield this rank's positions, several steps at a time, each block of shape (steps, batch)."""
         layout = self.layout
-        step, block_size = 0, _FIRST_BLOCK
-        while step < self.full:
-            stop = min(step + max(block_size // layout.batch_size, 1), self.full)
-            yield layout.own_positions(self.start + step * layout.global_batch_size, stop - step, strided=self.strided)
-            # Blocks start small, so that the first batch is quick, and grow to what the cache holds.
-            step, block_size = stop, min(4 * block_size, _LARGEST_BLOCK)
+        together = _BLOCK // layout.batch_size or 1
+        for step in range(0, self.full, together):
+            start = self.start + step * layout.global_batch_size
+            yield layout.own_positions(start, min(together, self.full - step), strided=self.strided)
         for positions in self.short:
-            yield np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)[None, :]
+            yield int_range(positions.start, positions.stop, positions.step)[None, :]
 
 
 def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool, pad: Padding = Padding.NONE) -> Steps:
@@ -175,19 +154,14 @@ def training_steps(layout: Layout, size: int, *, start: int = 0, drop_last: bool
 def evaluation_steps(layout: Layout, size: int, *, start: int = 0, strided: bool = False) -> Steps:
     """Cut positions ``start`` to ``size`` with no padding, into equal step counts wherever that is possible."""
     full, tail = divmod(max(size - start, 0), layout.global_batch_size)
-    if not tail:
-        return Steps(layout, size, start, full, strided=strided)
-    if tail >= layout.world_size or layout.batch_size == 1 or not full:
-        last = share(layout, size - tail, tail, strided=strided)
-        return Steps(
-            layout, size, start, full, (last,) if last else (), uneven=tail < layout.world_size, strided=strided
-        )
-    # The tail cannot feed every rank, so it takes what it lacks from the step before.
-    before_start = size - tail - layout.global_batch_size
-    last_start = _last_step_start(layout, size, strided=strided)
-    before = share(layout, before_start, last_start - before_start, strided=strided)
-    last = share(layout, last_start, size - last_start, strided=strided)
-    return Steps(layout, size, start, full - 1, (before, last), strided=strided)
+    if not tail or tail >= layout.world_size or layout.batch_size == 1 or not full:
+        bounds = [size - tail, size]
+    else:  # the tail cannot feed every rank, so it takes what it lacks from the step before
+        bounds = [size - tail - layout.global_batch_size, _last_step_start(layout, size, strided=strided), size]
+        full -= 1
+    short = (share(layout, low, high - low, strided=strided) for low, high in pairwise(bounds))
+    uneven = 0 < size - bounds[0] < layout.world_size
+    return Steps(layout, size, start, full, tuple(filter(None, short)), uneven=uneven, strided=strided)
 
 
 def _last_step_start(layout: Layout, size: int, *, strided: bool) -> int:
@@ -210,14 +184,14 @@ def checked_steps(
         if size < layout.world_size:
             raise layout.too_few_to_evaluate(size)
         return evaluation_steps(layout, size, start=start, strided=strided)
-    if size < layout.global_batch_size and not training_steps(layout, size, drop_last=drop_last, pad=pad):
+    if not training_steps(layout, size, drop_last=drop_last, pad=pad):
         raise layout.too_few_for_a_batch(size)
     return training_steps(layout, size, start=start, drop_last=drop_last, pad=pad)
 
 
 def in_turn(of_devices: list[Iterator[Item]]) -> Iterator[Item]:
-    """Take one item from each virtual device in turn. They all have equally many."""
-    return of_devices[0] if len(of_devices) == 1 else chain.from_iterable(zip(*of_devices, strict=True))
+    """Take one item from each virtual device in turn, until all have run out."""
+    return (item for step in zip_longest(*of_devices) for item in step if item is not None)
 
 
 def share(layout: Layout, start: int, count: int, *, strided: bool = False) -> range:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distpart.order.keys import Ints, Order, derive_key
+from lightning_distpart.order.keys import Ints, Order, derive_key, int_range
 from lightning_distpart.order.permutation import Permutation
 
 Substitutes = Callable[[Any, int, Any], Iterable[Any]]
@@ -56,15 +56,12 @@ def within_budget(lengths: Ints, max_tokens: int, index: int, key: int, batch: S
 
 def of_similar_length(lengths: Ints, key: int, wanted: int) -> list[int]:
     """Prefer a document that can be cut to the wanted length, to one that leaves padding."""
-    return _nearest(np.arange(len(lengths), dtype=np.int64), np.abs(lengths - wanted), lengths < wanted, key)
+    return _nearest(int_range(len(lengths)), np.abs(lengths - wanted), lengths < wanted, key)
 
 
 def _nearest(indices: Ints, distances: Ints, is_worse: Any, key: int) -> list[int]:
-    count = len(indices)
-    ties = (np.arange(count, dtype=np.int64) + key) % count
-    scores = (distances + is_worse * (distances.max() + 1)) * count + ties
-    best = np.argpartition(scores, min(_MOST, count) - 1)[:_MOST]
-    return indices[best[np.argsort(scores[best])]].tolist()  # type: ignore[no-any-return]
+    ties = (int_range(len(indices)) + key) % len(indices)
+    return indices[np.lexsort((ties, distances, is_worse))[:_MOST]].tolist()  # type: ignore[no-any-return]
 
 
 def _some(indices: Ints, key: int) -> list[int]:
@@ -72,5 +69,5 @@ def _some(indices: Ints, key: int) -> list[int]:
 
 
 def _some_places(count: int, key: int) -> Ints:
-    first = np.arange(min(count, _MOST), dtype=np.int64)
+    first = int_range(min(count, _MOST))
     return Permutation(count, key)(first) if count else first

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_distpart.order.keys import Floats, Ints, random_fractions
+from lightning_distpart.order.keys import Floats, Ints, int_range, random_fractions, stable_order
 
 _BLOCK = 2**15
 
@@ -14,13 +14,14 @@ class RunningTotals:
         self.totals = np.cumsum(weights, dtype=np.float64)
         # Where each of many equal stretches of the whole begins, so that a search has only a few steps left.
         self._stretches = 2 ** min(max(len(weights).bit_length() - 5, 0), 20)
-        marks = np.arange(self._stretches + 1, dtype=np.int64) / self._stretches * self.totals[-1]
+        marks = int_range(self._stretches + 1) / self._stretches * self.totals[-1]
         self._starts = np.searchsorted(self.totals, marks, "right")
 
     def draw(self, key: int, positions: Ints) -> Ints:
         """Return the index drawn at each position. An index of zero weight is never drawn."""
         fractions = random_fractions(key, positions)
-        targets, stretches = fractions * self.totals[-1], (fractions * self._stretches).astype(np.int64)
+        targets = fractions * self.totals[-1]
+        stretches = (fractions * self._stretches).astype(np.int64)
         found = self._starts.take(stretches)
         span = int((self._starts[1:].take(stretches) - found).max(initial=0)) + 1
         # A binary search of all targets in step overlaps its cache misses, which np.searchsorted takes one by one.
@@ -39,11 +40,10 @@ def draw_without_replacement(weights: Floats, key: int, count: int) -> Ints:
     arrivals = np.empty(len(weights))
     for start in range(0, len(weights), _BLOCK):
         rates = weights[start : start + _BLOCK]
-        waits = -_log(1.0 - random_fractions(key, np.arange(start, start + len(rates), dtype=np.int64)))
+        waits = -_log(1.0 - random_fractions(key, start + int_range(len(rates))))
         with np.errstate(all="ignore"):
             arrivals[start : start + _BLOCK] = np.where(rates > 0, waits / rates, np.nan)  # NaN sorts last
-    drawn = np.flatnonzero(arrivals <= np.partition(arrivals, count - 1)[count - 1])
-    return drawn[np.argsort(arrivals[drawn], kind="stable")[:count]]
+    return stable_order(arrivals)[:count]
 
 
 def _log(values: Floats) -> Floats:
@@ -52,7 +52,8 @@ def _log(values: Floats) -> Floats:
     low = mantissas < 0.7071067811865476
     mantissas *= 1 + low
     ratio = (mantissas - 1) / (mantissas + 1)
-    square, series = ratio * ratio, np.zeros_like(ratio)
+    square = ratio * ratio
+    series = np.zeros_like(ratio)
     for odd in range(19, 0, -2):
         series *= square
         series += 2 / odd

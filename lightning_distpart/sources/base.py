@@ -1,22 +1,28 @@
-"""The base of sources that read a dataset by index."""
+"""The base of sources that read a dataset by index.
 
-import copy
+It holds the dataset, and what does not depend on the order: the size, the names of samples, and the rule for bad ones.
+`sources.indexed` adds an order of samples, and `sources.batches` an order of whole batches.
+"""
+
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from lightning_distpart.order.substitutes import Substitutes, any_beside
-from lightning_distpart.runtime.datasets import (
+from lightning_distpart.core.ledger import Ledger
+from lightning_distpart.core.plan import Context
+from lightning_distpart.core.source import Facts, Identity, Source, source_repr
+from lightning_distpart.data.copies import copy_with
+from lightning_distpart.data.datasets import (
     Indexable,
     WholeBatches,
     beneath_subsets,
-    indexable_length,
     subset_indices,
 )
-from lightning_distpart.runtime.plan import Context
-from lightning_distpart.runtime.source import Facts, Identity, Source, digest, source_repr
-from lightning_distpart.runtime.tolerance import Tolerance
+from lightning_distpart.data.fingerprint import digest
+from lightning_distpart.order.substitutes import Substitutes, any_beside
+from lightning_distpart.sources.columns import indexable_length
+from lightning_distpart.workers.tolerance import Tolerance
 
 
 class MapSource(Source):
@@ -29,9 +35,6 @@ class MapSource(Source):
         self.dataset = dataset
         self._size = indexable_length(dataset)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_known_facts"}
-
     def _facts(self) -> Facts:
         return self._known_facts
 
@@ -42,13 +45,12 @@ class MapSource(Source):
 
     def _describe(self) -> Facts:
         """Return the facts. A subclass adds to those of its base."""
-        name, reads_whole_batches = type(self).__name__, isinstance(beneath_subsets(self.dataset), WholeBatches)
+        name = type(self).__name__
+        reads_whole_batches = isinstance(beneath_subsets(self.dataset), WholeBatches)
         return Facts(name, None, self._size, indexed=True, not_mixable=name if reads_whole_batches else None)
 
     def _without_data(self) -> Source:
-        source = copy.copy(self)
-        source.dataset = range(len(self.dataset))
-        return source
+        return copy_with(self, dataset=range(len(self.dataset)))
 
     def _names_of(self, drawn: list[Any]) -> list[Any]:
         return [int(self.dataset.indices[index]) for index in drawn] if self._made_its_own_subset else drawn
@@ -63,20 +65,31 @@ class MapSource(Source):
         """Return the rule for what training takes in place of a sample that cannot be read."""
         return any_beside
 
+    def _report_draws(self, seed: int, number: int, ledger: Ledger) -> None:
+        """Say if a pass takes more or fewer samples than another source draws for it."""
+
+    def _given(self) -> tuple[Indexable, int]:
+        """Return the dataset that the user gave, and the size that it had then."""
+        return self.dataset, self._size
+
     @cached_property
     def _selection(self) -> Identity:
-        """A split that differs between ranks, or after a restart, has the same size but other indices."""
-        indices = subset_indices(self.dataset)
-        known = indices is not None and indices.dtype.kind in "iu"
-        return {"subset": digest(np.asarray(indices, dtype=np.int64))} if known else {}
+        """The part of the identity that all such sources have. Two splits may have one size but other indices."""
+        dataset, size = self._given()
+        indices = subset_indices(dataset)
+        if indices is None or indices.dtype.kind not in "iu":
+            return {"size": size}
+        return {"size": size, "subset": digest(np.asarray(indices, dtype=np.int64))}
 
     def _require_unchanged_size(self) -> None:
+        dataset, size = self._given()
         may_grow = self._facts().follows_sampler  # the user's sampler says which indices are drawn
-        if len(self.dataset) < self._size or (len(self.dataset) > self._size and not may_grow):
+        if len(dataset) < size or (len(dataset) > size and not may_grow):
             raise ValueError(
-                f"The dataset had {self._size} samples when its source was made, and has {len(self.dataset)} now. "
+                f"The dataset had {size} samples when its source was made, and has {len(dataset)} now. "
                 "Make a new source and loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
             )
 
     def _repr_with(self, **options: object) -> str:
-        return source_repr(self, f"<{type(self.dataset).__name__} of {self._size}>", **options)
+        dataset, size = self._given()
+        return source_repr(self._facts().name, f"<{type(dataset).__name__} of {size}>", **options)

@@ -1,20 +1,20 @@
-"""The base of sources that order whole batches. A subclass writes `_num_batches` and `_batches`."""
+"""The base of sources that order whole batches, such as `Bucketed` or a user's batch sampler.
+
+A subclass writes `_num_batches` and `_batches`. `BatchPlan` deals those to the ranks.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
 from typing import NamedTuple
 
-import numpy as np
-
-from lightning_distpart.order.keys import Ints
+from lightning_distpart.arguments import MOST_SAMPLES
+from lightning_distpart.core.ledger import Ledger
+from lightning_distpart.core.plan import Context, Plan
+from lightning_distpart.core.source import Facts
+from lightning_distpart.core.state import Cursor
+from lightning_distpart.order.keys import Ints, int_array, int_range
 from lightning_distpart.order.steps import Layout
-from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.plan import Context, Plan
-from lightning_distpart.runtime.ranks import Placement
-from lightning_distpart.runtime.source import Facts
-from lightning_distpart.runtime.state import Cursor
 from lightning_distpart.sources.base import MapSource
 from lightning_distpart.sources.index_feed import IndexFeedPlan, PlannedBatch, saved_position
 
@@ -40,15 +40,6 @@ class BatchPass:
     layout: Layout
 
 
-class Tail(NamedTuple):
-    """What follows a pass's whole steps."""
-
-    batches: list[IndexBatch]
-    """The ranks take them in turn."""
-    end: int
-    """The position after them."""
-
-
 class BatchSource(MapSource):
     """A source whose pass is a sequence of batches. A step is one of them for each rank.
 
@@ -71,56 +62,38 @@ class BatchSource(MapSource):
     def _plan(self, context: Context) -> Plan:
         return BatchPlan(self, context)
 
-    def _require_enough(self, this_pass: BatchPass) -> None:
-        batches, world_size = self._num_batches(), this_pass.layout.world_size
-        if batches < (world_size if this_pass.drop_last or not this_pass.training else 1):
-            raise ValueError(
-                f"{self._facts().name} gives {batches} batches, too few for {world_size} devices. "
-                "Use smaller batches, or fewer devices."
-            )
-
     def _beside(self, this_pass: BatchPass, indices: list[int]) -> list[int]:
         """Return what the choice of a substitute in this batch depends on. See `Tolerance`."""
         return indices
-
-    def _report_skipped(self, ledger: Ledger, rank: int) -> None:
-        """Say which samples no pass holds."""
-
-    def _report_unused(self, placement: Placement, ledger: Ledger, rank: int) -> None:
-        """Say that a batch size which the user gave has no effect."""
 
     def _tail_start(self, this_pass: BatchPass, position: int) -> int:
         """Return where the whole steps from ``position`` end."""
         total = self._num_batches()
         return total - max(total - position, 0) % this_pass.layout.world_size
 
-    def _evaluation_tail_size(self, this_pass: BatchPass, start: int) -> int:
-        """Return the number of batches that `_tail` gives in evaluation, without working out their samples."""
-        return self._num_batches() - start
-
-    def _why_uneven(self, world_size: int) -> str:
-        return (
-            f"{self._num_batches()} whole batches cannot be dealt evenly to {world_size} ranks. "
-            "Use a batch size, or sync"
-        )
+    def _tail_stop(self, this_pass: BatchPass, start: int) -> int:
+        """Return ``start`` plus the number of batches that `_tail` gives, without working out their samples."""
+        total = self._num_batches()
+        if start == total or not this_pass.training:
+            return total
+        return start if this_pass.drop_last else start + this_pass.layout.world_size
 
     def _batches_in(self, this_pass: BatchPass) -> int:
         """Return the batches that this pass really has. A user's batch sampler may not keep its length."""
         return self._num_batches()
 
-    def _tail(self, this_pass: BatchPass, start: int, ledger: Ledger) -> Tail:
-        total, real, layout = self._num_batches(), self._batches_in(this_pass), this_pass.layout
-        stop = total
-        if this_pass.training and start < total:
-            stop = start if this_pass.drop_last else start + layout.world_size
-        line = f"So that all ranks take equal steps, {abs(real - stop)} of {self._facts().name}'s batches are"
-        affected = self._batches(this_pass, np.arange(min(real, stop), max(real, stop), dtype=np.int64))
+    def _tail(self, this_pass: BatchPass, start: int, ledger: Ledger) -> list[IndexBatch]:
+        """Return the batches from ``start`` on, and tell the ledger what is left out or repeated."""
+        real = self._batches_in(this_pass)
+        stop = self._tail_stop(this_pass, start)
+        affected = self._batches(this_pass, int_range(*sorted((real, stop))))
         samples = sum(len(batch.indices) for batch in affected)
-        if samples and stop < real:
-            ledger.say(f"{line} left out.", rank=layout.rank, dropped=samples)
-        elif samples:
-            ledger.say(f"{line} repeated.", rank=layout.rank, repeated=samples)
-        return Tail(self._batches(this_pass, np.arange(start, stop, dtype=np.int64)), start + layout.world_size)
+        line = f"So that all ranks take equal steps, {len(affected)} of {self._facts().name}'s batches are"
+        if stop < real:
+            ledger.say(f"{line} left out.", dropped=samples)
+        elif stop > real:
+            ledger.say(f"{line} repeated.", repeated=samples)
+        return self._batches(this_pass, int_range(start, stop))
 
 
 class BatchPlan(IndexFeedPlan):
@@ -129,63 +102,72 @@ class BatchPlan(IndexFeedPlan):
     source: BatchSource
 
     def steps_for_a_pass(self) -> float:
-        return self.source._num_batches() / self.layout().world_size
+        return self.source._num_batches() / self.world_size
 
     def length(self) -> int | None:
-        if self.source._facts().follows_sampler and self.leaves_ranks_idle(self.source._num_batches()):
+        batches = self.source._num_batches()
+        world_size = self.world_size
+        if self.runs_on or (self.facts.follows_sampler and self.leaves_ranks_idle(batches)):
             return None
-        if not self.runs_on:
-            self.source._require_enough(self._pass(0))
-        return self.steps_left(Cursor(0, 0))
+        if self._stop(0) < world_size:
+            raise ValueError(
+                f"{self.source!r} gives {batches} batches, fewer than the {world_size} devices. Use smaller batches or "
+                "fewer devices, or for training drop_last=False."
+            )
+        return super().length()
 
     def steps_left(self, cursor: Cursor) -> int | None:
-        position, source, this_pass = saved_position(cursor.location), self.source, self._pass(0)
+        position = saved_position(cursor)
+        layout = self.layout()
         if self.runs_on:
             return None
-        if cursor.ended or position >= source._num_batches():
+        if cursor.ended or position >= self.source._num_batches():
             return 0
-        layout, tail_start = this_pass.layout, source._tail_start(this_pass, position)
-        whole_steps = (tail_start - position) // layout.world_size
-        if not this_pass.training:
-            tail_size = source._evaluation_tail_size(this_pass, tail_start)
-            return whole_steps + len(range(layout.rank, tail_size, layout.world_size))
-        keeps_tail = tail_start < source._num_batches() and not this_pass.drop_last
-        return whole_steps + 1 if keeps_tail else whole_steps
+        return len(range(position + layout.rank, self._stop(position), layout.world_size))
 
     def why_uneven(self) -> str | None:
-        source, this_pass = self.source, self._pass(0)
-        tail_size = source._evaluation_tail_size(this_pass, source._tail_start(this_pass, 0))
-        world_size = this_pass.layout.world_size
-        return source._why_uneven(world_size) if tail_size % world_size else None
+        batches = self._stop(0)
+        world_size = self.world_size
+        if not batches % world_size:
+            return None
+        return (
+            f"{batches} whole batches cannot be dealt evenly to {world_size} ranks. Raise max_tokens, or use a batch "
+            "size in place of a batch sampler, or sync"
+        )
 
     def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]:
-        source, this_pass = self.source, self._pass(self.first_pass(cursor))
-        rank, world_size = this_pass.layout.rank, this_pass.layout.world_size
-        source._report_skipped(ledger, rank)
-        if self.context.task is None:  # a mixture's batch size is for its other tasks
-            source._report_unused(self.context.placement, ledger, rank)
+        source = self.source
+        total = source._num_batches()
+        this_pass = self._pass(self.first_pass(cursor))
+        layout = this_pass.layout
         if self.runs_on:
-            position = saved_position(cursor.location, this_pass.number * source._num_batches())
-            yield from self._whole_steps(count(position, world_size), 0)
+            position = saved_position(cursor, this_pass.number * total)
+            yield from self._whole_steps(range(position, MOST_SAMPLES, layout.world_size), 0)
             return
-        position = saved_position(cursor.location)
+        position = saved_position(cursor)
         tail_start = source._tail_start(this_pass, position)
-        tail = source._tail(this_pass, tail_start, ledger)
-        yield from self._whole_steps(iter(range(position, tail_start, world_size)), this_pass.number)
-        mine = tail.batches[rank::world_size]
+        mine = source._tail(this_pass, tail_start, ledger)[layout.rank :: layout.world_size]
+        yield from self._whole_steps(range(position, tail_start, layout.world_size), this_pass.number)
+        end = tail_start + layout.world_size if self.facts.follows_sampler else total  # as releases have saved it
         for taken, batch in enumerate(mine, 1):
             # A tail of several steps has no place between them, so it is replayed whole.
-            yield self._planned(batch, this_pass, tail.end if taken == len(mine) else tail_start)
+            yield self._planned(batch, this_pass, end if taken == len(mine) else tail_start)
 
-    def _whole_steps(self, starts: Iterator[int], first_pass: int) -> Iterator[PlannedBatch]:
-        layout = self.layout()
-        while len(block := np.fromiter(islice(starts, _BLOCK), np.int64)):
-            passes, offsets = np.divmod(block + layout.rank, self.source._num_batches())
-            for later in np.unique(passes).tolist():
-                this_pass, in_pass = self._pass(first_pass + later), passes == later
-                batches = self.source._batches(this_pass, offsets[in_pass])
-                for start, batch in zip(block[in_pass].tolist(), batches, strict=True):
-                    yield self._planned(batch, this_pass, start + layout.world_size)
+    def _whole_steps(self, starts: range, first_pass: int) -> Iterator[PlannedBatch]:
+        """Yield this rank's batch of the steps that begin at these positions. One call finds a whole block of them."""
+        total = self.source._num_batches()
+        while starts:
+            later, offset = divmod(starts.start + self.layout().rank, total)
+            this_pass = self._pass(first_pass + later)
+            block = range(offset, total, starts.step)[: len(starts[:_BLOCK])]
+            for batch in self.source._batches(this_pass, int_array(block)):
+                starts = starts[1:]
+                yield self._planned(batch, this_pass, starts.start)
+
+    def _stop(self, position: int) -> int:
+        """Return ``position`` plus the batches that all ranks take from there on."""
+        this_pass = self._pass(0)
+        return self.source._tail_stop(this_pass, self.source._tail_start(this_pass, position))
 
     def _planned(self, batch: IndexBatch, this_pass: BatchPass, position: int) -> PlannedBatch:
         beside = self.source._beside(this_pass, batch.indices) if self.context.max_bad_samples else None

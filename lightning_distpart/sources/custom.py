@@ -1,4 +1,4 @@
-"""An order of the user's own."""
+"""`CustomSource`, which users subclass for an order of their own, and the source that checks and runs that order."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
-from lightning_distpart.order.keys import Ints, Order
+from lightning_distpart.core.source import AnySource, Facts, Identity, source_repr
+from lightning_distpart.data.fingerprint import digest
+from lightning_distpart.order.keys import Ints, Order, int_range
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.runtime.datasets import Indexable, indexable_length
-from lightning_distpart.runtime.source import AnySource, Facts, Identity, digest, source_repr
+from lightning_distpart.sources.columns import Data, indexable_length
 from lightning_distpart.sources.indexed import IndexedSource
 
 _PROBED_POSITIONS = 1024
@@ -24,6 +25,11 @@ class CustomSource(AnySource, ABC):
     Subclass it and write `order`, which describes an epoch over all ranks. The split among ranks, resume, seeded
     augmentation, the audit and `preview` then work as for any other source. If you write an ``__init__``, call
     ``super().__init__(dataset)`` in it. It is for training only.
+
+    As a task of a `MultiTask`, the source gets its own seed, and ``epoch`` counts its passes. Ranks and checkpoints
+    compare up to 1,024 positions of ``order(0, 0)``, so a setting that changes only later epochs goes unnoticed. NumPy
+    may change its generators between versions, so a resume inside an epoch may be refused after an upgrade. The audit
+    takes repeats to be intended.
 
     Args:
         dataset: Anything with a length and the indices 0, 1, 2 and so on: a ``Dataset``, list, range, array or tensor.
@@ -47,8 +53,9 @@ class CustomSource(AnySource, ABC):
         [['a', 'bb'], ['ccc', 'dddd']]
     """
 
-    def __init__(self, dataset: Indexable, *, num_samples: int | None = None) -> None:
-        self.dataset, size = dataset, indexable_length(dataset)
+    def __init__(self, dataset: Data, *, num_samples: int | None = None) -> None:
+        self.dataset = dataset
+        size = indexable_length(dataset)
         self.num_samples = size if num_samples is None else epoch_length("num_samples", num_samples, MOST_SAMPLES)
 
     def __repr__(self) -> str:
@@ -77,13 +84,23 @@ class CustomOrder(IndexedSource):
     """Apart from the user's class, so that no name of theirs can collide with one of ours."""
 
     def __init__(self, custom: CustomSource) -> None:
-        self._custom, self._name = custom, type(custom).__name__
+        self._custom = custom
+        self._name = type(custom).__name__
         if not (hasattr(custom, "dataset") and hasattr(custom, "num_samples")):
             raise TypeError(f"{self._name} has no dataset or num_samples. Call super().__init__(dataset) in it.")
         super().__init__(custom.dataset, custom.num_samples)
+        self._given_dataset = custom.dataset  # `preview` replaces the other
 
     def __repr__(self) -> str:
         return repr(self._custom)
+
+    def _require_unchanged_size(self) -> None:
+        if self._custom.dataset is not self._given_dataset or self._custom.num_samples != self._num_samples:
+            raise ValueError(
+                f"{self._name}'s dataset or num_samples has been assigned since its loader was made. Make a new "
+                "loader; in a Trainer, set reload_dataloaders_every_n_epochs=1."
+            )
+        super()._require_unchanged_size()
 
     def _describe(self) -> Facts:
         return super()._describe()._replace(repeats=True, not_for_evaluation=f"{self._name} has an order of its own")
@@ -98,15 +115,10 @@ class CustomOrder(IndexedSource):
     @cached_property
     def _digest_of_order(self) -> str:
         """A sample of one order stands for the subclass's settings, which are not known here."""
-        positions = np.sort(
-            Permutation(self._num_samples, 0)(np.arange(min(self._num_samples, _PROBED_POSITIONS), dtype=np.int64))
-        )
+        positions = np.sort(Permutation(self._num_samples, 0)(int_range(min(self._num_samples, _PROBED_POSITIONS))))
         indices = self._checked_order(0, 0)(positions)
-        # Asked again with the later half first, a function that draws from a generator gives itself away.
-        again, half = self._checked_order(0, 0), len(positions) // 2
-        later = again(positions[half:])
-        earlier = again(positions[:half]) if half else later[:0]
-        if not np.array_equal(indices, np.concatenate([earlier, later])):
+        # Asked again for some of them, backwards, a function that depends on more than each position gives itself away.
+        if not np.array_equal(indices[::-2], self._checked_order(0, 0)(positions[::-2])):
             raise ValueError(
                 f"{self._name}.order gave two different results for one seed, epoch and position, so the ranks would "
                 "not share one order. Draw the whole epoch from np.random.default_rng([seed, epoch]); a function of "

@@ -1,22 +1,23 @@
-"""Map-style data as a feed: a task of a mixture, whole batches, or a scattered part."""
+"""Reading by index: the one way in which the batches of a map-style dataset get to the workers and back.
 
-from abc import abstractmethod
+A plan lists its batches as `PlannedBatch` values. An `IndexFeed` gives each its seeds, and has the pool read it.
+"""
+
 from collections import deque
 from collections.abc import Hashable, Iterator
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, repeat, zip_longest
 from typing import Any, NamedTuple
 
+from lightning_distpart.core.feeds import Feed, FeedPlan, ReadSettings, Services, Step
+from lightning_distpart.core.ledger import Ledger
+from lightning_distpart.core.plan import Batch
+from lightning_distpart.core.state import Cursor, Location, read_count
 from lightning_distpart.order.keys import Ints, derive_key
-from lightning_distpart.runtime.feeds import Feed, FeedPlan, ReadSettings, Services, Step
-from lightning_distpart.runtime.fetch import Collate, Fetcher, Request, SeedSamples, ToldEpoch, step_key
-from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.plan import Batch
-from lightning_distpart.runtime.pool import Call, Job, PendingCall, Reader
-from lightning_distpart.runtime.seeding import stream_seeds
-from lightning_distpart.runtime.state import Cursor, Location, read_count
-from lightning_distpart.runtime.tolerance import Tolerance
 from lightning_distpart.sources.base import MapSource
+from lightning_distpart.workers.fetch import Collate, Fetcher, Request, SeedSamples, ToldEpoch, step_key
+from lightning_distpart.workers.pool import Call, Job, PendingCall, Reader
+from lightning_distpart.workers.tolerance import Tolerance
 
 
 class PlannedBatch(NamedTuple):
@@ -31,6 +32,8 @@ class PlannedBatch(NamedTuple):
     """What names the samples on all ranks, if the indices do not."""
     beside: Any = None
     """What the choice of a substitute depends on. See `Tolerance`."""
+    request: Request | None = None
+    """The finished request, from a plan that works out the seeds itself."""
 
 
 class IndexFeedPlan(FeedPlan):
@@ -38,15 +41,20 @@ class IndexFeedPlan(FeedPlan):
 
     source: MapSource
 
-    @abstractmethod
-    def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]: ...
+    def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]:
+        """Yield one device's batches from the cursor on. A subclass writes this, or else `open`."""
+        raise NotImplementedError
 
     def jobs(self, collate: Collate, seed_samples: SeedSamples) -> dict[Hashable, Job]:
-        job = Job(self.source.dataset, self.source._watched(collate), seed_samples, self.new_told(), self.tolerance())
+        job = Job(self.source.dataset, collate, seed_samples, self.new_told(), self.tolerance())
         return {self.context.task: job}
 
     def tolerance(self) -> Tolerance | None:
         return self.source._tolerance(self.context)
+
+    def report_tail(self, cursor: Cursor, ledger: Ledger) -> None:
+        if self.context.training:
+            self.source._report_draws(self.context.seed, self.first_pass(cursor), ledger)
 
     def require_unchanged_data(self) -> None:
         self.source._require_unchanged_size()
@@ -64,16 +72,19 @@ class IndexFeed:
     """
 
     def __init__(self, settings: ReadSettings, services: Services, of_devices: list[Iterator[PlannedBatch]]) -> None:
-        self._settings, self._pool, self._steps = settings, services.pool, zip(*of_devices, strict=True)
+        self._settings = settings
+        self._pool = services.pool
+        self._steps = zip_longest(*of_devices)  # only the first devices may have a batch in evaluation's last step
         self._ranks = [own.layout.rank for own in settings.of_devices()]
-        self._seeded = fetcher_for(services.pool.jobs[settings.job], training=settings.training).needs_seeds
         self._key = derive_key(settings.seed, "train task" if settings.training else "eval task")
         self._pending: deque[list[tuple[PlannedBatch, PendingCall]]] = deque()
         self._started: set[int] = set()
 
     def prefetch(self) -> None:
         if (step := next(self._steps, None)) is not None:
-            self._pending.append([(one, self._ask(one, rank)) for one, rank in zip(step, self._ranks, strict=True)])
+            self._pending.append(
+                [(one, self._ask(one, rank)) for one, rank in zip(step, self._ranks, strict=True) if one]
+            )
 
     def take(self) -> Step | None:
         if not self._pending:
@@ -85,21 +96,28 @@ class IndexFeed:
         return Step(parts, step[0][0].location)
 
     def _ask(self, planned: PlannedBatch, rank: int) -> PendingCall:
-        request = Request(planned.indices, planned.pass_number, names=planned.ids, task=self._settings.job)
         worker = self._pool.next_worker()
-        if self._seeded:
-            settings, first = self._settings, int(planned.seed_ids[0])
-            batch_size = settings.layout.batch_size
-            request = request._replace(
-                seeds=stream_seeds(self._key, planned.seed_ids),
-                collate_key=derive_key(self._key, "collate", first, rank),
-                step_key=step_key(settings.seed, 0, first - rank * batch_size, training=settings.training),
-                batch_size=batch_size,
-                beside=planned.beside if settings.max_bad_samples else None,
-            )
         start = None if worker in self._started else partial(_reader, self._settings.training)
         self._started.add(worker)
-        return self._pool.submit(worker, Call(self._settings.job, start, request))
+        return self._pool.submit(
+            worker, Call(self._settings.job, start, planned.request or self._request(planned, rank))
+        )
+
+    def _request(self, planned: PlannedBatch, rank: int) -> Request:
+        settings = self._settings
+        first = int(planned.seed_ids[0])
+        batch_size = settings.layout.batch_size
+        return Request(
+            planned.indices,
+            planned.pass_number,
+            seeded_by=(self._key, planned.seed_ids),
+            collate_key=derive_key(self._key, "collate", first, rank),
+            step_key=step_key(settings.seed, 0, first - rank * batch_size, training=settings.training),
+            batch_size=batch_size,
+            names=planned.ids,
+            task=settings.job,
+            beside=planned.beside,
+        )
 
 
 def ledgers(ledger: Ledger) -> Iterator[Ledger]:
@@ -108,13 +126,14 @@ def ledgers(ledger: Ledger) -> Iterator[Ledger]:
 
 
 def fetcher_for(job: Job, *, training: bool) -> Fetcher:
-    # Evaluation is always pass 0, and must leave the epoch of a dataset that training shares alone.
-    told = (job.told or ToldEpoch()) if training else ToldEpoch(0)
+    told = job.told or ToldEpoch()
+    if not training and told.epoch < 0:  # evaluation must leave the epoch of a dataset that training shares alone
+        told = ToldEpoch(0)
     return Fetcher(job.data, job.collate, job.seed_samples, told, job.tolerance)
 
 
-def saved_position(location: Location | None, default: int = 0) -> int:
-    return default if location is None else read_count(location, "position")
+def saved_position(cursor: Cursor, default: int = 0) -> int:
+    return default if cursor.location is None else read_count(cursor.location, "position")
 
 
 def _reader(training: bool, job: Job) -> Reader:

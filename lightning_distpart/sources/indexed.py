@@ -1,31 +1,34 @@
-"""The base of sources that order samples. A subclass writes `_order`."""
+"""The base of sources that order single samples, such as `Uniform` and `Weighted`. A subclass writes `_order`.
+
+Alone, such a source has an `EpochPlan`. As a task of a mixture it has a `TaskPlan`, which goes on from pass to pass.
+Both only list their batches, and `sources.index_feed` reads them.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import count
-from typing import NamedTuple, cast
+from itertools import count, pairwise
+from typing import Any
 
 import numpy as np
 
 from lightning_distpart.arguments import MOST_SAMPLES, epoch_length
+from lightning_distpart.core.feeds import Feed, Services
+from lightning_distpart.core.ledger import Ledger
+from lightning_distpart.core.plan import Batch, Context, Plan, Runtime
+from lightning_distpart.core.source import Facts, Identity
+from lightning_distpart.core.state import Cursor, SavedState
+from lightning_distpart.data.datasets import Indexable
+from lightning_distpart.data.epochs import tell_epoch
 from lightning_distpart.order.keys import Ints, Order, derive_key
 from lightning_distpart.order.steps import Steps, checked_steps, evaluation_steps, in_turn, training_steps
 from lightning_distpart.order.substitutes import some_draws
-from lightning_distpart.runtime.datasets import Indexable
-from lightning_distpart.runtime.epochs import tell_epoch
-from lightning_distpart.runtime.fetch import Fetcher, Request, ToldEpoch, step_key
-from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.plan import Batch, Context, Plan, Runtime
-from lightning_distpart.runtime.seeding import position_seeds
-from lightning_distpart.runtime.source import Facts, Identity
-from lightning_distpart.runtime.state import Cursor
-from lightning_distpart.runtime.tolerance import Tolerance
+from lightning_distpart.seeding.generators import position_seeds
 from lightning_distpart.sources.base import MapSource
-from lightning_distpart.sources.index_feed import IndexFeedPlan, PlannedBatch, saved_position
-
-_BLOCK = 1024
+from lightning_distpart.sources.index_feed import IndexFeed, IndexFeedPlan, PlannedBatch, saved_position
+from lightning_distpart.workers.fetch import Request, ToldEpoch, step_key
+from lightning_distpart.workers.tolerance import Tolerance
 
 
 class IndexedSource(MapSource):
@@ -33,9 +36,9 @@ class IndexedSource(MapSource):
 
     def __init__(self, dataset: Indexable, num_samples: int | None) -> None:
         super().__init__(dataset)
-        self._num_samples = (
-            self._size if num_samples is None else epoch_length("num_samples", num_samples, MOST_SAMPLES)
-        )
+        self._num_samples = self._size
+        if num_samples is not None:
+            self._num_samples = epoch_length("num_samples", num_samples, MOST_SAMPLES)
 
     @property
     def num_samples(self) -> int:
@@ -46,9 +49,8 @@ class IndexedSource(MapSource):
     def _order(self, seed: int, epoch: int) -> Order:
         """Return the epoch as a function from positions to dataset indices."""
 
-    def _evaluation_order(self, seed: int) -> Order | None:
-        """Return None for the dataset's own order."""
-        return None
+    def _evaluation_order(self, seed: int) -> Order:
+        return lambda positions: positions
 
     def _describe(self) -> Facts:
         return super()._describe()._replace(size=self._num_samples, repeats=self._num_samples > self._size)
@@ -56,24 +58,30 @@ class IndexedSource(MapSource):
     def _plan(self, context: Context) -> Plan:
         return EpochPlan(self, context) if context.task is None else TaskPlan(self, context)
 
+    def _migrated(self, data: Identity, seed: int, first_pass: int, position: int) -> int | None:
+        """If an earlier release gave the same data this other identity, return what a position of it is now."""
+        return None
+
     def _resize(self, num_samples: int) -> None:
         self._num_samples = num_samples
         vars(self).pop("_known_facts", None)
 
     def _sizes(self) -> Identity:
         """Return the part of the identity that all such sources have."""
-        return {"size": self._size, "num_samples": self._num_samples, **self._selection}
+        return {**self._selection, "num_samples": self._num_samples}
 
 
-class EpochPlan(Plan):
+class EpochPlan(IndexFeedPlan):
     """An epoch is a known number of positions, and the cursor counts those that all ranks have taken."""
 
     source: IndexedSource
     random_access = True
-    _of_running_pass: tuple[Cursor, Steps] | None = None
+    _told_epoch = 0
+    """The epoch that the latest pass began with, which the readers need not tell the dataset."""
 
     def steps_from(self, position: int) -> Steps:
-        context, size = self.context, self.source.num_samples
+        context = self.context
+        size = self.source.num_samples
         if context.idle_ranks:
             return evaluation_steps(self.layout(), size, start=position, strided=context.as_ddp)
         return checked_steps(
@@ -99,9 +107,7 @@ class EpochPlan(Plan):
         return -(-cursor.position // self.layout().global_batch_size)
 
     def cursor_at(self, start: Cursor, steps: int) -> Cursor:
-        if self._of_running_pass is None or self._of_running_pass[0] is not start:  # a Trainer asks at every step
-            self._of_running_pass = start, self.steps_from(start.position)
-        return Cursor(start.epoch, self._of_running_pass[1].position_after(steps))
+        return Cursor(start.epoch, self.steps_from(start.position).position_after(steps))
 
     def at_end(self, cursor: Cursor) -> Cursor:
         return Cursor(cursor.epoch, self.source.num_samples)
@@ -113,111 +119,79 @@ class EpochPlan(Plan):
         return self.steps_from(0).why_uneven()
 
     def report_tail(self, cursor: Cursor, ledger: Ledger) -> None:
+        super().report_tail(cursor, ledger)
         steps = self.steps_from(cursor.position)
         if line := steps.tail_line():
-            ledger.say(line, rank=steps.layout.rank)
+            ledger.say(line)
+
+    def migrated(self, saved: SavedState) -> SavedState:
+        cursor = saved.cursor
+        position = self.source._migrated(saved.data, saved.seed, self.first_pass(cursor), cursor.position)
+        if position is None:
+            return saved
+        return replace(saved, cursor=cursor._replace(position=position), data=self.source._identity())
 
     def order(self, epoch: int) -> Order:
-        source, context = self.source, self.context
+        """Return the epoch as a function from positions to dataset indices."""
+        context = self.context
         if context.training:
-            return source._order(context.seed, 0 if context.frozen else epoch)
-        return source._evaluation_order(context.seed) or _dataset_order
+            return self.source._order(context.seed, 0 if context.frozen else epoch)
+        return self.source._evaluation_order(context.seed)
 
     def batches(self, start: Cursor) -> Iterator[list[int]]:
-        order = self.order(start.epoch)
-        return in_turn([plan._own_batches(order, start) for plan in self.device_plans()])
+        return (planned.indices for planned in in_turn(self._of_devices(start)))
 
-    def _own_batches(self, order: Order, start: Cursor) -> Iterator[list[int]]:
-        for positions in self.steps_from(start.position).blocks():
-            yield from _rows(order, positions)
-
-    def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, None, Cursor]]:
-        dataset, options, steps = self.source.dataset, runtime.options, self.steps_from(start.position)
+    def run(self, start: Cursor, runtime: Runtime) -> Iterator[tuple[Batch, Sequence[Any], Cursor]]:
+        context = self.context
         # A peek must not reset a dataset that training shares, and neither must evaluation unless it is asked to.
-        if not self.context.peek and (self.context.training or runtime.epoch_was_set):
-            tell_epoch(dataset, start.epoch)
-        self.source._require_unchanged_size()
-        self.report_tail(start, runtime.ledger)
-        if not self.context.training and not runtime.exact_means:
-            _report_unequal_shares(steps, runtime.ledger)
-        if not steps:
-            return
-        collate, tolerance = self.source._watched(options.collate), self.source._tolerance(self.context)
-        fetcher = Fetcher(dataset, collate, options.seed_samples, ToldEpoch(start.epoch), tolerance)
-        requests, turns = self._requests(start, runtime.batch_sampler, fetcher), len(self.devices())
-        for taken, batch in enumerate(runtime.workers.fetch(fetcher, requests, options), 1):
-            yield batch, None, Cursor(start.epoch, steps.position_after(taken // turns))
-
-    def _requests(self, start: Cursor, batch_sampler: Iterable[list[int]], fetcher: Fetcher) -> Iterator[Request]:
-        """Yield each batch's indices with their seeds."""
-        batches = iter(batch_sampler)
-        if not fetcher.needs_seeds:
-            yield from (Request(indices, start.epoch) for indices in batches)
-            return
-        requests = in_turn([plan._seeded_requests(start, batches, fetcher) for plan in self.device_plans()])
-        if self.context.training and self.context.max_bad_samples:
-            # These travel with each request, because a persistent worker outlives the epoch.
-            draws = some_draws(self.order(start.epoch), self.source.num_samples, self.context.seed)
-            requests = (request._replace(beside=draws) for request in requests)
-        yield from requests
-
-    def _seeded_requests(self, start: Cursor, batches: Iterator[list[int]], fetcher: Fetcher) -> Iterator[Request]:
-        seed, training, epoch = self.context.seed, self.context.training, start.epoch
+        if not context.peek and (context.training or runtime.epoch_was_set):
+            tell_epoch(self.source.dataset, start.epoch)
+        self._told_epoch = start.epoch
         steps = self.steps_from(start.position)
-        layout = steps.layout
-        purpose, seed_epoch = ("train", epoch) if training else ("eval", 0)
-        step_starts, collate_key, key = count(start.position, layout.global_batch_size), 0, 0
-        for positions in steps.blocks():
-            block_seeds = position_seeds(seed, purpose, seed_epoch, positions, key_alone=not fetcher.seeds_reads)
-            for first, seeds in zip(positions[:, 0].tolist(), block_seeds, strict=True):
-                if fetcher.has_own_collate:
-                    collate_key = derive_key(seed, f"{purpose} collate", seed_epoch, first, layout.rank)
-                if fetcher.reads_whole_batches:
-                    key = step_key(seed, epoch, next(step_starts), training=training)
-                yield Request(next(batches), epoch, seeds, collate_key, key, layout.batch_size)
+        for batch, ids, cursor in super().run(start, runtime):
+            taken = cursor.position - start.position  # the feed's cursor counts steps
+            yield batch, ids, Cursor(start.epoch, steps.position_after(taken))
+
+    def new_told(self) -> ToldEpoch:
+        return ToldEpoch(self._told_epoch)
+
+    def open(self, cursor: Cursor, services: Services) -> Feed:
+        self.require_unchanged_data()
+        return IndexFeed(self.settings(), services, self._of_devices(cursor))
+
+    def _of_devices(self, start: Cursor) -> list[Iterator[PlannedBatch]]:
+        order = self.order(start.epoch)  # once for all virtual devices, because an order can be costly
+        return [plan._requested(start, order) for plan in self.device_plans()]
+
+    def _requested(self, start: Cursor, order: Order) -> Iterator[PlannedBatch]:
+        """Yield this device's batches. A sample is seeded by its position in the epoch."""
+        context = self.context
+        seed = context.seed
+        layout = self.layout()
+        purpose = "train" if context.training else "eval"
+        seed_epoch = start.epoch if context.training else 0
+        step_starts = count(start.position, layout.global_batch_size)
+        draws = None
+        if context.training and context.max_bad_samples:  # sent with each request: a worker may outlive the epoch
+            draws = some_draws(order, self.source.num_samples, seed)
+        for block in self.steps_from(start.position).blocks():
+            block_seeds = position_seeds(seed, purpose, seed_epoch, block)
+            for positions, indices, seeds in zip(block, _rows(order, block), block_seeds, strict=True):
+                request = Request(
+                    indices,
+                    start.epoch,
+                    seeds,
+                    collate_key=derive_key(seed, f"{purpose} collate", seed_epoch, positions[0], layout.rank),
+                    step_key=step_key(seed, start.epoch, next(step_starts), training=context.training),
+                    batch_size=layout.batch_size,
+                    beside=draws,
+                )
+                yield PlannedBatch(indices, positions, start.epoch, {}, request=request)
 
 
-def _rows(order: Order, positions: Ints) -> list[list[int]]:
-    """Return the indices of each batch, from positions of shape (steps, batch)."""
-    return cast("list[list[int]]", order(positions.ravel()).reshape(positions.shape).tolist())
-
-
-def _dataset_order(positions: Ints) -> Ints:
-    return positions
-
-
-def _report_unequal_shares(steps: Steps, ledger: Ledger) -> None:
-    if steps.size % steps.layout.world_size:
-        ledger.say(
-            f"The {steps.layout.world_size} ranks evaluate unequal shares of {steps.size} samples, so weight each "
-            "rank's mean by its count. self.log(..., sync_dist=True) does that exactly only if the Trainer is "
-            "given a PartitionedDataModule itself, not its loaders.",
-            rank=steps.layout.rank,
-        )
-
-
-class RunningOrder:
-    """A source's passes, one after another, as one order."""
-
-    def __init__(self, source: IndexedSource, seed: int) -> None:
-        self.size = source.num_samples
-        self._of_pass: Callable[[int], Order] = lru_cache(maxsize=2)(partial(source._order, seed))
-
-    def __call__(self, positions: Ints) -> Ints:
-        """Return the indices at positions that are in rising order."""
-        passes, offsets = np.divmod(positions, self.size)
-        if passes[0] == passes[-1]:
-            return self._of_pass(int(passes[0]))(offsets)
-        numbers, starts = np.unique(passes, return_index=True)
-        parts = zip(numbers.tolist(), np.split(offsets, starts[1:]), strict=True)
-        return np.concatenate([self._of_pass(number)(part) for number, part in parts])
-
-
-class RunningStart(NamedTuple):
-    """Where a task goes on in its running order."""
-
-    order: RunningOrder
-    position: int
+def _rows(order: Order, positions: Ints) -> Any:
+    """Return a list of indices for each batch, from positions of shape (steps, batch)."""
+    return order(positions.ravel()).reshape(positions.shape).tolist()
 
 
 class TaskPlan(IndexFeedPlan):
@@ -226,63 +200,76 @@ class TaskPlan(IndexFeedPlan):
     source: IndexedSource
 
     def length(self) -> int | None:
-        self.layout()
-        return self.steps_left(Cursor(0, 0))
+        self.layout()  # which refuses a wrong batch size
+        return super().length()
 
     def steps_left(self, cursor: Cursor) -> int | None:
-        position = saved_position(cursor.location)
+        position = saved_position(cursor)
         return None if self.context.training else len(self._evaluation_steps(position))
 
     def why_uneven(self) -> str | None:
         return self._evaluation_steps(0).why_uneven()
 
     def tolerance(self) -> Tolerance | None:
-        tolerance, source, seed = super().tolerance(), self.source, self.context.seed
+        tolerance = super().tolerance()
         if tolerance is None or not self.context.training:
             return tolerance
-        return replace(tolerance, beside=some_draws(source._order(seed, 0), source.num_samples, seed))
+        seed = self.context.seed
+        return replace(tolerance, beside=some_draws(self.source._order(seed, 0), self.source.num_samples, seed))
 
     def planned(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]:
         if self.context.training:
-            start = self.start(cursor)
-            return self._pass_by_pass(start, ledger) if self._keeps_passes_apart() else self._endless(start)
-        steps = self._evaluation_steps(saved_position(cursor.location))
-        rows = enumerate((row for block in steps.blocks() for row in block), 1)
-        return (PlannedBatch(row.tolist(), row, 0, {"position": steps.position_after(taken)}) for taken, row in rows)
+            return self._endless(cursor, ledger)
+        return self._planned(self._evaluation_steps(saved_position(cursor)), lambda positions: positions, 0)
 
-    def start(self, cursor: Cursor) -> RunningStart:
-        position = saved_position(cursor.location, self.first_pass(cursor) * self.source.num_samples)
-        return RunningStart(RunningOrder(self.source, self.context.seed), position)
+    def migrated(self, saved: SavedState) -> SavedState:
+        if saved.data.get("source") != self.facts.name:  # its place may be of another kind
+            return saved
+        position = self.source._migrated(saved.data, self.context.seed, 0, saved_position(saved.cursor))
+        if position is None:
+            return saved
+        return replace(saved, cursor=Cursor(0, 0, {"position": position}), data=self.source._identity())
 
-    def _keeps_passes_apart(self) -> bool:
-        """A batch that spans two passes can hold a sample twice, which the user's own DataLoader never does."""
-        facts, is_small = self.source._facts(), self.source.num_samples < self.layout().global_batch_size
-        return self.context.task_tail is not None and not facts.repeats and (is_small or not facts.fixed_order)
+    def start(self, cursor: Cursor) -> tuple[Order, int]:
+        """Return the source's passes, one after another, as one order, and where the task goes on in that."""
+        size = self.source.num_samples
+        of_pass = lru_cache(maxsize=2)(partial(self.source._order, self.context.seed))
 
-    def _pass_by_pass(self, start: RunningStart, ledger: Ledger) -> Iterator[PlannedBatch]:
-        layout, order, size = self.layout(), start.order, start.order.size
-        drop_last = self.context.task_tail == "dropped" and size >= layout.global_batch_size
-        first_pass, offset = divmod(start.position, size)
-        for number in count(first_pass):
-            steps, base = training_steps(layout, size, start=offset, drop_last=drop_last), number * size
-            if line := steps.tail_line():
-                ledger.say(f"In each pass of the task {self.context.task!r}: {line}", rank=layout.rank)
-            taken, offset = 0, 0
-            for positions in steps.blocks():
-                for row, indices in zip(base + positions, _rows(order, base + positions), strict=True):
-                    taken += 1
-                    yield PlannedBatch(indices, row, number, {"position": base + steps.position_after(taken)})
+        def order(rising_positions: Ints) -> Ints:
+            passes, offsets = np.divmod(rising_positions, size)
+            return np.concatenate([of_pass(number)(offsets[passes == number]) for number in np.unique(passes).tolist()])
+
+        return order, saved_position(cursor, self.first_pass(cursor) * size)
 
     def _evaluation_steps(self, position: int) -> Steps:
         return checked_steps(self.layout(), self.source.num_samples, start=position, training=False, drop_last=False)
 
-    def _endless(self, start: RunningStart) -> Iterator[PlannedBatch]:
-        layout, (order, position) = self.layout(), start
-        step = layout.global_batch_size
-        steps = max(min(_BLOCK // layout.batch_size, order.size // step), 1)  # each pass costs a new order
-        mine = layout.own_positions(0, steps)
-        for first in count(position, steps * step):
-            positions = first + mine
-            for row, indices in enumerate(_rows(order, positions)):
-                at = first + row * step
-                yield PlannedBatch(indices, positions[row], at // order.size, {"position": at + step})
+    def _endless(self, cursor: Cursor, ledger: Ledger) -> Iterator[PlannedBatch]:
+        """Plan about one pass at a time, since each costs a new order."""
+        facts = self.facts
+        layout = self.layout()
+        size = self.source.num_samples
+        full_steps = size // layout.global_batch_size
+        order, position = self.start(cursor)
+        span = max(full_steps, 1) * layout.global_batch_size
+        offset = 0
+        # A batch that spans two passes can hold a sample twice, which the user's own DataLoader never does.
+        if self.context.task_tail and not facts.repeats and not (full_steps and facts.fixed_order):
+            span = size
+            offset = position % size
+        drop_last = self.context.task_tail == "dropped" and full_steps > 0
+        for base in count(position - offset, span):
+            steps = training_steps(layout, span, start=offset, drop_last=drop_last)
+            if line := steps.tail_line():
+                ledger.say(f"In each pass of the task {self.context.task!r}: {line}")
+            yield from self._planned(steps, order, base)
+            offset = 0
+
+    def _planned(self, steps: Steps, order: Order, base: int) -> Iterator[PlannedBatch]:
+        """Yield the batches of these steps, whose positions count from ``base`` in the order."""
+        bounds = pairwise(base + steps.position_after(taken) for taken in count())
+        for block in steps.blocks():
+            positions = base + block
+            for row, indices in zip(positions, _rows(order, positions), strict=True):
+                before, after = next(bounds)
+                yield PlannedBatch(indices, row, before // self.source.num_samples, {"position": after})

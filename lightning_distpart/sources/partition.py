@@ -1,4 +1,4 @@
-"""Disjoint parts of a dataset."""
+"""`partition_dataset`: disjoint parts of a dataset. `Scattered` and `distribute` send these same parts."""
 
 from typing import Any
 
@@ -6,11 +6,9 @@ import numpy as np
 from torch.utils.data import Subset
 
 from lightning_distpart.arguments import flag, whole_number
-from lightning_distpart.order.keys import Order, derive_key
+from lightning_distpart.order.keys import Order, derive_key, int_range, stable_order
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.order.steps import Layout, share
-from lightning_distpart.runtime.datasets import indexable_length
-from lightning_distpart.sources.columns import Labels, as_classes
+from lightning_distpart.sources.columns import Labels, as_classes, indexable_length
 
 
 def partition_dataset(
@@ -48,20 +46,17 @@ def partition_dataset(
         raise ValueError(
             f"Cannot cut {size} samples into {num_partitions} parts that all have one. Use at most {size}."
         )
-    order, seed = np.arange(size, dtype=np.int64), whole_number("seed", seed)
+    order = int_range(size)
+    seed = whole_number("seed", seed)
     if flag("shuffle", shuffle):
         order = partition_order(size, seed)(order)
     if stratify is None:
-        parts = [order[run.start : run.stop] for run in part_positions(size, num_partitions)]
+        parts = np.array_split(order, num_partitions)  # in the sizes that `share` gives
     else:
-        by_class = np.argsort(as_classes(stratify, size)[1][order], kind="stable")
+        by_class = stable_order(as_classes(stratify, size)[1][order])
         parts = [order[np.sort(by_class[part::num_partitions])] for part in range(num_partitions)]
     return [Subset(dataset, part.tolist()) for part in parts]
 
 
 def partition_order(size: int, seed: int) -> Order:
     return Permutation(size, derive_key(seed, "partition"))
-
-
-def part_positions(size: int, parts: int) -> list[range]:
-    return [share(Layout(part, parts, 1), 0, size) for part in range(parts)]

@@ -1,12 +1,13 @@
-"""Class shares for a stream."""
+"""`Rebalance`: class shares for a stream, reached by leaving samples out and repeating them.
+
+A stream applies it to each shard's raw samples, before the shuffle buffer. For indexed data there is `Balanced`.
+"""
 
 import copy
 import math
-import warnings
-from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -14,18 +15,18 @@ import numpy as np
 import torch
 
 from lightning_distpart.arguments import one_of, positive_number
-from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.order.keys import random_fractions
-from lightning_distpart.runtime.source import Sample, source_repr
+from lightning_distpart.core.pickling import PickledByArguments
+from lightning_distpart.core.source import source_repr
+from lightning_distpart.errors import warn
+from lightning_distpart.order.keys import int_range, random_fractions
 from lightning_distpart.sources.columns import as_weights
 
 _BLOCK = 256
-_KEPT_BEHIND = 4096
 _MOST_SEARCHED = 100_000
 _LARGEST_QUIET_GAP = 0.1
 
 
-class Rebalance:
+class Rebalance(PickledByArguments):
     """Brings a `Stream`'s classes to the wanted shares in one pass, without knowing their frequencies beforehand.
 
     Pass it as a stream's ``rebalance``, for training. Every class must occur all through the stream, or through each
@@ -67,33 +68,43 @@ class Rebalance:
         self._method = one_of("method", method, ("under", "over", "hybrid"))
         if rate is not None and method != "hybrid":
             raise ValueError(f"rate={rate!r} needs method='hybrid'; with {method!r} the shares alone set the length.")
-        self._rate = 1.0 if rate is None else positive_number("rate", rate)
-        self._shares: dict[Hashable, float] | None = None
+        self._rate = None if rate is None else positive_number("rate", rate)
+        self._proportions: dict[Hashable, float] | None = None
         if proportions is not None:
             if not hasattr(proportions, "items"):
                 raise TypeError(f"proportions must be a dict from class to share, not a {type(proportions).__name__}.")
             given = {plain_label(name): share for name, share in proportions.items()}
             shares = as_weights("proportions", list(given.values()), each="class")
-            self._shares = dict(zip(given, shares.tolist(), strict=True))
+            self._proportions = dict(zip(given, shares.tolist(), strict=True))
 
     def __repr__(self) -> str:
-        return source_repr(self, proportions=self._shares, method=self._method)
+        return source_repr(self, proportions=self._proportions, method=self._method)
 
     def _description(self) -> str:
-        shares = "equal shares" if self._shares is None else ", ".join(sorted(map(repr, self._shares.items())))
-        return f"{self._method}, rate {self._rate}, {shares}"
+        shares = (
+            "equal shares" if self._proportions is None else ", ".join(sorted(map(repr, self._proportions.items())))
+        )
+        return f"{self._method}, rate {self._rate or 1.0}, {shares}"
 
     def _apply(self, samples: Iterator[tuple[int, Any]], key: int) -> Iterator[tuple[int, Any]]:
-        """Work in blocks. Each class is topped up to its share of all that is out so far, so errors do not add up."""
-        seen, given, done = Counter[Hashable](), Counter[Hashable](), 0
+        """Leave out and repeat samples, each of which comes after its record's number.
+
+        It works in blocks. Each class is topped up to its share of all that is out so far, so errors do not add up.
+        """
+        seen = Counter[Hashable]()
+        given = Counter[Hashable]()
+        done = 0
+        # The copies of a sample that the method allows.
+        fewest = 1 if self._method == "over" else 0
+        most = 1 if self._method == "under" else math.inf
         while block := list(islice(samples, _BLOCK)):
             labels = [plain_label(self._label(sample)) for _, sample in block]
             present = Counter(labels)
             seen.update(present)
             targets = self._targets(seen)
-            rates = {name: self._bounded((targets[name] - given[name]) / n) for name, n in present.items()}
+            rates = {name: min(max((targets[name] - given[name]) / n, fewest), most) for name, n in present.items()}
             # Each class adds its rate to a running sum that starts at random, and a sample goes out at each whole step.
-            fractions = random_fractions(key, done + np.arange(len(present), dtype=np.int64))
+            fractions = random_fractions(key, done + int_range(len(present)))
             sums = dict(zip(present, fractions.tolist(), strict=True))
             for sample, name in zip(block, labels, strict=True):
                 whole, sums[name] = divmod(sums[name] + (rates[name] if targets[name] else 0), 1)
@@ -103,37 +114,33 @@ class Rebalance:
                 if whole:
                     yield sample
             done += len(block)
-        wanted = self._shares or dict.fromkeys(seen, 1.0)
+        wanted = self._proportions or dict.fromkeys(seen, 1.0)
         gaps = (
             abs(given[name] / (given.total() or 1) - share / math.fsum(wanted.values()))
             for name, share in wanted.items()
         )
         if done and max(gaps) > _LARGEST_QUIET_GAP:
-            warnings.warn(
+            warn(
                 "Rebalance missed a class's share by more than 10 points. Each class must occur all through the "
-                "stream, or through each shard.",
-                PartitionWarning,
-                stacklevel=2,
+                "stream, or through each shard."
             )
 
     def _require_mixed(self, shards: Mapping[str, Iterator[Any]]) -> None:
-        """Refuse shards, given by name, of which half lack a class that is common in another or has a large share."""
+        """Refuse shards, given by name, of which half have one class alone, or lack one that is to be common."""
         labels = {name: (plain_label(self._label(one)) for one in samples) for name, samples in shards.items()}
         heads = {name: head for name, own in labels.items() if (head := Counter(islice(own, _BLOCK)))}
-        common: set[Hashable] = set()
-        counts: Mapping[Hashable, float]
-        for counts in (*heads.values(), self._shares or {}):  # type: ignore[assignment]
-            common |= {name for name, count in counts.items() if count >= _LARGEST_QUIET_GAP * sum(counts.values())}
-        fewest = 1 if self._shares else 2
-        wanted = {name for name in common if self._shares is None or self._shares.get(name)}
+        tallies: Any = [self._proportions] if self._proportions else heads.values()
+        wanted = {
+            name for one in tallies for name, count in one.items() if count >= _LARGEST_QUIET_GAP * sum(one.values())
+        }
 
         def lacks_classes(shard: str) -> bool:
-            found, rest = set(heads[shard]), islice(labels[shard], _MOST_SEARCHED)
-            while len(found) < fewest or not wanted <= found:
-                if not (more := set(islice(rest, _BLOCK))):
-                    return True
-                found |= more
-            return False
+            found = set()
+            for label in chain(heads[shard], islice(labels[shard], _MOST_SEARCHED)):
+                found.add(label)
+                if (self._proportions or len(found) > 1) and wanted <= found:
+                    return False
+            return True
 
         if (lacking := list(filter(lacks_classes, heads))) and 2 * len(lacking) >= len(heads):
             raise ValueError(
@@ -142,59 +149,24 @@ class Rebalance:
                 "shards a task: MultiTask({name: Stream.from_shards(...)}, weights=..., mix='sample')."
             )
 
-    def _targets(self, seen: "Counter[Hashable]") -> dict[Hashable, float]:
-        if self._shares is not None and (unknown := [name for name in seen if name not in self._shares]):
+    def _targets(self, seen: Counter[Hashable]) -> dict[Hashable, float]:
+        """Return how many samples of each class should have gone out after these have come in."""
+        if self._proportions is not None and (unknown := [name for name in seen if name not in self._proportions]):
             raise ValueError(
-                f"The stream has the class {unknown[0]!r}, but proportions name only {list(self._shares)[:5]}. "
+                f"The stream has the class {unknown[0]!r}, but proportions name only {list(self._proportions)[:5]}. "
                 "Give each class a share; 0 leaves it out."
             )
-        shares = {name: 1.0 if self._shares is None else self._shares[name] for name in seen}
+        shares = {name: 1.0 if self._proportions is None else self._proportions[name] for name in seen}
         scales = [seen[name] / share for name, share in shares.items() if share] or [0.0]
         if self._method == "hybrid":
-            scales = [self._rate * seen.total() / (math.fsum(shares.values()) or 1.0)]
+            scales = [(self._rate or 1.0) * seen.total() / (math.fsum(shares.values()) or 1.0)]
         scale = max(scales) if self._method == "over" else min(scales)
         return {name: share * scale for name, share in shares.items()}
-
-    def _bounded(self, rate: float) -> float:
-        if self._method == "over":
-            return max(rate, 1.0)
-        if self._method == "under":
-            rate = min(rate, 1.0)
-        return max(rate, 0)
-
-
-class RebalancedRecords:
-    """The records of a rebalanced shard's latest samples. They depend on the labels, so they cannot be worked out."""
-
-    def __init__(self) -> None:
-        self._records = array("q")
-        self._first = 0
-        """The position of the first of those."""
-
-    def noting(self, numbered: Iterator[tuple[int, Sample]], start: int) -> Iterator[Sample]:
-        """Yield the bare samples, and keep the records of those from position ``start`` on."""
-        self._records, self._first = array("q"), start
-        note = self._records.append
-        for _, sample in islice(numbered, start):
-            yield sample
-        for record, sample in numbered:
-            note(record)
-            yield sample
-
-    def at(self, positions: Sequence[int]) -> list[int]:
-        """Return the records at these rising positions, and forget those that are far behind them."""
-        records = [self._records[position - self._first] for position in positions]
-        if (forgotten := positions[0] - self._first - _KEPT_BEHIND) > _KEPT_BEHIND:
-            del self._records[:forgotten]
-            self._first += forgotten
-        return records
 
 
 def plain_label(label: Any) -> Hashable:
     # A tensor is hashed by its address, so each would be a class of its own.
     label = label.item() if isinstance(label, torch.Tensor | np.ndarray | np.generic) else label
-    if label is None or label != label:
-        raise ValueError(f"A label is missing ({label}). Filter such samples out, or give them a class.")
-    if not isinstance(label, Hashable):
-        raise TypeError(f"A label is a {type(label).__name__} ({label}). Give one class, such as tuple(sorted(label)).")
+    if label is None or label != label or not isinstance(label, Hashable):
+        raise ValueError(f"A label is {label!r}. Give each sample one class, such as a number, a string or a tuple.")
     return label

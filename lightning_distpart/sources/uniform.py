@@ -1,4 +1,4 @@
-"""Each sample once."""
+"""`Uniform`: each sample once in an epoch. A bare dataset means this source."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,11 @@ import numpy as np
 from torch.utils.data import Subset
 
 from lightning_distpart.arguments import flag
-from lightning_distpart.order.keys import Ints, Order, derive_key, random_bits
+from lightning_distpart.core.source import Facts, Identity
+from lightning_distpart.data.datasets import Indexable
+from lightning_distpart.order.keys import Ints, Order, derive_key, int_array, random_bits
 from lightning_distpart.order.permutation import Permutation, permute_each
-from lightning_distpart.runtime.datasets import Indexable
-from lightning_distpart.runtime.source import Facts, Identity
+from lightning_distpart.sources.columns import Data
 from lightning_distpart.sources.indexed import IndexedSource
 
 
@@ -18,6 +19,9 @@ class Uniform(IndexedSource):
 
     This is what a bare dataset means in a `PartitionedDataModule` or a `PartitionedLoader`. Write it out to turn
     shuffling off, or to change the length of an epoch.
+
+    The shuffle takes constant memory, for up to 2^62 samples. Tensors, a ``TensorDataset`` and ``Subset`` objects of
+    them are read with one indexing call for each batch, unless there is a ``collate_fn``.
 
     Args:
         dataset: Anything with a length and the indices 0, 1, 2 and so on: a ``Dataset``, list, range, array or tensor.
@@ -37,7 +41,7 @@ class Uniform(IndexedSource):
         [[0, 1, 2], [3, 0, 1]]
     """
 
-    def __init__(self, dataset: Indexable, *, shuffle: bool = True, num_samples: int | None = None) -> None:
+    def __init__(self, dataset: Data, *, shuffle: bool = True, num_samples: int | None = None) -> None:
         super().__init__(dataset, num_samples)
         self._shuffle = flag("shuffle", shuffle)
 
@@ -67,9 +71,7 @@ class Uniform(IndexedSource):
             passes, offsets = np.divmod(positions, size)
             later = passes > 0
             indices = first_pass(offsets)
-            indices[later] = permute_each(
-                offsets[later], np.array([size], dtype=np.int64), random_bits(later_key, passes[later])
-            )
+            indices[later] = permute_each(offsets[later], int_array([size]), random_bits(later_key, passes[later]))
             return indices
 
         return order

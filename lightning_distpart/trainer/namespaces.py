@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 
+from lightning_distpart.core.pickling import PickledByArguments
+
 NAMESPACES: list[Any] = [lightning.pytorch]
 with suppress(ImportError):
     NAMESPACES.append(importlib.import_module("pytorch_lightning"))
@@ -22,8 +24,8 @@ def namespace_of(trainer: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback as EitherCallback
-    from lightning.pytorch import LightningDataModule as EitherDataModule
+    EitherCallback = lightning.pytorch.Callback
+    EitherDataModule = lightning.pytorch.LightningDataModule
 else:
 
     class EitherCallback(*in_each("Callback")):
@@ -33,4 +35,17 @@ else:
         """A DataModule that the Trainers of both packages accept."""
 
 
-__all__ = ["NAMESPACES", "EitherCallback", "EitherDataModule", "in_each", "namespace_of"]
+class InternalCallback(EitherCallback):
+    """The base of the callbacks that the package adds to a Trainer by itself."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker or a checkpoint may be given the whole Trainer. That copy takes no steps."""
+        return lightning.pytorch.Callback, ()
+
+
+class PickledCallback(PickledByArguments, EitherCallback):
+    """The base of the exported callbacks."""
+
+    def _is_own(self, name: str) -> bool:
+        # Lightning lends each callback these methods of the model, anew in each run.
+        return name in ("log", "log_dict") or super()._is_own(name)

@@ -1,29 +1,23 @@
 """Predictions in dataset order."""
 
-import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.core.source import facts_of
+from lightning_distpart.distributed.agreement import Team
+from lightning_distpart.errors import warn
 from lightning_distpart.loading.joining import Single, join_in_order
 from lightning_distpart.loading.loader import bad_samples_of
 from lightning_distpart.loading.upgrade import is_unbatched
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.ranks import in_process_group
-from lightning_distpart.runtime.source import facts_of
-from lightning_distpart.runtime.tolerance import in_order, listed
-from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.internals.loaders import predicted_indices
+from lightning_distpart.trainer.internals.state import data_parallel_rank
 from lightning_distpart.trainer.loaders import flatten
-from lightning_distpart.trainer.patches import Patches
 from lightning_distpart.trainer.xla import agree_through_strategy
-
-_NO_OUTPUTS = (
-    "There are no outputs to gather. Pass what trainer.predict() returned. It returns none with "
-    "return_predictions=False, or under a spawn or notebook strategy; use a BasePredictionWriter there."
-)
+from lightning_distpart.workers.tolerance import in_order, listed
 
 
 def gather_predictions(trainer: Trainer, outputs: Any, *, return_missing: bool = False) -> Any:
@@ -35,6 +29,10 @@ def gather_predictions(trainer: Trainer, outputs: Any, *, return_missing: bool =
 
     Samples that were left out under ``max_bad_samples`` have no row. A warning lists them, unless you ask for their ids
     with ``return_missing``.
+
+    Under the Strategy, give a stream as ``DataLoader(Stream(dataset))``, so that it is split. There may be fewer
+    samples than ranks. A ``BasePredictionWriter`` gets true indices too: for a stream, numbers that sort in its order,
+    and for a `MultiTask`, pairs of a task and an index.
 
     Args:
         trainer: The Trainer that made the predictions.
@@ -66,46 +64,42 @@ def gather_predictions(trainer: Trainer, outputs: Any, *, return_missing: bool =
         >>> gather_predictions(trainer, outputs)
         {'double': tensor([0, 2, 4, 6, 8])}
     """
-    if outputs is None and not in_process_group():  # the ranks of a spawn or notebook strategy are gone
-        raise ValueError(_NO_OUTPUTS)
-    agree_through_strategy(trainer, patches := Patches())
-    try:
+    with ExitStack() as cleanup:
+        if outputs is not None:  # or else the ranks of a spawn or notebook strategy are gone, and cannot be asked
+            agree_through_strategy(trainer, cleanup)
         return _gathered(trainer, outputs, return_missing)
-    finally:
-        patches.undo()
 
 
 def _gathered(trainer: Trainer, outputs: Any, return_missing: bool) -> Any:
     team = Team(trainer.world_size)
+    given = trainer.predict_dataloaders
+    loaders = flatten(given)
     with team.failing_together():
-        if outputs is None or trainer.predict_dataloaders is None:
-            raise ValueError(_NO_OUTPUTS)
-        loaders = flatten(trainer.predict_dataloaders)
+        if outputs is None or not loaders:
+            raise ValueError(
+                "There are no outputs to gather. Pass what trainer.predict() returned. It returns none with "
+                "return_predictions=False, or under a spawn or notebook strategy; use a BasePredictionWriter there."
+            )
         by_loader = [outputs] if len(loaders) == 1 else outputs
         mine = [_with_ids(loader, batches) for loader, batches in zip(loaders, by_loader, strict=True)]
-        bad = [bad_samples_of(loader) for loader in loaders]
-    ranks = team.gather_on_first((internals.data_parallel_rank(trainer)[0], (mine, bad)))
+    ranks = team.gather_on_first((data_parallel_rank(trainer)[0], (mine, list(map(bad_samples_of, loaders)))))
     with team.failing_together():
         if ranks is None:
             return (None, None) if return_missing else None
         shards, bad_of_shards = zip(*dict(ranks).values(), strict=True)  # tensor-parallel peers have the same
         results = [
-            _joined(loader, [pair for shard in shards for pair in shard[n]], len(shards) - 1)
-            for n, loader in enumerate(loaders)
+            _joined(loader, list(chain(*pairs)), len(pairs) - 1)
+            for loader, *pairs in zip(loaders, *shards, strict=True)
         ]
-    missing = [in_order(chain.from_iterable(of_loader)) for of_loader in zip(*bad_of_shards, strict=True)]
-    predictions = _shaped_as(trainer.predict_dataloaders, results)
+    missing = [in_order(chain(*of_loader)) for of_loader in zip(*bad_of_shards, strict=True)]
+    predictions = _shaped_as(given, results)
     if return_missing:
-        return predictions, _shaped_as(trainer.predict_dataloaders, [[one.id for one in own] for own in missing])
-    for number, own in enumerate(missing):
-        if own:
-            of_loader = f" of loader {number}" if len(missing) > 1 else ""
-            warnings.warn(
-                f"{len(own)} samples{of_loader} could not be read and have no prediction, so the rows after them have "
-                f"moved up. return_missing=True returns their ids:{listed(own)}",
-                PartitionWarning,
-                stacklevel=3,
-            )
+        return predictions, _shaped_as(given, [[one.id for one in own] for own in missing])
+    for own in filter(None, missing):
+        warn(
+            f"{len(own)} samples could not be read and have no prediction, so the rows after them have moved up. "
+            f"return_missing=True returns their ids:{listed(own)}"
+        )
     return predictions
 
 
@@ -116,11 +110,11 @@ def _shaped_as(given: Any, results: list[Any]) -> Any:
 
 
 def _with_ids(loader: Any, batches: list[Any]) -> list[tuple[Any, list[Any]]]:
-    ids = internals.predicted_indices(loader)
+    ids = predicted_indices(loader)
     if ids is None:
         raise ValueError(
-            f"The order of a {type(getattr(loader, 'dataset', loader)).__name__}'s samples is not known from this "
-            "loader. Predict with a PartitionedDataModule, or with strategy='ddp_partitioned' and, for a stream, "
+            "The order of the samples is not known from this loader. "
+            "Predict with a PartitionedDataModule, or with strategy='ddp_partitioned' and, for a stream, "
             "DataLoader(Stream(dataset))."
         )
     if len(batches) > len(ids):

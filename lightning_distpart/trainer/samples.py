@@ -1,14 +1,23 @@
 """Which samples are in the batch in hand."""
 
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_distpart.core.schedule import GivenBatch
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.loading.upgrade import is_unbatched
-from lightning_distpart.runtime.schedule import GivenBatch, Schedule
-from lightning_distpart.trainer import internals
+from lightning_distpart.trainer.hooks.run import Run
+from lightning_distpart.trainer.internals.loaders import is_sequential, shaped_as_batch
+from lightning_distpart.trainer.internals.state import is_running
+from lightning_distpart.trainer.loaders import our_loaders, stage_loaders
 from lightning_distpart.trainer.namespaces import in_each
+
+_NOT_KNOWN = (
+    "The samples are not known, because only your own DataLoader reads them. Give the data to a PartitionedDataModule "
+    "or a PartitionedLoader, let strategy='ddp_partitioned' upgrade the loader, or have each sample carry its id."
+)
 
 
 def sample_ids(trainer: Trainer) -> Any:
@@ -22,6 +31,9 @@ def sample_ids(trainer: Trainer) -> Any:
       shuffling. A stream without shards is shard 0, and a presplit one has the rank's number.
     - for a row of `Packed`, a list of its documents' ids.
     - in a `MultiTask`, a pair of the task's name and the task's own id.
+
+    With virtual devices, the current batch is one device's from its transfer to its backward pass. From then on, as in
+    ``on_train_batch_end``, it is the batches of all the devices that this rank stands for, in their order.
 
     Args:
         trainer: The running Trainer, which is ``self.trainer`` in a LightningModule.
@@ -50,49 +62,30 @@ def sample_ids(trainer: Trainer) -> Any:
     """
     if not isinstance(trainer, in_each("Trainer")):
         raise TypeError(f"sample_ids takes a Trainer, not a {type(trainer).__name__}. In a step, pass self.trainer.")
-    if (batch := internals.batch_in_hand(trainer)) is None or not batch.number:
+    in_hand = Run.of(trainer).in_hand() if is_running(trainer) else None
+    loaders = stage_loaders(trainer)
+    if in_hand is None:
+        if is_running(trainer) and len(our_loaders(loaders)) < len(loaders):  # a run does not follow plain DataLoaders
+            raise RuntimeError(_NOT_KNOWN)
         raise RuntimeError(
             "sample_ids was called while this Trainer has no batch in hand. Call it in a step, or in a hook such as "
             "on_train_batch_end, and keep the result if you need it later."
         )
-    if others := [loader for loader in batch.loaders if not isinstance(loader, PartitionedLoader)]:
-        raise RuntimeError(
-            f"The samples of a {type(others[0]).__name__} are not known. Give the data to a PartitionedDataModule or "
-            "a PartitionedLoader, or let strategy='ddp_partitioned' upgrade the loader."
-        )
-    schedules = [loader.sampler for loader in batch.loaders]
-    given = _in_cycles(schedules, batch) if batch.cycles else [_numbered(own, batch.number) for own in schedules]
-    return batch.arranged([_names(loader, own) for loader, own in zip(batch.loaders, given, strict=True)])
+    combined, fetched = in_hand
+    turn = Run.of(trainer).turn
+    given = [step if turn is None else step[turn : turn + 1] for step in fetched.given]
+    if is_sequential(combined):
+        return _ids(loaders[fetched.dataloader_idx], given[fetched.dataloader_idx])
+    return shaped_as_batch(combined, list(map(_ids, loaders, given)))
 
 
-def _numbered(schedule: Schedule, number: int) -> GivenBatch | None:
+def _ids(loader: Any, given: tuple[GivenBatch, ...]) -> list[Any] | None:
     """Return None for a loader that has run out before the others, whose part of the batch is None too."""
-    given = next((one for one in reversed(schedule.given) if one.number == number), None)
-    if given is None and not schedule.has_run_out:
-        raise RuntimeError(
-            "The samples of this batch are not known, because something else has iterated the Trainer's loader since. "
-            "Make a loader of your own for that."
-        )
-    return given
-
-
-def _in_cycles(schedules: list[Schedule], batch: internals.BatchInHand) -> list[GivenBatch | None]:
-    """A prefetch asks the loaders in turn. The last one fails at the loader that runs out, and asks none after it."""
-    asked_again = len(schedules) if batch.prefetches else 0
-    if batch.prefetches and batch.is_last:
-        asked_again = next((place for place, schedule in enumerate(schedules) if schedule.has_run_out), 0)
-    return [schedule.given[-2 if place < asked_again else -1] for place, schedule in enumerate(schedules)]
-
-
-def _names(loader: PartitionedLoader, given: GivenBatch | None) -> list[Any] | None:
-    if given is None:
-        return None
-    if (names := given.names()) is None:
-        raise RuntimeError(
-            f"The samples of {loader.source!r} are not known, because only your own DataLoader can read it. Give the "
-            "data to a PartitionedDataModule as a Stream, or have each sample carry its id."
-        )
+    of_batches: list[Any] = [batch.names() for batch in given]
+    if not isinstance(loader, PartitionedLoader) or any(names is None for names in of_batches):
+        raise RuntimeError(_NOT_KNOWN)
+    ids = list(chain(*of_batches))
     # With batch_size=None, a sampler may give whole batches of indices.
-    if is_unbatched(loader) and loader.source._facts().indexed and isinstance(names[0], list):
-        return list(names[0])
-    return names
+    if ids and is_unbatched(loader) and loader.source._facts().indexed and isinstance(ids[0], list):
+        return list(chain(*ids))
+    return ids if given else None

@@ -6,6 +6,7 @@ import warnings
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
@@ -116,22 +117,25 @@ def audited(train=None, val=None, *, test=None, audit=None, model=None, ckpt_pat
     return callback
 
 
-def on_two_ranks(cases):
-    """Run all the cases in one pair of ranks. Return what each gave or raised on rank 0, by name."""
+def on_two_ranks(case):
+    """Return what the case gave on rank 0, or the audit's error that it raised. Rank 1 must fare alike."""
 
     def job(rank):
-        outcomes = {}
-        for name, case in cases.items():
-            L.seed_everything(0, verbose=False)
-            try:
-                outcomes[name] = case(rank)
-            except AuditError as error:
-                outcomes[name] = error
-        return outcomes
+        L.seed_everything(0, verbose=False)
+        try:
+            return case(rank)
+        except AuditError as error:
+            return error
 
     first, second = run_ranks(2, job)
-    assert [type(outcome) for outcome in first.values()] == [type(outcome) for outcome in second.values()]
+    assert type(first) is type(second)
     return first
+
+
+def sweep(cases, *quick):
+    """Return the cases' names as parameters. All but the ``quick`` ones are marked as slow."""
+    assert set(quick) <= set(cases)
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in cases]
 
 
 def verdicts(report, loader="train"):

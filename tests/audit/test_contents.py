@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from lightning_distpart import PartitionedDataModule, ShardOverlapError, Stream
-from lightning_distpart.audit.contents import ContentSketches
-from tests.audit.projects import NO_INJECTION, Flow, Listed, Rows, audited, load, on_two_ranks, shuffled
+from lightning_distpart.audit.observe.contents import Contents, ContentSketch
+from tests.audit.projects import NO_INJECTION, Flow, Listed, Rows, audited, load, on_two_ranks, shuffled, sweep
 
 IMAGES = torch.rand(400, 3, 20, 20, generator=torch.Generator().manual_seed(0))
 
@@ -68,34 +68,34 @@ QUIET = {
     ),
     "near copies": near_copies,
 }
-IN_WORKERS = {"workers": lambda r: audited(load(Flow(range(r, 200, 2), False, True), num_workers=2))}
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    cases = FAULTS | QUIET | IN_WORKERS
-    return on_two_ranks({name: lambda rank, case=case: case(rank).report.findings for name, case in cases.items()})
+def findings(case):
+    return on_two_ranks(lambda rank: case(rank).report.findings)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_same_samples_in_another_order_are_found(outcomes, name):
-    assert type(outcomes[name]) is ShardOverlapError
-    assert "Ranks 0 and 1 were given mostly the same samples" in str(outcomes[name])
+@pytest.mark.parametrize("name", sweep(FAULTS, "padded sequences", "uncollated", "no batching"))
+def test_the_same_samples_in_another_order_are_found(name):
+    error = findings(FAULTS[name])
+    assert type(error) is ShardOverlapError
+    assert " 0 and 1 drew mostly the same samples" in str(error)
 
 
-def test_workers_that_each_read_a_ranks_whole_share_are_found(outcomes):
-    assert "Several of a rank's 2 workers gave mostly the same samples" in str(outcomes["workers"])
+def test_workers_that_each_read_a_ranks_whole_share_are_found():
+    error = findings(lambda rank: audited(load(Flow(range(rank, 200, 2), False, True), num_workers=2)))
+    assert "Workers of rank 0 and 1 drew mostly the same samples" in str(error)
 
 
-@pytest.mark.parametrize("name", QUIET)
-def test_duplicates_in_the_data_stay_quiet(outcomes, name):
-    assert outcomes[name] == []
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sweep(QUIET, "each sample twice", "near copies"))
+def test_duplicates_in_the_data_stay_quiet(name):
+    assert findings(QUIET[name]) == []
 
 
 def test_the_sketch_stays_small():
-    sketches = ContentSketches(10_000, workers=1, capacity=1000)
-    for step, batch in enumerate(torch.arange(10**6).split(10_000)):
-        sketches.add(batch, step)
-    (sketch,) = sketches.samples
-    assert len(sketch.counts) * 2**64 / sketch.limit == pytest.approx(10**6, rel=0.15)
-    assert len(pickle.dumps(sketches)) < 20_000
+    sketch = ContentSketch(1000)
+    for batch in torch.arange(10**5).split(10_000):
+        contents = Contents(batch, 10_000)
+        sketch.add_samples(contents.keys, contents.digest)
+    assert len(sketch) == pytest.approx(10**5, rel=0.15)
+    assert len(pickle.dumps(sketch)) < 30_000

@@ -26,7 +26,7 @@ from lightning_distpart import (
     ShardOverlapError,
     UnevenStepsError,
 )
-from tests.audit.projects import NO_INJECTION, Endless, Flow, Listed, Rows, audited, augmented, load, shuffled
+from tests.audit.projects import NO_INJECTION, Endless, Flow, Listed, Rows, audited, augmented, load, shuffled, sweep
 from tests.ranks import errors_on_ranks, run_ranks
 
 Distributed, Local = DatasetDistributedNondeterministic, DatasetLocallyNondeterministic
@@ -140,7 +140,7 @@ FAULTS = {
     "shuffled stream in each worker, cut short": (
         lambda r: audited(load(Flow(range(r, 400, 2), False, True), num_workers=2), audit=IDS, limit_train_batches=70),
         ShardOverlapError,
-        "Several of a rank's 2 workers",
+        "Workers of rank 0 drew",
         64,
     ),
     "streams that overlap a little": (
@@ -152,7 +152,7 @@ FAULTS = {
     "no splitting, with determinism skipped": (
         lambda r: audited(load(private_noise()), audit={"skip": "determinism"}, **NO_INJECTION),
         ShardOverlapError,
-        "Nothing splits",
+        "nothing splits",
         4,
     ),
     "lists as samplers": (
@@ -164,7 +164,7 @@ FAULTS = {
     "a seed for each rank": (
         lambda r: audited(load(Rows(), sampler=DistributedSampler(Rows(), seed=r))),
         ShardOverlapError,
-        r"(?s)Ranks 0 and 1.*e\.g\. \d+.*its own seed \(0 and 1\)",
+        r"(?s)Ranks 0 and 1.*e\.g\. \d+.*its own seed",
         8,
     ),
     "a seed for each rank, found at the end": (
@@ -176,7 +176,7 @@ FAULTS = {
     "own shuffle in a sampler of the user's": (
         lambda r: audited(load(Rows(), sampler=Listed(shuffled(64, r)[r::2])), **NO_INJECTION),
         ShardOverlapError,
-        "Listed does not split by rank, or each rank shuffles",
+        "With Listed, the ranks do not take different parts",
         8,
     ),
     "one shared index": (
@@ -185,15 +185,15 @@ FAULTS = {
         r"2 repeats \(e\.g\. (30, 31|31, 30)\)",
         8,
     ),
-    "no splitting": (lambda r: audited(load(Rows(1000)), **NO_INJECTION), ShardOverlapError, "Nothing splits", 4),
+    "no splitting": (lambda r: audited(load(Rows(1000)), **NO_INJECTION), ShardOverlapError, "nothing splits", 4),
     "local rank": (
         lambda r: audited(load(Rows(), sampler=DistributedSampler(Rows(), 2, 0))),
         ShardOverlapError,
-        "same rank and size",
+        "nothing splits the data by the global rank",
         4,
     ),
     "identical weighted draws": (same_weighted_draws, ShardOverlapError, r"(?s)steps 0-3.*WeightedRandomSampler", 4),
-    "Lightning's wrapper": (wrapped_without_replacement, ShardOverlapError, "Lightning deals out", 8),
+    "Lightning's wrapper": (wrapped_without_replacement, ShardOverlapError, "WeightedRandomSampler.*its own seed", 8),
     "overlapping Subsets": (
         lambda r: audited(load(Subset(Rows(), range(20 * r, 20 * r + 40))), **NO_INJECTION),
         ShardOverlapError,
@@ -222,25 +222,25 @@ FAULTS = {
     "stream in each worker": (
         lambda r: audited(load(Flow(range(r, 400, 2), by_worker=False), num_workers=2)),
         ShardOverlapError,
-        "Workers 0 and 1 of rank 0",
+        "Workers of rank 0 drew",
         4,
     ),
     "stream that is no DataLoader": (
         lambda r: audited(Listed(torch.arange(80).split(4))),
         ShardOverlapError,
-        "Ranks 0 and 1 drew the same.*\nListed makes its batches",
+        "Ranks 0 and 1 drew the same.*\n.*an iterable such as Listed",
         4,
     ),
     "shuffled stream, with ids": (
         lambda r: audited(load(Flow(range(100), shuffled=True)), audit=IDS),
         ShardOverlapError,
-        "shares of the stream overlap",
+        "does not split an iterable",
         16,
     ),
     "shuffled stream in each worker, with ids": (
         lambda r: audited(load(Flow(range(r, 100, 2), False, True), num_workers=2), audit=IDS),
         ShardOverlapError,
-        "Several of a rank's 2 workers",
+        "Workers of rank 0 drew",
         26,
     ),
     "uneven lengths": (
@@ -290,7 +290,7 @@ FAULTS = {
     "peers split by global rank": (
         lambda r: audited(load(Rows(), sampler=DistributedSampler(Rows())), strategy=AllPeers()),
         PeerMismatchError,
-        "Ranks 0 and 1.*different samples at step 0",
+        r"Ranks 0 and 1.*batch\['id'\] at step 0",
         4,
     ),
     "peers augmented apart": (augmented_peers, PeerMismatchError, r"batch\['x'\] at step 0", 4),
@@ -301,9 +301,25 @@ FAULTS = {
         4,
     ),
 }
+QUICK = (
+    "unseeded split",
+    "private generator, under strict",
+    "reseeds torch",
+    "reseeds NumPy",
+    "a seed for each rank",
+    "streams that overlap a little",
+    "overlapping Subsets",
+    "stream in each worker",
+    "uneven lengths",
+    "uneven streams, under warn",
+    "overlapping splits",
+    "another rank's training samples",
+    "peers augmented apart",
+    "a sample_id that fails on one rank",
+)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", sweep(FAULTS, *QUICK))
 def test_the_fault_is_raised_on_all_ranks(name):
     job, kind, pattern, most_steps = FAULTS[name]
     first, second = errors_on_ranks(2, job, timeout=30)

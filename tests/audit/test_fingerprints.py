@@ -9,10 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_distpart.audit.batches import count_samples
-from lightning_distpart.audit.idsets import Bitmap, Sketch
-from lightning_distpart.audit.tally import cross
-from lightning_distpart.runtime.fingerprint import field_fingerprints, fingerprint
+from lightning_distpart.audit.idsets import Bitmap, Sketch, cross
+from lightning_distpart.audit.observe.contents import count_samples
+from lightning_distpart.data.fingerprint import field_fingerprints, fingerprint
 
 
 @dataclasses.dataclass
@@ -81,7 +80,7 @@ def test_a_bitmap_holds_what_a_set_does():
     indices, bitmap = np.random.default_rng(0).integers(2 * 10**7, size=5000), Bitmap(2 * 10**7)
     bitmap.add(indices)
     assert len(bitmap) == len(set(indices)) and all(index in bitmap for index in indices)
-    assert sum(chunk.nbytes for _, chunk in bitmap.chunks()) == 2 * 10**7 // 8
+    assert sum(chunk.nbytes for chunk in bitmap.chunks()) == 2 * 10**7 // 8
 
 
 @pytest.mark.parametrize("kind", [int, str])

@@ -34,6 +34,7 @@ from tests.audit.projects import (
     augmented,
     load,
     shuffled,
+    sweep,
     verdicts,
 )
 from tests.ranks import run_ranks
@@ -220,7 +221,19 @@ def outcome(job):
     return on_rank
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        HEALTHY,
+        "seeded split",
+        "replacement in a sampler of the user's",
+        "our DataModule",
+        "a split stream with ids",
+        "uneven evaluation",
+        "a short loader that cycles",
+        "a callback reads the loader",
+    ),
+)
 def test_it_stays_quiet(name):
     job, expected = HEALTHY[name]
     (report, warned), (other, _) = run_ranks(2, outcome(job), timeout=30)
@@ -237,7 +250,7 @@ class Drifting(AnyBatch):
 WARNINGS = {
     "coverage": (
         lambda r: audited(load(Rows(), sampler=Listed(range(r, 64, 2), rank=r, num_replicas=2))),
-        "No rank saw 32 samples of the train loader. The data is sharded twice",
+        "No rank saw 32 samples of the train loader. If Listed splits by rank and Lightning splits each share again",
     ),
     "reshuffle": (
         lambda r: audited(load(Rows(), sampler=Listed(shuffled(64, 0)[r::2])), max_epochs=3, **NO_INJECTION),
@@ -245,7 +258,7 @@ WARNINGS = {
     ),
     "padding": (lambda r: audited(test=load(Rows(21))), "1 of its samples are counted twice (e.g. 0)"),
     "replicas": (lambda r: audited(load(Rows()), model=Drifting()), "weight differs between ranks 0 and 1"),
-    "overlap": (lambda r: audited(load(Rows()), audit={"on_violation": "warn"}, **NO_INJECTION), "Nothing splits"),
+    "overlap": (lambda r: audited(load(Rows()), audit={"on_violation": "warn"}, **NO_INJECTION), "nothing splits"),
 }
 
 
@@ -298,7 +311,7 @@ def test_the_report_as_text_html_json_and_logged_values():
     assert (logged["audit/train/seen"], logged["audit/train/dropped"]) == ("40.0", "3.0")
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_data_and_random_state_are_as_without_the_audit(workers):
     def run(callbacks):
         L.seed_everything(0)
@@ -315,6 +328,7 @@ def test_data_and_random_state_are_as_without_the_audit(workers):
     assert pickle.loads(pickle.dumps(audit.report)) == audit.report
 
 
+@pytest.mark.needs(torch="2.4")
 def test_two_data_by_two_tensor_ranks():
     class Unsharded(AnyBatch):
         def configure_model(self):

@@ -16,10 +16,10 @@ import torch
 from torch.utils.data import Subset
 
 from lightning_distpart import DataLeakError, DatasetLocallyNondeterministic, PartitionAudit
-from lightning_distpart.audit import copies
-from lightning_distpart.audit.probes import probe_loader
-from lightning_distpart.runtime import child
-from tests.audit.projects import NO_INJECTION, AnyBatch, Rows, audited, load, on_two_ranks, verdicts
+from lightning_distpart.audit.observe import copies
+from lightning_distpart.audit.observe.probes import probe_loader
+from lightning_distpart.workers import child
+from tests.audit.projects import NO_INJECTION, AnyBatch, Rows, audited, load, on_two_ranks, sweep, verdicts
 from tests.toys import make_trainer
 
 NO_PROBES = ("agreement", "determinism", "reseeding")
@@ -121,45 +121,48 @@ OTHERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    def summarised(case):
-        return lambda rank: (verdicts((audit := case(rank)).report), audit.warned)
+def outcome(name):
+    """Return the verdicts and the warnings, or the error."""
 
-    return on_two_ranks({name: summarised(case) for name, case in (OWNED | QUIET | OTHERS).items()})
+    def job(rank):
+        audit = (OWNED | QUIET | OTHERS)[name](rank)
+        return verdicts(audit.report), audit.warned
+
+    return on_two_ranks(job)
 
 
-@pytest.mark.parametrize("name", OWNED)
-def test_a_generator_that_the_dataset_owns_is_a_warning(outcomes, name):
-    checks, (warned,) = outcomes[name]
+@pytest.mark.parametrize("name", sweep(OWNED, "Generator"))
+def test_a_generator_that_the_dataset_owns_is_a_warning(name):
+    checks, (warned,) = outcome(name)
     assert (checks["determinism"], checks["agreement"], checks["overlap"]) == ("warning", "passed", "passed")
-    assert "['x'] of the train loader is drawn from a generator that the dataset owns" in warned
+    assert "['x'] of the train loader, on rank 0, is drawn from a generator that the dataset owns" in warned
 
 
-@pytest.mark.parametrize("name", QUIET)
-def test_caches_and_queues_are_healthy(outcomes, name):
-    checks, warned = outcomes[name]
+@pytest.mark.parametrize("name", sweep(QUIET, "cached"))
+def test_caches_and_queues_are_healthy(name):
+    checks, warned = outcome(name)
     assert not warned and checks["determinism"] == "not checked"
 
 
-@pytest.mark.parametrize("name", ["clock", "fresh generator"])
-def test_what_no_run_can_repeat_is_an_error(outcomes, name):
-    assert type(outcomes[name]) is DatasetLocallyNondeterministic and "the clock" in str(outcomes[name])
+@pytest.mark.parametrize("name", sweep(["clock", "fresh generator"], "clock"))
+def test_what_no_run_can_repeat_is_an_error(name):
+    error = outcome(name)
+    assert type(error) is DatasetLocallyNondeterministic and "the clock" in str(error)
 
 
-def test_equal_queues_on_all_ranks_are_a_warning(outcomes):
-    checks, (warned,) = outcomes["one queue on all ranks"]
+def test_equal_queues_on_all_ranks_are_a_warning():
+    checks, (warned,) = outcome("one queue on all ranks")
     assert checks["overlap"] == "warning" and "ignores the index" in warned
 
 
-@pytest.mark.parametrize("name", ["one queue, unprobed", "one generator on all ranks"])
-def test_different_indices_do_not_hide_equal_samples(outcomes, name):
-    checks, (warned,) = outcomes[name]
+@pytest.mark.parametrize("name", sweep(["one queue, unprobed", "one generator on all ranks"], "one queue, unprobed"))
+def test_different_indices_do_not_hide_equal_samples(name):
+    checks, (warned,) = outcome(name)
     assert checks["overlap"] == "warning" and "different indices, but mostly the same samples" in warned
 
 
-def test_a_leak_is_found_without_probes(outcomes):
-    assert type(outcomes["leak, unprobed"]) is DataLeakError
+def test_a_leak_is_found_without_probes():
+    assert type(outcome("leak, unprobed")) is DataLeakError
 
 
 def probes_of(dataset, **options):
@@ -202,7 +205,9 @@ STATEFUL = [Patches, lambda: Cached(Noise(random.Random(0))), from_a_file, from_
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("workers", "can_fork"), [(0, True), (1, True), (0, False)])
+@pytest.mark.parametrize(
+    ("workers", "can_fork"), [(0, True), pytest.param(1, True, marks=pytest.mark.slow), (0, False)]
+)
 def test_the_batches_are_as_without_the_audit(workers, can_fork, monkeypatch):
     def batches(make, callbacks):
         L.seed_everything(0)
@@ -249,4 +254,4 @@ def test_a_dataset_that_would_hang_in_a_fork_is_given_up(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         assert "SimpleQueue" in probes_of(Rows(value=lambda index: pool.submit(float, index).result())).failure
     monkeypatch.setitem(copies.on_copy.__kwdefaults__, "seconds", 1)
-    assert "took over 1 s" in probes_of(Rows(value=lambda _: threading.Event().wait())).failure
+    assert "takes over 1 s" in probes_of(Rows(value=lambda _: threading.Event().wait())).failure

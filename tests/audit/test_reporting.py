@@ -17,8 +17,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DistributedSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule, ShardOverlapError, Stream, gather_predictions
-from lightning_distpart.audit.replicas import checksum
-from tests.audit.projects import NO_INJECTION, AnyBatch, Flow, Listed, Rows, audited, load, on_two_ranks, shuffled
+from lightning_distpart.audit.checks.model import checksum
+from lightning_distpart.audit.checks.passes import slow_ranks
+from tests.audit.projects import (
+    NO_INJECTION,
+    AnyBatch,
+    Flow,
+    Listed,
+    Rows,
+    audited,
+    load,
+    on_two_ranks,
+    shuffled,
+    sweep,
+)
 from tests.ranks import run_ranks
 from tests.toys import Recorder, make_trainer
 
@@ -48,33 +60,33 @@ def own_split(rank, size=64):
 ADVICE = {
     "one stream on all ranks": (
         lambda r: audited(load(Flow(range(99)))),
-        "Use Trainer(strategy='ddp_partitioned')",
+        "Trainer(strategy='ddp_partitioned')",
         (),
     ),
     "a private shuffle": (
         lambda r: audited(load(Flow(range(200), shuffled=True))),
-        "or with one seed on all ranks, and then use Trainer(strategy=",
+        "keep its own share, by trainer.global_rank",
         (),
     ),
     "said to be presplit": (
         lambda r: audited(PartitionedDataModule(Stream(range(99), presplit=True), batch_size=4)),
-        "Leave presplit=True out",
+        "leave presplit=True out",
         ("ddp_partitioned", "PartitionedDataModule"),
     ),
-    "no DataLoader": (lambda r: audited(Listed(torch.arange(80).split(4))), "global_rank", ("ddp_partitioned",)),
+    "no DataLoader": (lambda r: audited(Listed(torch.arange(80).split(4))), "global_rank", ()),
     "a seed for each rank": (
         lambda r: audited(load(Rows(), sampler=DistributedSampler(Rows(), seed=r))),
-        "ddp_partitioned",
+        "PartitionedDataModule",
         (),
     ),
     "a sampler that the Strategy would leave alone": (
         lambda r: audited(load(Rows(), sampler=SubsetRandomSampler(range(30 * r, 30 * r + 32))), **NO_INJECTION),
-        "leave use_distributed_sampler on",
+        "PartitionedDataModule",
         ("ddp_partitioned",),
     ),
     "a sampler that it has left alone": (
         lambda r: audited(load(Rows(), sampler=own_split(r)), **STRATEGY, **NO_INJECTION),
-        "Cut all shares from one order",
+        "PartitionedDataModule",
         ("ddp_partitioned",),
     ),
     "datasets differ, with Lightning's sampler": (
@@ -85,11 +97,11 @@ ADVICE = {
     "datasets differ, without it": (
         lambda r: audited(load(Rows(first=r), sampler=DistributedSampler(Rows())), **NO_INJECTION),
         "no distributed sampler",
-        ("use_distributed_sampler",),
+        (),
     ),
     "uneven, and limited already": (
         lambda r: audited(load(Rows(40 + 8 * r, first=100 * r)), limit_train_batches=11, **NO_INJECTION),
-        "Lower limit_train_batches",
+        "lower limit_train_batches",
         ("Trainer(limit_train_batches",),
     ),
 }
@@ -111,30 +123,23 @@ def with_replacement(rank):
     return audited(load(Rows(50), sampler=sampler), **NO_INJECTION).report
 
 
-REPORTS = {
-    "NaN": lambda r: audited(load(Rows()), model=NanOnRank1()).warned,
-    "tasks": lambda r: audited(mixed_tasks(r)).report,
-    "by design": with_replacement,
-    "faulty": lambda r: audited(load(Rows()), audit={"on_violation": "warn"}, **NO_INJECTION).report,
-}
-
-
-@pytest.fixture(scope="module")
-def outcomes():
-    advised = {name: lambda rank, job=job: job(rank).warned for name, (job, _, _) in ADVICE.items()}
-    return on_two_ranks(advised | REPORTS)
-
-
-@pytest.mark.parametrize("name", ADVICE)
-def test_the_advice_fits_the_run(outcomes, name):
-    _, wanted, unwanted = ADVICE[name]
-    message = str(outcomes[name])
+@pytest.mark.parametrize("name", sweep(ADVICE, "a private shuffle", "a sampler that the Strategy would leave alone"))
+def test_the_advice_fits_the_run(name):
+    job, wanted, unwanted = ADVICE[name]
+    message = str(on_two_ranks(lambda rank: job(rank).warned))
     assert wanted in message and not [text for text in unwanted if text in message], message
 
 
-def test_nan_weights_on_one_rank_are_reported(outcomes):
-    (warned,) = outcomes["NaN"]
-    assert "weight is NaN or infinite on rank 1" in warned
+def test_nan_weights_on_one_rank_are_reported():
+    (warned,) = on_two_ranks(lambda rank: audited(load(Rows()), model=NanOnRank1()).warned)
+    assert "weight differs between ranks 0 and 1, or is NaN" in warned
+
+
+def test_a_rank_is_slow_only_if_it_is_so_throughout():
+    quick = [0.001] * 4
+    slow = [0.05] * 4
+    assert slow_ranks([quick, slow, [0.001, 60, 0.001, 0.001], quick]) == (1,)
+    assert slow_ranks([slow, slow]) == slow_ranks([quick, [0.005] * 4]) == ()
 
 
 def test_a_checksum_makes_no_tensor_as_large_as_the_parameter():
@@ -159,20 +164,24 @@ def test_a_checksum_of_a_large_parameter_is_that_of_its_finite_values():
     assert checksum(values) == pytest.approx((finite.sum().item(), finite.abs().sum().item(), 2))
 
 
-def test_tasks_are_counted_where_some_batches_mix_them(outcomes):
-    counts = {task.task: (task.samples, task.actual) for task in outcomes["tasks"].passes[0].tasks}
+def test_tasks_are_counted_where_some_batches_mix_them():
+    report = on_two_ranks(lambda rank: audited(mixed_tasks(rank)).report)
+    assert report.plot()[1][-1].get_title() == "train: tasks"
+    counts = {task.task: (task.samples, task.actual) for task in report.passes[0].tasks}
     assert counts == {"a": (2 * 10, 10 / 16), "b": (2 * 6, 6 / 16)}
 
 
-def test_the_table_separates_repeats_by_design_from_faults(outcomes):
+def test_the_table_separates_repeats_by_design_from_faults():
     def last_cells(report):
         header, row = str(report).splitlines()[:2]
         assert header.endswith("shared by design  overlap")
         return list(map(int, row.split()[-2:]))
 
-    shared = outcomes["by design"].passes[0].ranks[0].overlap
-    assert last_cells(outcomes["by design"]) == [shared, 0] and shared > 0
-    assert last_cells(outcomes["faulty"]) == [0, 64]
+    by_design = on_two_ranks(with_replacement)
+    faulty = on_two_ranks(lambda rank: audited(load(Rows()), audit={"on_violation": "warn"}, **NO_INJECTION).report)
+    shared = by_design.passes[0].ranks[0].overlap
+    assert last_cells(by_design) == [shared, 0] and shared > 0
+    assert last_cells(faulty) == [0, 64]
 
 
 def test_an_audit_can_be_pickled_during_and_after_a_run():
@@ -221,7 +230,7 @@ def test_an_error_shows_its_cause_at_a_glance():
         except ShardOverlapError:
             return traceback.format_exc().splitlines()
 
-    assert all(len(lines) <= 15 and "same samples" in lines[-3] for lines in run_ranks(2, job))
+    assert all(len(lines) <= 15 and "same samples" in lines[-2] for lines in run_ranks(2, job))
 
 
 def test_in_a_notebook_the_report_comes_back_with_an_error_and_no_predictions_do():

@@ -235,7 +235,7 @@ class Contract:
     def require_same_as_one_device(self, make, data):
         expected = train(make_trainer, data, Noisy())
         for rank, run in enumerate(run_ranks(2, lambda rank: train(make, data, Noisy()))):
-            require_same(run, Run(expected.batches[rank::2], expected.loss))
+            require_same(run, Run(expected.batches[1 - rank :: 2], expected.loss))  # the last device goes first
 
     def test_skipping_bad_steps_is_refused_at_the_start(self, make):
         def job(rank):

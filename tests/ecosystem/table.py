@@ -24,7 +24,7 @@ def strategy_does(runs):
         return f"raises `{runs[0].error}`"
     if warned(runs, "is left to Lightning"):
         return "left to Lightning"
-    if warned(runs, "already split") or any("as a presplit Stream" in line for line in runs[0].log):
+    if warned(runs, "already split") or any("loader runs" in line and "presplit=True" in line for line in runs[0].log):
         return "taken as split"
     if any("ddp_partitioned: the train loader" in line for line in runs[0].log):
         return "upgraded"

@@ -2,13 +2,12 @@
 
 import importlib
 import importlib.util
-import warnings
 
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
-from lightning_distpart import PartitionedDataModule, PartitionWarning
+from lightning_distpart import PartitionedDataModule
 from tests.ecosystem.sharded import (
     TRAINING,
     Contract,
@@ -91,7 +90,7 @@ def test_uneven_evaluation_is_exact_under_zero_2_whose_forward_pass_needs_no_oth
 def test_more_virtual_devices_than_real_ones_are_refused_at_the_start():
     def job(rank):
         model = Net()
-        with pytest.raises(ValueError, match=r"accumulates in its own way\. Use 4 devices, or leave virtual_devices"):
+        with pytest.raises(ValueError, match=r"accumulates in its own way\. Use 4 devices, or give global_batch"):
             train(zero(2), {"train": range(48), "batch_size": 3, "virtual_devices": 4}, model)
         return model.trained
 
@@ -107,12 +106,11 @@ def test_virtual_devices_keep_the_buffers_of_a_last_short_window():
     assert run_ranks(2, job) == [14, 14]
 
 
-def test_token_weight_warns_that_it_does_not_cover_accumulated_batches():
+def test_token_weight_is_refused_with_accumulation():
     def job(rank):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with pytest.raises(ValueError, match="token_weight cannot reach the gradients"):
             train(zero(2), TRAINING["bucketed"](), WeighsTokens(), accumulate_grad_batches=3)
-        return [str(one.message) for one in caught if one.category is PartitionWarning]
+        return train(zero(2), TRAINING["bucketed"](), WeighsTokens()).loss
 
-    (warning,), on_second_rank = run_ranks(2, job)
-    assert "token_weight cannot reach the gradients" in warning and not on_second_rank
+    first, second = run_ranks(2, job)
+    assert first == second

@@ -43,7 +43,7 @@ def test_uneven_evaluation_is_refused():
     require_uneven_steps_refused(fsdp)
 
 
-def test_a_checkpoint_inside_a_step_of_virtual_devices_does_not_update_buffers_twice():
+def test_a_checkpoint_inside_an_optimiser_step_does_not_update_buffers_twice():
     class Saves(Normalised):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if (self.current_epoch, batch_idx) == (0, 2):
@@ -51,8 +51,8 @@ def test_a_checkpoint_inside_a_step_of_virtual_devices_does_not_update_buffers_t
 
     def job(rank):
         data = {"train": range(48), "batch_size": 3, "virtual_devices": 4}
-        train(fsdp, data, whole := Saves())
-        train(fsdp, data, resumed := Normalised(), ckpt_path="inside.ckpt")
+        train(fsdp, data, whole := Saves(), accumulate_grad_batches=2)
+        train(fsdp, data, resumed := Normalised(), ckpt_path="inside.ckpt", accumulate_grad_batches=2)
         return whole.batches_seen(), resumed.batches_seen()
 
     assert run_ranks(2, job) == [(8, 8)] * 2

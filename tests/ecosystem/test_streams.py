@@ -160,8 +160,7 @@ def test_resampling_differs_between_ranks_and_passes_and_resumes(tars):
 
 def test_a_resampled_shard_ends_so_that_the_others_are_read(tars):
     assert sorted(ids(loader_of(Stream.from_shards(tars, lambda tar: web(tar, resampled=True))), 99)) == ALL
-    with pytest.warns(PartitionWarning, match="repeats for ever"):
-        ids(loader_of(Stream.from_shards(tars, lambda tar: web(tar).repeat())), 1)
+    assert sorted(ids(loader_of(Stream.from_shards(tars, lambda tar: web(tar).repeat())), 99)) == ALL
 
 
 @pytest.mark.parametrize("presplit", [False, True])
@@ -299,10 +298,8 @@ def test_shuffled_hugging_face_shards_come_once_each(rows):
 
 
 def names_of(dataset):
-    from lightning_distpart.sources.libraries import shard_names
-
     kind = pickle.loads(pickle.dumps(Stream.from_shards(dataset)))._kind
-    names = shard_names(kind.dataset, kind.shards)
+    names = kind.dataset.names()
     return names, [sorted(collate(kind.open(0, shard, 0, Layout(0, 1, 1))).tolist()) for shard in kind.shards]
 
 
@@ -410,12 +407,10 @@ def test_a_version_1_position_in_an_order_that_was_corrected_gives_a_warning(row
 
     assert warns(lambda: shuffled(rows).skip(16))
     for name, make in SHUFFLED.items():
-        assert warns(lambda make=make: make(tars)) == (name != "own generator"), name
+        assert warns(lambda make=make: make(tars)), name
     assert not warns(lambda: shuffled(rows).skip(16), version=2)
     assert not warns(lambda: shuffled(rows).skip(16), steps=None)
-    assert not any(
-        map(warns, [lambda: shuffled(rows), lambda: rows.skip(16), lambda: web(tars, shardshuffle=9, seed=1)])
-    )
+    assert not warns(lambda: Stream([{"id": number} for number in ALL]))
 
 
 def test_a_web_loader_over_a_stream_that_is_not_split_is_refused_with_a_remedy_that_works():

@@ -32,7 +32,8 @@ from tests.failures.faults import Corrupt, decode, outcomes
 from tests.failures.test_sample_ids import Checking, value_of
 from tests.ranks import run_ranks
 from tests.streams import Counting, epoch_of, noisy, numbered_shards, ranks_of
-from tests.toys import Recorder, fit, flat, ids_of, joined, make_trainer
+from tests.sweeps import slow_except
+from tests.toys import Recorder, fit, flat, ids_of, joined, make_trainer, sized
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BAD = (0, 7, 8, 21, 1003, 3000)
@@ -86,7 +87,7 @@ def rows_of(batches):
 
 
 def loader_of(source, **options):
-    return PartitionedLoader(source, **{"batch_size": 4, "max_bad_samples": 20} | options)
+    return sized(PartitionedLoader, source, **{"batch_size": 4, "max_bad_samples": 20} | options)
 
 
 @pytest.mark.parametrize("name", IN_PLACE)
@@ -99,7 +100,7 @@ def test_no_other_sample_moves_or_gets_other_draws(name):
     assert not {row[0] for row in mended} & set(BAD)
 
 
-@pytest.mark.parametrize("name", ["uniform", "weighted", "balanced", "grouped"])
+@pytest.mark.parametrize("name", slow_except(["uniform", "weighted", "balanced", "grouped"], "balanced"))
 def test_all_layouts_take_the_same_substitutes(name):
     def epoch(world_size, **options):
         make = partial(SOURCES[name], BAD, int)
@@ -111,7 +112,7 @@ def test_all_layouts_take_the_same_substitutes(name):
 def trained(name, ckpt_path=None, save=None, limits=(), **options):
     """The model checks `sample_ids` against each batch."""
     model, trainer = Checking(), make_trainer(max_epochs=2, **dict(limits))
-    data = PartitionedDataModule(SOURCES[name](BAD, int), batch_size=3, max_bad_samples=20, **options)
+    data = sized(PartitionedDataModule, SOURCES[name](BAD, int), batch_size=3, max_bad_samples=20, **options)
     trainer.fit(model, data, ckpt_path=ckpt_path)
     if save:
         trainer.save_checkpoint(save)
@@ -123,7 +124,7 @@ def require_exact_resume(name, **options):
     assert first + trained(name, "three.ckpt", **options) == trained(name, **options), name
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", slow_except(SOURCES, "uniform", "stream", "packed"))
 def test_a_resume_is_exact_and_the_ids_name_the_substitutes(name):
     require_exact_resume(name)
 
@@ -134,10 +135,10 @@ def test_a_resume_is_exact_on_ranks(options):
     run_ranks(2, lambda _: [require_exact_resume(name, **options) for name in SOURCES], 400)
 
 
-@pytest.mark.parametrize("name", ["shards", "bucketed", "packed stream", "scattered"])
+@pytest.mark.parametrize("name", slow_except(["shards", "bucketed", "packed stream", "scattered"], "bucketed"))
 def test_virtual_devices_take_what_real_ones_do(name):
     real = run_ranks(2, lambda _: trained(name, virtual_devices=2))
-    assert trained(name, virtual_devices=2) == flat(zip(*real, strict=True))
+    assert trained(name, virtual_devices=2) == flat(zip(*reversed(real), strict=True))
 
 
 def test_a_substitute_never_has_a_zero_weight():
@@ -205,7 +206,7 @@ def test_a_stream_that_is_fed_by_a_queue_loses_nothing_or_says_why_it_cannot_go_
         list(loader_of(source(), batch_size=1))
 
 
-@pytest.mark.parametrize("name", ["shuffled stream", "shards"])
+@pytest.mark.parametrize("name", slow_except(["shuffled stream", "shards"], "shuffled stream"))
 def test_a_resume_is_exact_with_one_sample_in_a_batch(name):
     whole, first = rows_of(loader_of(SOURCES[name](BAD, int), batch_size=1)), SOURCES[name]((), int)
     before_bad = rows_of(loader_of(first, batch_size=1)).index(7)
@@ -269,7 +270,7 @@ def lines_about_samples(results):
     return sorted(line for result in results for line in result.log if line.startswith("Sample"))
 
 
-@pytest.mark.parametrize("reload", [0, 1])
+@pytest.mark.parametrize("reload", slow_except([0, 1], 0))
 def test_each_is_logged_once_over_all_ranks_and_epochs_and_listed_by_the_audit(reload):
     def job(rank):
         audit, data = PartitionAudit(), PartitionedDataModule(Corrupt(48, BAD), batch_size=4, max_bad_samples=4)
@@ -295,11 +296,11 @@ def test_past_the_limit_every_rank_stops_with_the_list():
         assert all(f"image {index} is truncated" in text for index in (0, 7, 8, 21))
 
 
-@pytest.mark.parametrize("name", ["uniform", "shards"])
+@pytest.mark.parametrize("name", slow_except(["uniform", "shards"], "uniform"))
 def test_the_audit_takes_no_substitute_for_an_overlap(name):
     def job(rank):
         audit = PartitionAudit(sample_id=lambda batch: batch.tolist())
-        fit(PartitionedDataModule(SOURCES[name](BAD, int), batch_size=4, max_bad_samples=9), callbacks=[audit])
+        fit(sized(PartitionedDataModule, SOURCES[name](BAD, int), batch_size=4, max_bad_samples=9), callbacks=[audit])
         (entry,) = audit.report.passes
         return entry.overlap_status, {value_of(one.id) for one in entry.bad_samples}
 
@@ -318,7 +319,7 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", slow_except(LOADERS, "batch sampler"))
 def test_the_strategy(name):
     def job(rank):
         strategies = {(): PartitionedDDPStrategy(seed=0), BAD: PartitionedDDPStrategy(seed=0, max_bad_samples=4)}

@@ -21,7 +21,8 @@ from tests.documents import all_tokens, document, length_of, lengths_of, tokens_
 from tests.failures.faults import Corrupt, decode, outcomes
 from tests.ranks import run_ranks
 from tests.streams import Counting, ids_in, numbered_shards
-from tests.toys import Recorder, fit, flat, make_trainer
+from tests.sweeps import slow_except
+from tests.toys import Recorder, fit, flat, make_trainer, sized
 
 BAD = (0, 7, 8, 21, 1003)
 SIZES = [23, 9, 17]
@@ -58,7 +59,7 @@ class Means(Recorder):
 
 
 def evaluate(source, batch_size, model=None, **options):
-    data = PartitionedDataModule(test=source, batch_size=batch_size, max_bad_samples=9)
+    data = sized(PartitionedDataModule, test=source, batch_size=batch_size, max_bad_samples=9)
     return make_trainer(**options).test(model or Means(), data, verbose=False)[0]
 
 
@@ -80,29 +81,38 @@ def test_metrics_are_those_of_the_readable_samples_and_the_audit_counts_the_rest
 
 def test_packed_rows_keep_every_other_token():
     source = Packed(Corrupt(47, BAD, document), 32, lengths=lengths_of(range(47)))
-    loader = PartitionedLoader(source, batch_size=2, mode="eval", max_bad_samples=4)
+    loader = sized(PartitionedLoader, source, batch_size=2, mode="eval", max_bad_samples=4)
     assert tokens_in(loader) == all_tokens(readable(range(47)))
 
 
-@pytest.mark.parametrize(("limit", "size"), [(None, 10), (3, 6)])
+@pytest.mark.parametrize(("limit", "size"), [(None, 10), pytest.param(3, 6, marks=pytest.mark.slow)])
 def test_a_batch_of_only_bad_samples_is_skipped(limit, size):
     results = run_ranks(2, lambda _: evaluate(Corrupt(10, (2, 9)), 1, limit_test_batches=limit))
     kept = readable(range(size), (2, 9))
     assert [metrics["logged"] for metrics in results] == pytest.approx([sum(kept) / len(kept)] * 2)
 
 
-@pytest.mark.parametrize("bad", [0, 4])
+@pytest.mark.parametrize("bad", slow_except([0, 4], 4))
 def test_it_is_an_error_on_every_rank_if_the_steps_sync(bad):
     for result in outcomes(2, lambda _: evaluate(Corrupt(10, (bad,)), 1, Means(on_step=True))):
+        assert "No sample in a batch of rank 0 can be read" in str(result.error), result.trace
+
+
+def test_so_it_is_if_the_step_calls_torch_distributed():
+    class Direct(Means):
+        def test_step(self, batch):
+            torch.distributed.all_reduce(torch.ones(1))
+
+    for result in outcomes(2, lambda _: evaluate(Corrupt(10, (4,)), 1, Direct())):
         assert "No sample in a batch of rank 0 can be read" in str(result.error), result.trace
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda decoded: Stream(Counting(16), transform=decoded),
+        pytest.param(lambda decoded: Stream(Counting(16), transform=decoded), marks=pytest.mark.slow),
         lambda decoded: numbered_shards([8, 8], transform=decoded),
-        lambda decoded: MultiTask({"a": Stream(Counting(16), transform=decoded)}),
+        pytest.param(lambda decoded: MultiTask({"a": Stream(Counting(16), transform=decoded)}), marks=pytest.mark.slow),
     ],
 )
 def test_an_unreadable_first_batch_does_not_hang_the_broadcast_of_buffers(make):
@@ -131,11 +141,14 @@ def test_a_rank_that_can_read_nothing():
 
 
 def predict(source, batch_size, **options):
-    trainer, data = make_trainer(), PartitionedDataModule(predict=source, batch_size=batch_size, max_bad_samples=9)
+    trainer, data = (
+        make_trainer(),
+        sized(PartitionedDataModule, predict=source, batch_size=batch_size, max_bad_samples=9),
+    )
     return gather_predictions(trainer, trainer.predict(Means(), datamodule=data), **options)
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("batch_size", slow_except([1, 4], 1))
 def test_predictions_are_in_order_and_name_the_missing(batch_size):
     def job(rank):
         results = [predict(make(), batch_size, return_missing=True) for make, _ in SOURCES.values()]

@@ -100,7 +100,7 @@ def test_a_collate_fn_names_its_batch(source, expected):
     ("how", "failing", "workers"),
     [
         ("DataModule", 0, 0),
-        ("collate_fn", 1, 0),
+        pytest.param("collate_fn", 1, 0, marks=slow),
         pytest.param("DataModule", 1, 2, marks=slow),
         pytest.param("Strategy", 0, 1, marks=slow),
         pytest.param("Strategy", 2, 0, marks=slow),
@@ -170,6 +170,7 @@ def read_or_die(shard):
         yield torch.tensor(float(record))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["indexed", pytest.param("shards", marks=slow)])
 def test_a_killed_worker_is_named_on_every_rank_with_what_it_was_reading(kind):
     def job(rank):

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
@@ -24,11 +22,10 @@ from lightning_distpart import (
     Uniform,
     sample_ids,
 )
-from lightning_distpart.order.buffer import numbers_before_shuffle, shuffle_through_buffer
 from tests.documents import Documents, document, documents_in, length_of, lengths_of
 from tests.ranks import run_ranks
 from tests.streams import Counting, numbered_shards
-from tests.toys import Recorder, flat, make_trainer
+from tests.toys import Recorder, flat, make_trainer, sized
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SIZES = [23, 5, 0, 40, 17, 31, 9, 12]
@@ -79,7 +76,11 @@ class Checks:
         return batch
 
     def on_train_batch_end(self, outputs, batch, batch_idx, dataloader_idx=0):
-        require_match(sample_ids(self.trainer), batch)
+        ids = sample_ids(self.trainer)
+        if self.trainer.training and getattr(self.trainer.datamodule, "virtual_devices", None):
+            own, ids = ids, self.seen[-1]  # those of the other virtual devices follow
+            assert own[: len(ids)] == ids
+        require_match(ids, batch)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end
 
@@ -144,7 +145,7 @@ def fit_and_resume(name, **options):
 
     def fit(model, ckpt_path=None, **limits):
         trainer = make_trainer(max_epochs=2, **limits)
-        trainer.fit(model, PartitionedDataModule(SOURCES[name](), batch_size=3, **options), ckpt_path=ckpt_path)
+        trainer.fit(model, sized(PartitionedDataModule, SOURCES[name](), batch_size=3, **options), ckpt_path=ckpt_path)
         return trainer
 
     fit(whole := Checking())
@@ -154,6 +155,7 @@ def fit_and_resume(name, **options):
     return whole.seen
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_before_and_after_a_resume(name):
     assert fit_and_resume(name)
@@ -166,6 +168,7 @@ def test_every_source_on_ranks(options):
     assert all(mine != theirs for mine, theirs in zip(first, second, strict=True))
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", ["indices", "shuffled stream", "sized shards", "tasks by sample"])
 def test_virtual_devices(name):
     assert fit_and_resume(name, virtual_devices=2)
@@ -175,7 +178,7 @@ def test_virtual_devices(name):
 def test_a_resume_on_another_number_of_ranks():
     def fit(name, ckpt_path=None, **limits):
         trainer, model = make_trainer(max_epochs=2, **limits), Checking()
-        trainer.fit(model, PartitionedDataModule(SOURCES[name](), global_batch_size=6), ckpt_path=ckpt_path)
+        trainer.fit(model, sized(PartitionedDataModule, SOURCES[name](), global_batch_size=6), ckpt_path=ckpt_path)
         trainer.save_checkpoint(f"{name}.ckpt")
         return len(model.seen)
 
@@ -186,17 +189,8 @@ def test_a_resume_on_another_number_of_ranks():
 
 def test_a_long_rebalanced_stream_keeps_only_its_latest_records():
     source = Stream(Counting(30_000), shuffle_buffer=100, rebalance=Rebalance(is_rare, method="hybrid"))
-    make_trainer().fit(model := Checking(), PartitionedDataModule(source, batch_size=1000))
+    make_trainer().fit(model := Checking(), sized(PartitionedDataModule, source, batch_size=1000))
     assert len(model.seen) >= 29
-
-
-@given(st.integers(1, 9000), st.integers(2, 3000), st.integers(0, 2**64 - 1))
-def test_the_shuffle_buffer_can_be_undone_at_any_position(length, size, key):
-    shuffled = np.array(list(shuffle_through_buffer(iter(range(length)), size, key)))
-    positions = np.arange(key % length, length, 1 + length // 50)
-    assert numbers_before_shuffle(positions, size, key, length).tolist() == shuffled[positions].tolist()
-    if len(early := positions[positions + size < length]):
-        assert numbers_before_shuffle(early, size, key, None).tolist() == shuffled[early].tolist()
 
 
 def evaluate_everywhere():
@@ -213,7 +207,9 @@ def evaluate_everywhere():
 
 def test_the_divided_last_batches_of_a_bucketed_stream():
     def job(rank):
-        data = PartitionedDataModule(test=Bucketed(Stream(Counting(7)), lambda _: 1, max_tokens=50), batch_size=1)
+        data = sized(
+            PartitionedDataModule, test=Bucketed(Stream(Counting(7)), lambda _: 1, max_tokens=50), batch_size=1
+        )
         make_trainer().test(model := Checking(), data)
         return flat(model.seen)
 
@@ -226,6 +222,7 @@ class PerRank(IterableDataset):
         return iter(range(first, first + 12))
 
 
+@pytest.mark.slow
 def test_evaluation_upgraded_loaders_and_presplit_streams_on_ranks():
     def job(rank):
         loaders = [
@@ -291,7 +288,7 @@ def test_outside_a_batch(hook):
 
 
 def test_where_ids_are_not_known():
-    with pytest.raises(RuntimeError, match=r"samples of a DataLoader are not known.*PartitionedDataModule"):
+    with pytest.raises(RuntimeError, match=r"samples are not known.*PartitionedDataModule"):
         make_trainer().fit(Checking(), DataLoader(range(4)))
     with pytest.raises(RuntimeError, match="no batch in hand"):
         sample_ids(make_trainer())

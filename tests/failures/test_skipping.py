@@ -3,7 +3,6 @@
 import copy
 import logging
 import pickle
-import socket
 import time
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule, SkipBadSteps, Stream, Uniform, token_weight
-from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.distributed.agreement import Team
 from lightning_distpart.trainer.skipping import votes
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Recorder, make_trainer
@@ -55,7 +54,7 @@ class Steps:
     def __init__(self, case):
         super().__init__()
         torch.manual_seed(1)
-        self.case, self.mean = case, MeanMetric(dist_sync_on_step=True)
+        self.case, self.mean = case, MeanMetric(dist_sync_on_step=not case.virtual)
         self.body = torch.nn.Sequential(torch.nn.Linear(3, 5, bias=False), torch.nn.BatchNorm1d(5), torch.nn.Tanh())
         self.heads = torch.nn.ModuleList(torch.nn.Linear(5, 1) for _ in range(3 if case.heads else 1))
 
@@ -177,31 +176,28 @@ def test_two_ranks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("share_a_host", [True, False])
-def test_more_options_of_ddp_and_ranks_that_share_no_host(ranks, share_a_host):
+def test_more_options_of_ddp(ranks):
     options = [{"static_graph": True}, {"broadcast_buffers": False}, {"gradient_as_bucket_view": True}]
     cases = [Case({0: "none", 5: "none", 29: "nan", 70: "no batch"}, ddp=one) for one in options]
     cases += [Case({20: "nan"}, accumulate=2, ddp=one) for one in options[1:]]
 
     def job(rank):
-        if not share_a_host:
-            del socket.AF_UNIX
-        return [require_as_if_they_never_happened(case) for case in (cases if share_a_host else CASES[:3])]
+        return [require_as_if_they_never_happened(case) for case in cases]
 
     first, *others = run_ranks(ranks, job)
     assert all(other == first for other in others)
 
 
 @pytest.mark.parametrize(
-    ("real", "virtual", "ddp"),
+    ("real", "virtual"),
     [
-        (1, 2, {}),
-        pytest.param(2, 4, {}, marks=pytest.mark.slow),
-        pytest.param(2, 4, {"broadcast_buffers": False}, marks=pytest.mark.slow),
+        (1, 2),
+        pytest.param(2, 4, marks=pytest.mark.slow),
+        pytest.param(3, 4, marks=pytest.mark.slow),
     ],
 )
-def test_virtual_devices_skip_the_steps_that_real_ones_do(real, virtual, ddp):
-    case = Case({2: "nan", 45: "nan", 70: "no batch"}, data="datamodule", virtual=virtual, syncs=True, ddp=ddp)
+def test_virtual_devices_skip_the_steps_that_real_ones_do(real, virtual):
+    case = Case({2: "nan", 45: "nan", 70: "no batch"}, data="datamodule", virtual=virtual, syncs=True)
     expected, steps = run_ranks(virtual, lambda _: without_bad_steps(case, virtual))[0]
 
     def job(rank):
@@ -222,6 +218,7 @@ def require_exact_resumes(case, steps):
     return whole.skipped_steps
 
 
+@pytest.mark.slow
 def test_a_resume_before_and_after_a_skipped_step():
     case = Case({17: "no batch", 44: "nan", 95: "none"}, data="stream", accumulate=2)
     assert run_ranks(2, lambda _: require_exact_resumes(case, [1, 2, 6])) == [[1, 2, 5, 7, 8, 11]] * 2
@@ -360,9 +357,9 @@ def test_the_log_names_the_samples_of_a_shuffled_stock_loader(caplog, options):
     assert len(model.trained) == 3 and "_get_iterator" not in vars(loader)
 
 
-def test_the_log_says_when_the_samples_are_not_known(caplog):
+def test_the_log_names_the_batch_when_the_samples_are_not_known(caplog):
     make_trainer(callbacks=[SkipBadSteps()]).fit(Recorder(), iter([torch.ones(1), None]))
-    assert "on rank 0 in batch 1, the loader gave None. This loader's samples are not known" in caplog.text
+    assert "on rank 0 in batch 1, the loader gave None." in caplog.text
 
 
 def test_the_trainer_is_left_as_it_was_and_can_fit_again():
@@ -424,6 +421,7 @@ def test_what_cannot_be_skipped_is_refused_before_any_update(make_model, message
     assert model.weights == [0.5, 0]
 
 
+@pytest.mark.needs(torch="2.4")
 def test_a_sharding_strategy_is_refused_on_all_ranks():
     def job(rank):
         make_trainer(strategy=ModelParallelStrategy(), callbacks=[SkipBadSteps()]).fit(Recorder(), DataLoader(range(4)))
@@ -464,6 +462,7 @@ def test_without_the_callback_none_is_refused_on_all_ranks(ranks, case, audited,
     assert all("Add SkipBadSteps()" in str(error) for error in errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_refusal_frees_the_rank_with_a_batch_whichever_of_the_others_ends_first(late):
     case, hang_up = Case({12: "no batch", 16: "no batch"}, data="datamodule"), Team.hang_up
@@ -502,4 +501,5 @@ def test_a_rank_with_none_waits_no_longer_than_the_timeout():
         data = PartitionedDataModule(range(4), batch_size=1, collate_fn=collate if rank else lambda _: None)
         make_trainer(strategy=DDPStrategy(timeout=timedelta(seconds=0.5))).fit(Recorder(), data)
 
-    assert "some other rank has not come to that batch in 0.5 s" in str(errors_on_ranks(2, job)[0])
+    message = str(errors_on_ranks(2, job)[0])
+    assert "some other rank has not come to that batch" in message and "rank 1 has been collating" in message

@@ -4,7 +4,6 @@ import os
 import pickle
 import re
 import signal
-import socket
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -23,14 +22,13 @@ from lightning_distpart import (
     PartitionedDataModule,
     PartitionedDDPStrategy,
     PartitionedLoader,
-    PartitionWarning,
     Scattered,
     SkipBadSteps,
     Stream,
     Uniform,
 )
-from lightning_distpart.runtime import watchdog
-from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.distributed import agreement, watchdog
+from lightning_distpart.distributed.agreement import Team
 from tests import toys
 from tests.failures.faults import DIED, STUCK, Planted, outcomes, own_threads, sleep_for_ever, text_of
 from tests.ranks import run_ranks
@@ -65,11 +63,10 @@ def shards():
     return Stream.from_shards([f"part-{number:04}" for number in range(4)], read_shard)
 
 
-@pytest.mark.parametrize(("workers", "one_host"), [(0, True), (0, False), pytest.param(2, True, marks=slow)])
-def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(workers, one_host):
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(workers):
     def job(rank):
-        if not one_host:
-            del socket.AF_UNIX
         fit(PartitionedDataModule(shards(), batch_size=2, num_workers=workers), strategy=DDPStrategy(timeout=TIMEOUT))
 
     first, second = outcomes(2, job, stuck=[1], starts_group=False)
@@ -77,7 +74,7 @@ def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(
     shard = r"part-\d+" if workers else Path("stuck in").read_text()
     pattern = rf"rank 1 has been reading shard \d \({shard}\) for \d+ s, at step \d+ {where}"
     assert_gave_up(first, pattern)
-    assert (f"waiting {SECONDS} s" if one_host else f"{SECONDS}000ms") in str(first.error) and second == STUCK
+    assert f"{SECONDS}000ms" in str(first.error) and second == STUCK
     (line,) = (line for line in first.log if "has waited" in line)
     assert re.search(rf"Rank 0 has waited \d s, and gives up after {SECONDS} s.*{pattern}", line)
 
@@ -85,8 +82,8 @@ def test_a_rank_stuck_in_a_shard_is_named_in_the_error_and_before_it_in_the_log(
 @pytest.mark.parametrize(
     ("how", "workers"),
     [
-        ("DataModule", 2),
-        pytest.param("DataModule", 0, marks=slow),
+        pytest.param("DataModule", 2, marks=slow),
+        ("DataModule", 0),
         pytest.param("Strategy", 0, marks=slow),
         pytest.param("Strategy", 1, marks=slow),
     ],
@@ -281,13 +278,13 @@ def test_without_a_timeout_long_waits_go_on_and_name_the_awaited_rank():
 
 
 def side_timeouts():
-    """Gloo's own word for the collectives, and ours for the long waits."""
-    return Team(2).gloo_group()._get_backend(torch.device("cpu")).options._timeout, Team(
-        2
-    )._channel().timeouts.long_wait
+    """For the collectives, and for the long waits."""
+    return agreement._channel().timeouts[1:]
 
 
-@pytest.mark.parametrize("given_to", ["group", "strategy", "nothing"])
+@pytest.mark.parametrize(
+    "given_to", [pytest.param("group", marks=slow), "strategy", pytest.param("nothing", marks=slow)]
+)
 def test_a_long_timeout_is_followed(given_to):
     hours = timedelta(hours=4)
 
@@ -312,22 +309,15 @@ class Reduces(Recorder):
 
 @slow
 @pytest.mark.parametrize("how", ["Strategy", "DataModule"])
-def test_a_direct_collective_in_uneven_steps_is_warned_of_and_named(how):
+def test_a_direct_collective_in_uneven_steps_is_named(how):
     def job(rank):
         trainer = make_trainer(strategy="ddp_partitioned" if how == "Strategy" else "ddp")
         batches = [torch.ones(3) * number for number in range(5)]
         data = DataLoader(batches, None) if how == "Strategy" else PartitionedDataModule(test=batches, batch_size=1)
-        if rank == 1:
-            trainer.test(Reduces(), data, verbose=False)
-            sleep_for_ever()
-        warns = pytest.warns(PartitionWarning, match="uneven steps in the test loader, from 2 to 3")
-        with warns, pytest.raises(RuntimeError) as raised:
-            trainer.test(Reduces(), data, verbose=False)
-        raise raised.value
+        trainer.test(Reduces(), data, verbose=False)
 
-    first, second = outcomes(2, job, timeout=SECONDS, stuck=[1])
-    assert_gave_up(first, "rank 1 has finished trainer.test.*from 2 to 3, so a direct .* collective in test_step")
-    assert second == STUCK
+    for outcome in outcomes(2, job, timeout=SECONDS):
+        assert_gave_up(outcome, "uneven steps in the test loader, so a direct .* collective")
 
 
 def test_a_healthy_run_is_silent_and_leaves_no_thread():
@@ -376,6 +366,7 @@ def test_ranks_that_are_all_busy_for_longer_than_the_timeout_are_not_blamed():
     assert [(outcome.value, outcome.log) for outcome in results] == [(2, [])] * 2
 
 
+@slow
 def test_another_trainer_brings_another_timeout():
     class Looks(Recorder):
         def on_train_start(self):
@@ -407,6 +398,7 @@ def test_a_trainer_can_be_pickled_while_it_is_watched():
     assert run_ranks(2, job) == [(0, 2, []), (1, 2, [])]
 
 
+@slow
 def test_a_stuck_rank_0_is_named_while_the_others_wait_for_its_vote():
     def job(rank):
         toys.fit(

@@ -8,8 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 from torchmetrics import MeanMetric
 
-from lightning_distpart import AuditError, PartitionAudit, PartitionedDataModule, PartitionWarning, Stream
-from lightning_distpart.audit.waiting import DataWait, slow_ranks
+from lightning_distpart import AuditError, PartitionAudit, PartitionedDataModule, Stream
 from tests.ranks import run_ranks
 from tests.toys import Noisy, Recorder, fit, make_trainer
 
@@ -76,30 +75,17 @@ def test_loaders_that_are_left_to_lightning_end_together():
         assert first[3] == second[3]
 
 
-class UsesDistributed(Recorder):
-    def test_step(self, batch, batch_idx):
-        torch.distributed.get_rank()
-
-
-def test_only_uneven_evaluation_is_warned_of(caplog):
+def test_only_uneven_evaluation_is_told_of(caplog):
     def job(rank):
         told = []
-        for model, size, options in [
-            (UsesDistributed(), 5, {}),
-            (Recorder(), 5, {}),
-            (UsesDistributed(), 6, {}),
-            (UsesDistributed(), 5, {"limit_test_batches": 2}),
-        ]:
+        for size, options in [(5, {}), (6, {}), (5, {"limit_test_batches": 2})]:
             caplog.clear()
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                data = PartitionedDataModule(test=range(size), batch_size=1)
-                make_trainer(**options).test(model, data, verbose=False)
-            warned = sum(one.category is PartitionWarning and "uneven steps" in str(one.message) for one in caught)
-            told.append((warned, caplog.text.count("uneven steps in the test loader, from 2 to 3")))
+            data = PartitionedDataModule(test=range(size), batch_size=1)
+            make_trainer(**options).test(Recorder(), data, verbose=False)
+            told.append(caplog.text.count("uneven steps in the test loader"))
         return told
 
-    assert run_ranks(2, job) == [[(1, 0), (0, 1), (0, 0), (0, 0)], [(0, 0)] * 4]
+    assert run_ranks(2, job) == [[1, 0, 0], [0, 0, 0]]
 
 
 class Logs(Recorder):
@@ -137,21 +123,31 @@ def both_in_own_order(model, rank, batch_idx):
     model.log_dict(dict.fromkeys(("AB", "BA")[rank], 1.0), sync_dist=True)
 
 
-DIFFERENT = "rank 0 logs 'A' where rank 1 logs 'B'"
+DIFFERENT = "rank 0 logs ['A'] where rank 1 logs ['B']"
 LOGGING = [
     ("training_step", own_name, DIFFERENT),
-    ("validation_step", own_name, DIFFERENT),
+    ("validation_step", own_name, None),
     ("on_validation_epoch_end", own_name, DIFFERENT),
     ("validation_step", log_metric, DIFFERENT),
-    ("validation_step", both_in_own_order, "log 'A' and 'B' in different orders"),
-    ("training_step", lambda model, rank, step: model.log("AB"[rank * (step == 9)], 1.0, sync_dist=True), DIFFERENT),
-    ("validation_step", lambda model, rank, _: rank or model.log("A", 1.0, sync_dist=True), "rank 1 logs nothing"),
+    ("validation_step", both_in_own_order, None),
+    ("on_validation_epoch_end", both_in_own_order, "logs ['A', 'B'] where rank 1 logs ['B', 'A']"),
+    (
+        "training_step",
+        lambda model, rank, step: model.log("AB"[rank * (step == 9)], 1.0, sync_dist=True),
+        "logs ['A', 'B']",
+    ),
+    (
+        "on_validation_epoch_end",
+        lambda model, rank, _: rank or model.log("A", 1.0, sync_dist=True),
+        "rank 1 logs []",
+    ),
     ("training_step", lambda model, rank, _: model.log("AB"[rank], 1.0), None),
     ("validation_step", lambda model, rank, _: rank or model.log("A", 1.0, sync_dist=True, rank_zero_only=True), None),
     ("training_step", lambda model, rank, _: model.log("A", 1.0 * rank, sync_dist=True, on_epoch=True), None),
 ]
 
 
+@pytest.mark.slow
 def test_the_audit_refuses_values_that_are_synced_under_different_names():
     def run(hook, log, **options):
         model, data = Logs(hook, log), PartitionedDataModule(range(48), range(100, 108), batch_size=2)
@@ -181,6 +177,7 @@ class SlowOnOneRank(Noisy):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 def test_the_report_gives_each_ranks_wait_and_names_the_slow_one():
     def job(rank):
         pause, reports = 0.05 * (rank == 1), []
@@ -196,19 +193,3 @@ def test_the_report_gives_each_ranks_wait_and_names_the_slow_one():
         assert report.to_json() == other.to_json()
         assert entry.slow_ranks == (1,) and entry.ranks[1].data_wait >= 12 * 0.05
         assert "Rank 1 is consistently slow" in repr(report) and f"{entry.ranks[1].data_wait:.2f} s" in repr(report)
-
-
-def waits(seconds):
-    wait = DataWait()
-    for one in seconds:
-        wait.add(one)
-    return wait
-
-
-@pytest.mark.parametrize("steps", [9, 64, 66, 1000])
-def test_a_rank_is_slow_only_if_it_is_so_throughout(steps):
-    quick, slow, once = waits([0.001] * steps), waits([0.05] * steps), waits([0.001] * 3 + [60] + [0.001] * (steps - 4))
-    assert slow_ranks([quick, slow, once, quick]) == (1,)
-    assert slow_ranks([slow, slow]) == slow_ranks([quick, waits([0.005] * steps)]) == ()
-    assert slow.total == pytest.approx(0.05 * steps) and slow.in_parts() == pytest.approx([0.05] * 4)
-    assert len(slow.spans) <= 64

@@ -76,12 +76,12 @@ def test_the_number_of_nodes():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Graph([[0, 5], [1, 1]], num_nodes=5), r"edge_index\[0, 1\] is 5, but the graph's 5 nodes"),
-        (lambda: Graph([[0], [-1]]), r"edge_index\[1, 0\] is -1"),
+        (lambda: Graph([[0, 5], [1, 1]], num_nodes=5), "edge_index holds ids from 0 to 5, but the graph has 5 nodes"),
+        (lambda: Graph([[0], [-1]]), "ids from -1 to 0"),
         (lambda: Graph([[0, 1], [1]]), "rows of different lengths"),
         (lambda: Graph(EDGES.T), r"Pass edge_index\.T"),
         (lambda: Graph(EDGES * 1.0), "must hold integers, not float64"),
-        (lambda: Graph([[0], [2**40]]), "at most 2147483647 nodes"),
+        (lambda: Graph([[0], [2**40]]), "at most 2,147,483,647"),
         (lambda: Graph(EDGES, features=FEATURES, labels=LABELS[1:]), "labels has 59 rows, but the graph has 60"),
         (lambda: Graph(EDGES, num_nodes=61, features=FEATURES), "features has 60 rows"),
         (lambda: Graph(EDGES, labels=["a"] * NODES), "labels must be an array of numbers"),
@@ -91,9 +91,9 @@ def test_the_number_of_nodes():
         (lambda: Graph(Data(edge_index=torch.tensor(EDGES))), "Graph.from_pyg"),
         (lambda: Graph.from_pyg(HeteroData()), "to_homogeneous"),
         (lambda: Graph.from_csr([0, 1], [0, 0]), "must run from 0 to the 2 indices"),
-        (lambda: Graph.from_csr([0, 2, 1, 2], [0, 0]), r"indptr\[2\] is below indptr\[1\]"),
-        (lambda: Graph.from_csr([0, 1], [1]), r"indices\[0\] is 1"),
-        (lambda: the_graph().in_neighbors(-1), "is -1"),
+        (lambda: Graph.from_csr([0, 2, 1, 2], [0, 0]), "never fall"),
+        (lambda: Graph.from_csr([0, 1], [1]), "indices holds ids from 1"),
+        (lambda: the_graph().in_neighbors(-1), "not -1"),
     ],
 )
 def test_bad_input(make, message):
@@ -195,7 +195,7 @@ def test_changed_values_are_found(name, released):
     ("harm", "message"),
     [
         (lambda: Path("saved/graph.json").unlink(), "holds no saved graph"),
-        (lambda: Path("saved/graph.json").write_text('{"version": 2}'), "format version 2"),
+        (lambda: Path("saved/graph.json").write_text('{"version": 3}'), "format version 3"),
         (lambda: Path("saved/graph.json").write_text("{"), "damaged"),
         (lambda: Path("saved/features.npy").write_bytes(Path("saved/features.npy").read_bytes()[:200]), "damaged"),
         (lambda: np.save("saved/labels.npy", LABELS[1:]), r"labels.npy has shape \(59,\)"),
@@ -246,7 +246,7 @@ def test_reddits_layouts(write, path):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda: None, "There is no reddit_data.npz"),
+        (lambda: None, "There is no file reddit_data.npz"),
         (lambda: write_dgl(label=np.array([{}] * NODES)), "'label' in .* is not a readable array of numbers"),
         (lambda: write_dgl(feature=FEATURES[1:]), "has 59 nodes"),
         (lambda: write_with_mask(adj_csr_indices=INDICES + 2**32), "not a valid int32"),

@@ -50,6 +50,7 @@ def weights_of(model):
     return torch.cat([parameter.detach().ravel() for parameter in model.parameters()]).tolist()
 
 
+@pytest.mark.slow
 def test_with_equal_fanouts_any_layout_reaches_the_same_weights_and_metrics():
     def job(workers):
         model = fit(splits(num_workers=workers), Sage(), max_epochs=3)
@@ -102,6 +103,7 @@ def test_the_strategy_takes_it_in_a_dataloader():
         assert len(expected) == 6 and upgraded == expected
 
 
+@pytest.mark.slow
 def test_the_audit_counts_seeds_and_ignores_shared_neighbours():
     def job(rank):
         audit = PartitionAudit()
@@ -123,12 +125,15 @@ def leaking(rank):
 @pytest.mark.parametrize(
     ("make_data", "kind", "message"),
     [
-        (leaking, DataLeakError, "2 samples .* indices 38, 39"),
-        (lambda rank: splits(small_graph(edges=500 + rank)), RankMismatchError, "edges"),
-        (
+        (leaking, DataLeakError, "2 samples .* 38, 39"),
+        pytest.param(
+            lambda rank: splits(small_graph(edges=500 + rank)), RankMismatchError, "edges", marks=pytest.mark.slow
+        ),
+        pytest.param(
             lambda rank: splits(Graph(skewed_edges(), features=np.full((NODES, 3), rank), labels=GRAPH.labels)),
             DatasetDistributedNondeterministic,
             "'x'",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -24,6 +24,7 @@ def loader(fanouts, nodes=range(NODES), pad=None, graph=GRAPH, **options):
     return PartitionedLoader(Neighbors(graph, nodes, fanouts, pad=pad), **{"drop_last": False} | options)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), max_size=80),
     st.lists(st.integers(-1, 5), min_size=1, max_size=3),
@@ -61,13 +62,16 @@ def star_draws(degree, fanout, centres, **options):
     return loader([fanout], range(centres), graph=Graph([sources.ravel(), targets.ravel()]), **options)
 
 
-@pytest.mark.parametrize(("degree", "fanout"), [(2, 1), (6, 3), (7, 6), (12, 2)])
+@pytest.mark.parametrize(
+    ("degree", "fanout"), [(2, 1), (6, 3), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(7, 6), (12, 2)])]
+)
 def test_every_set_of_neighbours_is_equally_likely(degree, fanout):
     (batch,) = star_draws(degree, fanout, 20_000, batch_size=20_000)
     counts = Counter(map(tuple, drawn(batch).values()))
     assert len(counts) == comb(degree, fanout) and chisquare(list(counts.values())).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_one_node_draws_independently_in_each_epoch():
     epochs = star_draws(4, 2, 1, batch_size=1)
     sets = [tuple(drawn(batch)[0]) for _ in range(1500) for batch in epochs]
@@ -105,7 +109,7 @@ def test_seeds_come_from_a_mask_and_are_reshuffled():
     assert first != second and sorted(first) == sorted(second) == list(range(1, NODES, 2))
 
 
-@pytest.mark.parametrize("pad", PADS)
+@pytest.mark.parametrize("pad", ["buckets", *(pytest.param(pad, marks=pytest.mark.slow) for pad in (None, "max"))])
 def test_conformance(pad):
     testing.assert_source_conforms(lambda: Neighbors(GRAPH, range(5, 58), [3, 2], pad=pad))
 
@@ -116,6 +120,7 @@ def test_a_task_draws_anew_at_each_step():
     assert len({tuple(drawn(step["batch"])[0]) for _ in range(2) for step in steps}) == 6
 
 
+@pytest.mark.slow
 def test_conformance_as_a_task():
     tasks = {"graph": Neighbors(GRAPH, range(17), [3, 2], pad="max"), "other": range(20)}
     testing.assert_source_conforms(lambda: MultiTask(tasks, steps_per_epoch=5))
@@ -183,6 +188,7 @@ def test_the_examples_layer_is_sageconv():
     torch.testing.assert_close(ours(batch.x, batch.edge_index), theirs(batch.x, batch.edge_index))
 
 
+@pytest.mark.slow
 def test_padding_takes_few_shapes_and_keeps_every_edge():
     graph = small_graph(3000, 30_000)
     epochs = {
@@ -198,6 +204,7 @@ def test_padding_takes_few_shapes_and_keeps_every_edge():
     assert rows["buckets"] < 1.5 * rows[None] < rows["max"]
 
 
+@pytest.mark.slow
 def test_max_padding_compiles_once():
     graphs = []
     layer = SageLayer(3, 2).double()
@@ -235,7 +242,7 @@ def test_a_batch_pins_and_moves_to_a_gpu():
     ("arguments", "message"),
     [
         ((skewed_edges(), [0], [1]), "graph must be a Graph"),
-        ((GRAPH, [0, NODES], [1]), r"nodes\[1\] is 60"),
+        ((GRAPH, [0, NODES], [1]), "nodes holds ids from 0 to 60"),
         ((GRAPH, [0, 1, 0], [1]), "holds node 0 more than once"),
         ((GRAPH, [True, False], [1]), "mask of 2 values, but the graph has 60"),
         ((GRAPH, [False] * NODES, [1]), "false everywhere"),

@@ -4,9 +4,10 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate, get_worker_info
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from lightning_distpart import Balanced, PartitionedLoader, PartitionWarning, ResumeError, Uniform, Weighted
+from lightning_distpart import Balanced, PartitionedLoader, PartitionWarning, ResumeError, Stream, Uniform, Weighted
 from tests.ranks import run_ranks
 from tests.toys import Noisy, Recorder, fit, flat, ids_of, joined, make_trainer
 
@@ -199,7 +200,7 @@ def test_changed_data(saved, current, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state | {"version": 5}, "format version 5.*Upgrade"),
+        (lambda state: state | {"version": 6}, "format version 6.*Upgrade"),
         (lambda state: {}, "'version' is missing"),
         (lambda state: None, "found NoneType"),
         (lambda state: state | {"position": -1}, "negative"),
@@ -264,15 +265,34 @@ def test_evaluation_leaves_the_epoch_of_a_dataset_that_training_shares():
     assert told == [3]
 
 
-def test_unequal_evaluation_shares_are_pointed_out(caplog):
-    for size in (4, 5):
-        list(PartitionedLoader(range(size), mode="eval", batch_size=2, rank=0, world_size=2))
-    assert len(caplog.messages) == 1 and "unequal shares of 5 samples" in caplog.text
-
-
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
 def test_tensors_of_unsigned_ints_load(dtype):
     tokens = torch.arange(8).to(dtype)
     (batch,) = PartitionedLoader(torch.utils.data.TensorDataset(tokens), mode="eval", batch_size=8)
     assert batch[0].dtype == dtype and batch[0].tolist() == list(range(8))
     assert next(iter(PartitionedLoader(tokens, mode="eval", batch_size=8))).tolist() == list(range(8))
+
+
+def test_a_trainer_that_has_only_the_loader_resumes_an_unsized_stream_at_the_batch_it_fetched_ahead():
+    def loader():
+        return PartitionedLoader(Stream(lambda: iter(range(20)), shuffle_buffer=8), batch_size=4)
+
+    saver = ModelCheckpoint(".", filename="{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken = fit(loader(), max_epochs=2, callbacks=[saver], enable_checkpointing=True).trained
+    assert len(unbroken) == 10
+    for step in range(1, 10):
+        assert fit(loader(), None, f"step={step}.ckpt", max_epochs=2).trained == unbroken[step:], step
+
+
+def test_an_upgraded_loader_refuses_a_batch_size_that_it_would_ignore():
+    class Growing(Recorder):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.batch_sampler.batch_size = 2 * (self.current_epoch + 1)
+
+    def job(rank):
+        model = Growing()
+        with pytest.raises(ValueError, match="reload_dataloaders_every_n_epochs=1"):
+            fit(DataLoader(range(8), 2), model, strategy="ddp_partitioned", max_epochs=3)
+        return len(model.trained)
+
+    assert run_ranks(2, job) == [4, 4]

@@ -1,6 +1,7 @@
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -25,6 +26,7 @@ def test_groups_are_spread_over_the_epoch():
         assert np.bincount(groups[::stride]).min() > 0.1 * 10_000 / stride
 
 
+@pytest.mark.slow
 def test_no_position_favours_a_group():
     epochs = np.stack([Blend(np.array([10, 6, 4]), key)(np.arange(20))[0] for key in range(4000)])
     for position in epochs.T:

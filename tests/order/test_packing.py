@@ -40,6 +40,7 @@ def test_each_token_is_in_one_row_that_has_room_for_it(lengths, max_length, spli
     assert packing.tokens().tolist() == [sum(stop - start for _, start, stop in row) for row in all_rows(packing, None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5000, 200_000])
 def test_rows_are_full_and_neighbours_are_new(count):
     lengths = log_normal(count)

@@ -47,6 +47,7 @@ def test_gaps_between_outputs_are_those_of_a_true_shuffle(lag):
     assert stats.chisquare(np.bincount(gaps.ravel(), minlength=size)[1:]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_all_orders_of_four_items_are_equally_likely():
     counts = Counter(tuple(shuffled(4, seed)) for seed in range(12_000))
     assert stats.chisquare([counts[order] for order in itertools.permutations(range(4))]).pvalue > 1e-3

@@ -11,7 +11,7 @@ from tests.ranks import run_ranks
 from tests.toys import Recorder, fit, flat
 
 
-@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("at", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_a_checkpoint_inside_an_uneven_validation(at):
     """Only rank 0 has batch 2."""
 
@@ -31,6 +31,7 @@ def test_a_checkpoint_inside_an_uneven_validation(at):
     assert sorted(flat(run_ranks(2, job, timeout=30))) == sorted([*range(5)] * 2)
 
 
+@pytest.mark.needs(torch="2.4")
 def test_the_manuals_arguments_give_tensor_parallel_peers_one_batch_under_fabric():
     def job(rank):
         strategy = ModelParallelStrategy(lambda model, _: model, data_parallel_size=2, tensor_parallel_size=2)
@@ -44,6 +45,7 @@ def test_the_manuals_arguments_give_tensor_parallel_peers_one_batch_under_fabric
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.needs(torch="2.6")
 def test_the_strategy_says_which_options_have_no_effect():
     def job(rank):
         loader = DataLoader(range(8), in_order=False, pin_memory_device="cuda")

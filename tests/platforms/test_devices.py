@@ -1,6 +1,7 @@
 """What depends on the device. `make test` runs each body on the CPU, and `make test-gpu` on CUDA over NCCL."""
 
 import json
+import os
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -24,10 +25,10 @@ from lightning_distpart import (
     gather_predictions,
     token_weight,
 )
-from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.distributed.agreement import Team
 from tests.platforms.runs import SOURCES, run_whole, run_whole_and_resumed, written
-from tests.ranks import run_ranks
-from tests.toys import Recorder, flat, make_trainer
+from tests.ranks import run_ranks, uses_gloo
+from tests.toys import Recorder, flat, make_trainer, sized
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = torch.linspace(-1, 1, 4 * 32).view(32, 4)
@@ -70,12 +71,12 @@ class Net(L.LightningModule):
 def test_our_group_is_gloo_beside_the_jobs_own(platform):
     def job(rank):
         platform.trainer().fit(Net(), PartitionedDataModule(ROWS, batch_size=4))
-        ours = Team.everyone().gloo_group()
-        return dist.get_backend(), ours and dist.get_backend(ours)
+        return dist.get_backend(), platform.ranks == 1 or uses_gloo()
 
-    assert platform.run(job)[0] == (platform.backend, "gloo" if platform.ranks > 1 else None)
+    assert platform.run(job)[0] == (platform.backend, True)
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", ["indices", "shards", "packed shards", "tasks by sample"])
 def test_the_batches_of_a_cpu_run_with_the_audit_and_a_resume(platform, name):
     run_ranks(platform.ranks, lambda _: run_whole(make_trainer, "ddp", name))
@@ -98,10 +99,12 @@ def imitate_pinning():
     torch.accelerator.set_device_index = lambda index: None
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.needs(torch="2.6")
 def test_every_source_is_pinned(platform, workers):
     def is_pinned(make):
-        loader = PartitionedLoader(make(), batch_size=3, drop_last=False, num_workers=workers, pin_memory=True)
+        loader = sized(PartitionedLoader, make(), batch_size=3, drop_last=False, num_workers=workers, pin_memory=True)
         tensors = [leaf for leaf in tree_leaves(list(loader)) if isinstance(leaf, torch.Tensor)]
         return bool(tensors) and all(tensor.is_pinned() for tensor in tensors)
 
@@ -150,15 +153,30 @@ def test_the_audit_reads_no_batch_on_the_device_in_an_ordinary_step(platform):
     assert platform.run(job) == [(0, 2560)] * platform.ranks
 
 
-def test_seed_model_and_virtual_devices_give_the_same_dropout_on_any_device_count(platform):
+@pytest.mark.sweep(every=4)
+@pytest.mark.parametrize(
+    ("virtual", "options"),
+    [
+        (3, {}),
+        (4, {"precision": "bf16-mixed", "gradient_clip_val": 0.1}),
+        (3, {"precision": "16-mixed", "accumulate_grad_batches": 2}),
+        (2, {"precision": "16-true"}),
+    ],
+)
+def test_virtual_devices_give_the_same_bits_on_any_device_count(platform, virtual, options):
     def job(rank):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         model = Net(dropout=0.5)
+        model.net.insert(1, torch.nn.BatchNorm1d(8))
+        initial = model.weights
         torch.manual_seed(rank + dist.get_world_size() if dist.is_initialized() else 7)
-        platform.trainer(max_epochs=2).fit(model, PartitionedDataModule(ROWS, batch_size=2, virtual_devices=4, seed=0))
+        data = PartitionedDataModule(ROWS, batch_size=2, virtual_devices=virtual, seed=0)
+        platform.trainer(max_epochs=4, deterministic=True, **options).fit(model, data)
+        assert model.weights != pytest.approx(initial, abs=1e-3)
         return model.weights
 
     (alone,) = run_ranks(1, job, backend=platform.backend)
-    assert platform.run(job) == [pytest.approx(alone, abs=1e-5)] * platform.ranks and alone != Net().weights
+    assert platform.run(job) == [alone] * platform.ranks
 
 
 class Tokens(Net):
@@ -167,6 +185,7 @@ class Tokens(Net):
         return (self.net(batch)[:, 0].square() * counted).sum() / counted.sum() * token_weight(counted.sum())
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_token_weight_gives_the_gradient_of_the_joined_batch(platform, compiled):
     def job(rank):

@@ -2,23 +2,21 @@
 
 import ast
 import re
-import shutil
 from pathlib import Path
 
-import lightning
 import pytest
 from lightning.pytorch.loops import fetchers
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.utils.data import DataLoader
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule, SkipBadSteps
 from lightning_distpart.trainer.internals import names
-from tests.ranks import run_python
 from tests.toys import Recorder, make_trainer
 
 NOT_LIGHTNINGS = {
+    "_replace",  # a named tuple's
     *("_loader", "_parallel_loader_kwargs"),  # torch_xla's
-    *("_get_default_store", "_remove_autograd_hooks"),  # torch's
-    "_getframe",
+    *("_remove_autograd_hooks", "_get_ddp_logging_data", "_distributed_broadcast_coalesced", "_BatchNorm"),  # torch's
 }
 
 
@@ -57,13 +55,7 @@ def test_a_fetcher_without_its_batches(monkeypatch):
         make_trainer().fit(Recorder(), PartitionedDataModule(range(4), batch_size=2))
 
 
-@pytest.mark.slow
-def test_a_copy_of_lightning_in_which_a_local_variable_is_renamed():
-    shutil.copytree(Path(lightning.__file__).parent, "lightning", ignore=shutil.ignore_patterns("__pycache__"))
-    call = Path("lightning/pytorch/trainer/call.py")
-    call.write_text(re.sub(r"\bhook_name\b", "name_of_hook", call.read_text()))
-    program = (
-        "from tests.toys import *; import lightning_distpart as d; fit(d.PartitionedDataModule([1], batch_size=1))"
-    )
-    code, output = run_python("-c", program)
-    assert code and "lacks hook_name in trainer.call:_call_strategy_hook" in output, output
+def test_a_method_that_is_wrapped(monkeypatch):
+    monkeypatch.delattr(_LoggerConnector, "epoch_end_reached")
+    with pytest.raises(RuntimeError, match=r"lacks trainer\._logger_connector\.epoch_end_reached"):
+        make_trainer().fit(Recorder(), PartitionedDataModule(range(4), batch_size=2))

@@ -2,18 +2,17 @@
 
 import os
 import warnings
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from lightning_distpart import PartitionedDataModule, Scattered, SkipBadSteps, distribute, gather_predictions
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.channels import opening
+from lightning_distpart.distributed.agreement import Team
+from lightning_distpart.distributed.channels import gloo
 from tests.failures.faults import outcomes, sleep_for_ever, text_of
 from tests.platforms.runs import require_same_as_ddp, run_whole, run_whole_and_resumed
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, uses_gloo
 from tests.toys import Recorder, fit, flat, make_trainer
 
 
@@ -21,10 +20,14 @@ def lose_the_interface():
     os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0"
 
 
-@pytest.mark.parametrize("broken", [(0, 1), (1,)])
-def test_all_ranks_find_out_and_train_as_usual_with_one_warning(broken):
-    names = ["indices", "shards", "tasks by sample"]
+SOURCES = ["indices", "shards", "tasks by sample"]
 
+
+@pytest.mark.parametrize(
+    ("broken", "names"),
+    [((1,), ["shards"]), *(pytest.param(ranks, SOURCES, marks=pytest.mark.slow) for ranks in [(0, 1), (1,)])],
+)
+def test_all_ranks_find_out_and_train_as_usual_with_one_warning(broken, names):
     def job(rank):
         if rank in broken:
             lose_the_interface()
@@ -36,21 +39,21 @@ def test_all_ranks_find_out_and_train_as_usual_with_one_warning(broken):
 
     run_ranks(2, lambda _: [run_whole(make_trainer, "ddp", name) for name in names])
     (warning,), others = run_ranks(2, job)
-    assert f"on rank {broken[0]} (it finds no interface 'nosuch0')" in warning and not others
+    assert f"on rank {broken[0]} (" in warning and "nosuch0" in warning and not others
     for name in names:
         require_same_as_ddp("store", name)
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_rank_that_fails_while_the_others_wait_for_its_connection():
     def job(rank):
-        opening._TO_CONNECT = timedelta(seconds=1)
+        gloo._SECONDS_TO_CONNECT = 1
         if rank == 1:
-            opening._interface_fault = lambda: None
-            lose_the_interface()
-        return Team(3).gather(rank), Team(3).gloo_group()
+            gloo._connected = lambda *_: dist.ProcessGroupGloo.create_device(interface="nosuch0")
+        return Team(3).gather(rank), uses_gloo()
 
-    assert run_ranks(3, job, timeout=30) == [([0, 1, 2], None)] * 3
+    assert run_ranks(3, job, timeout=30) == [([0, 1, 2], False)] * 3
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -89,7 +92,10 @@ class SetUp(PartitionedDataModule):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("fault", "stuck", "message"),
-    [(lambda: int("x"), (), "invalid literal"), (sleep_for_ever, (1,), "rank 1 has been in setup")],
+    [
+        (lambda: int("x"), (), "invalid literal"),
+        pytest.param(sleep_for_ever, (1,), "rank 1 has been in setup", marks=pytest.mark.slow),
+    ],
 )
 def test_a_failed_rank_is_quoted_and_a_stuck_one_named(fault, stuck, message):
     def job(rank):

@@ -27,6 +27,8 @@ def values_on_xla(job):
     return [result.value for result in results]
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_trains_all_its_steps_and_resumes_exactly(name):
     run_ranks(2, lambda _: run_whole(make_trainer, "ddp", name))
@@ -57,6 +59,7 @@ def test_the_audit_finds_a_stock_stream_that_every_rank_reads_whole():
     assert [type(result.error) for result in on_xla(job)] == [ShardOverlapError] * 2
 
 
+@pytest.mark.slow
 def test_ranks_that_are_threads_of_one_process_need_workers_for_a_stream():
     def thread(rank):
         trainers = xla_trainers(rank)

@@ -62,7 +62,8 @@ class WithoutAProcessGroup(ParallelStrategy):
 
     def all_gather(self, tensor, group=None, sync_grads=False):
         assert threading.current_thread() is self._thread
-        parts = [torch.empty_like(tensor, device="cpu") for _ in range(self.world_size)]
+        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
+            parts = [torch.empty_like(tensor, device="cpu") for _ in range(self.world_size)]
         self._group.allgather([parts], [tensor.cpu()]).wait()
         return torch.stack(parts).to(tensor.device)
 

@@ -1,6 +1,5 @@
 """A preview is compared with what real loaders deliver."""
 
-import gc
 import itertools
 import sys
 from collections import Counter
@@ -29,7 +28,7 @@ from lightning_distpart import (
 )
 from lightning_distpart.graph import Graph, Neighbors
 from tests.ranks import run_ranks
-from tests.toys import fit, flat
+from tests.toys import fit, flat, sized
 
 LABELS = ["common"] * 40 + ["rare"] * 10
 LENGTHS = [5 + index * 7 % 40 for index in range(50)]
@@ -89,19 +88,30 @@ def samples_in(batch):
     return list(zip(tasks, batch["batch"], strict=False))
 
 
-@pytest.mark.parametrize("name", SOURCES)
+OPTIONS = {"workers": {"batch_size": 4, "num_workers": 2}, "whole tail": {"global_batch_size": 12, "drop_last": False}}
+QUICK = {
+    "workers": ("shards", "tasks of all kinds"),
+    "whole tail": ("weighted", "bucketed", "scattered", "stream", "mixed"),
+}
+
+
 @pytest.mark.parametrize(
-    "options", [{"batch_size": 4, "num_workers": 2}, {"global_batch_size": 12, "drop_last": False}]
+    ("name", "options"),
+    [
+        pytest.param(name, options, id=f"{name}, {kind}", marks=() if name in QUICK[kind] else pytest.mark.slow)
+        for name in SOURCES
+        for kind, options in OPTIONS.items()
+    ],
 )
 def test_it_shows_what_real_ranks_get(name, options):
     def job(rank):
-        loader, epochs = PartitionedLoader(SOURCES[name](range(50)), seed=7, collate_fn=list, **options), []
+        loader, epochs = sized(PartitionedLoader, SOURCES[name](range(50)), seed=7, collate_fn=list, **options), []
         for _ in range(2):
             epochs.append(list(map(samples_in, loader)))
         return epochs
 
     ranks = run_ranks(3, job)
-    plan = preview(SOURCES[name](Unreadable()), world_size=3, epochs=2, seed=7, **options)
+    plan = sized(preview, SOURCES[name](Unreadable()), world_size=3, epochs=2, seed=7, **options)
     for epoch, shown in enumerate(plan.epochs):
         batches = [rank[epoch] for rank in ranks]
         drawn = flat(flat(batches))
@@ -133,7 +143,7 @@ def all_batches(plan, world_size):
     ],
 )
 def test_shares_and_padding(source, given):
-    plan = preview(source, world_size=2, batch_size=4, drop_last=False, **given)
+    plan = sized(preview, source, world_size=2, batch_size=4, drop_last=False, **given)
     batches = all_batches(plan, 2)
     counts = Counter(LABELS[index] for index in flat(batches))
     assert plan.epochs[0].shares == {label: count / counts.total() for label, count in counts.items()}
@@ -195,7 +205,7 @@ def test_it_logs_nothing_and_leaves_the_generators_alone(caplog):
 def test_it_needs_no_other_rank_inside_a_process_group():
     def job(rank):
         return rank or [
-            preview(SOURCES[name](range(50)), world_size=3, batch_size=4).epochs[0].steps for name in SOURCES
+            sized(preview, SOURCES[name](range(50)), world_size=3, batch_size=4).epochs[0].steps for name in SOURCES
         ]
 
     assert min(run_ranks(2, job, timeout=30)[0]) > 0
@@ -233,6 +243,27 @@ def test_the_plot():
     assert heights(tokens)["padding"] == pytest.approx([100 * plan.epochs[0].padding])
 
 
+@pytest.mark.parametrize("kind", ["uniform", "balanced", "stream", "starved"])
+def test_of_many_classes_the_rarest_and_the_largest_are_shown(kind):
+    sizes = 1 + (np.arange(100) * 37 + 50) % 100
+    labels = np.repeat(np.arange(100), sizes)
+    data = range(len(labels))
+    middling = int(np.flatnonzero(sizes == 50)[0])
+    source, given = {
+        "uniform": (data, labels),
+        "balanced": (Balanced(data, labels), None),
+        "stream": (Stream(data), labels.tolist().__getitem__),
+        "starved": (Weighted(data, 1.0 * (labels != middling), num_samples=10**5), labels),
+    }[kind]
+    plan = preview(source, world_size=2, batch_size=25, labels=given)
+    *rows, rest = repr(plan).split("\n\n")[1].splitlines()[1:]
+    in_table = [int(row.split()[0]) for row in rows]
+    in_plot = [int(label.get_text()) for label in plan.plot()[1][2].get_xticklabels()]
+    assert in_plot == in_table == sorted(in_table) and rest.startswith("80 more")
+    rarest = [*range(1, 10), 50 if kind == "starved" else 10]
+    assert sorted(sizes[in_table]) == [*rarest, *range(91, 101)]
+
+
 def test_the_audits_plot():
     def job(rank):
         audit = PartitionAudit(on_violation="warn")
@@ -250,26 +281,3 @@ def test_a_plot_without_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="'plot' extra"):
         preview(range(8), world_size=2, batch_size=2).plot()
-
-
-def test_it_counts_the_readers_of_all_ranks_for_a_plain_stream_among_shards():
-    tasks = {"shards": Stream.from_shards(range(12), lambda shard: range(20)), "plain": Stream(lambda: range(100))}
-    source = MultiTask(tasks, weights=[1, 1], steps_per_epoch=6)
-    assert "Each of 12 readers" in str(preview(source, world_size=4, num_workers=3, batch_size=2))
-
-
-@pytest.mark.parametrize("threshold", [(0, 10, 10), (300, 5, 7)], ids=["off", "on"])
-def test_the_garbage_collector_is_left_as_it_was(threshold):
-    def read(shard):
-        seen.add(gc.get_threshold()[0] > 0)
-        return range(20) if shard < 100 else 1 / 0
-
-    usual, seen = gc.get_threshold(), set()
-    gc.set_threshold(*threshold)
-    try:
-        preview(Stream.from_shards(range(8), read), world_size=4, batch_size=2, max_samples=20).samples(1)
-        with pytest.raises(StreamError):
-            preview(Stream.from_shards(range(96, 104), read), world_size=4, batch_size=2)
-        assert gc.get_threshold() == threshold and seen == {threshold[0] > 0}
-    finally:
-        gc.set_threshold(*usual)

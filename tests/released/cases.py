@@ -25,7 +25,7 @@ from lightning_distpart import (
 )
 from lightning_distpart.graph import Graph, Neighbors, Subgraph
 from tests.streams import Shuffling, noisy
-from tests.toys import Noisy, Recorder, make_trainer
+from tests.toys import Noisy, Recorder, make_trainer, sized
 
 LAYOUTS = [(ranks, workers) for ranks in (1, 2, 3) for workers in (0, 2)]
 SAVED_AFTER = 2
@@ -140,8 +140,15 @@ def ids_and_draws(batch):
 def make_loader(name, workers, mode="train", source=None, **options):
     source = SOURCES[name]() if source is None else source
     collate_fn = None if name == "tensors" else collate
-    return PartitionedLoader(
-        source, mode=mode, batch_size=3, seed=5, num_workers=workers, collate_fn=collate_fn, **options
+    return sized(
+        PartitionedLoader,
+        source,
+        mode=mode,
+        batch_size=3,
+        seed=5,
+        num_workers=workers,
+        collate_fn=collate_fn,
+        **options,
     )
 
 

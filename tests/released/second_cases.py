@@ -205,7 +205,11 @@ def run_trainer(name, *, keep=None, ckpt_path=None):
         options["strategy"] = PartitionedDDPStrategy(virtual_devices=virtual_devices, presplit="declared" in name)
     model = Noting()
     make_trainer(**options).fit(model, (UNDER_THE_STRATEGY | IN_A_DATAMODULE)[name](), ckpt_path=ckpt_path)
-    return {field: model.runs["train"][field] for field in ("ids", "draws")}
+    found = {field: model.runs["train"][field] for field in ("ids", "draws")}
+    if "virtual" in name and (turns := 4 // model.trainer.world_size) > 1:  # a rank now takes its own device last
+        starts = range(0, len(found["ids"]), turns)
+        return {field: [one for at in starts for one in seen[at : at + turns][::-1]] for field, seen in found.items()}
+    return found
 
 
 def objects_of_a_run():

@@ -10,11 +10,10 @@ import pytest
 from tests.ranks import run_ranks
 from tests.released import cases
 from tests.released.record import runs_on
+from tests.sweeps import slow_except
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "05e306c"
-LAYOUTS = [
-    pytest.param(ranks, workers, marks=[pytest.mark.slow] if workers else []) for ranks, workers in cases.LAYOUTS
-]
+LAYOUTS = slow_except(cases.LAYOUTS, (2, 0))
 
 # The Strategy now gives a rank every R-th sample in evaluation, and pads the last training step.
 STRIDED = {f"{name}, eval" for name in cases.USERS_LOADERS if "batch sampler" not in name}
@@ -31,6 +30,7 @@ def pinned(file):
     return json.loads((FOLDER / file).read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     expected = pinned("loaders.json")[f"{ranks} ranks, {workers} workers"]
@@ -38,6 +38,7 @@ def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     assert cases.differing(found, expected) == CARRIED[ranks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_a_trainer_gives_the_released_ids_draws_and_checkpoints(ranks, workers):
     expected = pinned("trainers.json")[f"{ranks} ranks, {workers} workers"]
@@ -59,7 +60,10 @@ def test_released_states_go_on_with_the_same_samples(workers):
         assert found == {"ids": entry["ids"], "draws": entry["draws"]}, name
 
 
-@pytest.mark.parametrize("name", [name for name in cases.IN_A_TRAINER if f"{name}, train" not in CORRECTED[2]])
+UNCORRECTED = [name for name in cases.IN_A_TRAINER if f"{name}, train" not in CORRECTED[2]]
+
+
+@pytest.mark.parametrize("name", slow_except(UNCORRECTED, UNCORRECTED[0]))
 def test_a_released_checkpoint_goes_on_as_the_unbroken_run(name):
     """test_second_release.py has every one's continuation, also where a new run is padded and it is not."""
     path = FOLDER / f"trainer-{cases.IN_A_TRAINER.index(name)}.ckpt"

@@ -9,12 +9,11 @@ import pytest
 from lightning_distpart import PartitionAudit
 from tests.released import cases, second_cases
 from tests.released.record_second import checkpoint_of, continued, resumed_from_first_release, runs_on, trained
+from tests.sweeps import slow_except
 from tests.toys import flat, make_trainer
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "817df4b"
-LAYOUTS = [
-    pytest.param(*layout, marks=[] if layout == (2, 0) else [pytest.mark.slow]) for layout in second_cases.LAYOUTS
-]
+LAYOUTS = slow_except(second_cases.LAYOUTS, (2, 0))
 REORDERED = [
     "unshuffled",
     "a list of indices",
@@ -52,6 +51,7 @@ def unpickled(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "workers"), LAYOUTS)
 def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     changed = cases.differing(runs_on(ranks, workers), pinned("loaders.json")[f"{ranks} ranks, {workers} workers"])
@@ -59,12 +59,21 @@ def test_every_source_gives_the_released_ids_draws_and_states(ranks, workers):
     assert changed == {f"{name}, train" for name in expected}
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-def test_released_states_go_on_with_the_same_samples(workers):
-    states = pinned("states.json")
-    for name in (name for name in second_cases.NAMES if name not in IN_ONE_PASS):
-        entry = states[f"{name}, {workers} workers"]
-        assert continued(name, workers, entry["state"]) == entry["continued"], name
+@pytest.mark.parametrize("workers", slow_except([0, 2], 0))
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        [name for name in second_cases.NAMES if name not in IN_ONE_PASS],
+        "shards",
+        "grouped",
+        "packed shards",
+        "bucketed stream",
+        "mixed by sample on virtual devices",
+    ),
+)
+def test_released_states_go_on_with_the_same_samples(name, workers):
+    entry = pinned("states.json")[f"{name}, {workers} workers"]
+    assert continued(name, workers, entry["state"]) == entry["continued"]
 
 
 def test_the_states_hold_ranks_that_are_in_different_passes():
@@ -72,18 +81,21 @@ def test_the_states_hold_ranks_that_are_in_different_passes():
     assert state["version"] == 2 and len({rank.get("ahead", 0) for rank in state["location"]["ranks"]}) == 2
 
 
-@pytest.mark.parametrize("name", [name for name in second_cases.IN_A_TRAINER if name not in CORRECTED])
+@pytest.mark.parametrize(
+    "name",
+    slow_except([name for name in second_cases.IN_A_TRAINER if name not in CORRECTED], "shuffled", "shards, virtual"),
+)
 def test_a_trainer_gives_the_released_ids_and_draws(name):
     assert trained(name) == pinned("trainers.json")[name]["unbroken"]
 
 
-@pytest.mark.parametrize("name", REORDERED)
+@pytest.mark.parametrize("name", slow_except(REORDERED, "unshuffled"))
 def test_a_corrected_order_has_the_released_samples(name):
     new, old = trained(name)["ids"], pinned("trainers.json")[name]["unbroken"]["ids"]
     assert new != old and sorted(flat(flat(new))) == sorted(flat(flat(old)))
 
 
-@pytest.mark.parametrize("name", PADDED)
+@pytest.mark.parametrize("name", slow_except(PADDED, PADDED[0]))
 def test_padding_only_adds_a_sample_to_the_short_batches(name):
     pairs = list(zip(flat(trained(name)["ids"]), flat(pinned("trainers.json")[name]["unbroken"]["ids"]), strict=True))
     assert all(new[-len(old) :] == old and len(new) == 3 for new, old in pairs) and any(
@@ -91,12 +103,16 @@ def test_padding_only_adds_a_sample_to_the_short_batches(name):
     )
 
 
+@pytest.mark.slow
 def test_the_first_of_two_loaders_keeps_its_order():
     new, old = trained("two loaders")["ids"], pinned("trainers.json")["two loaders"]["unbroken"]["ids"]
     assert [batches[::2] for batches in new] == [batches[::2] for batches in old]
 
 
-@pytest.mark.parametrize("name", second_cases.IN_A_TRAINER)
+@pytest.mark.parametrize(
+    "name",
+    slow_except(second_cases.IN_A_TRAINER, "unshuffled", "a user's sampler", "stream with workers", "lopsided shards"),
+)
 def test_a_released_checkpoint_goes_on_as_it_did(name):
     new, old = trained(name, ckpt_path=checkpoint_of(FOLDER, name)), pinned("trainers.json")[name]["resumed"]
     if name == "stream with its own generator":  # which is seeded from the next pass on
@@ -110,17 +126,19 @@ def test_a_released_checkpoint_goes_on_as_it_did(name):
         assert new == old
 
 
-@pytest.mark.parametrize("name", cases.IN_A_TRAINER)
+@pytest.mark.parametrize("name", slow_except(cases.IN_A_TRAINER, cases.IN_A_TRAINER[-1]))
 def test_so_does_a_checkpoint_of_the_first_release(name):
     assert resumed_from_first_release(name) == pinned("first_release.json")[name]
 
 
+@pytest.mark.slow
 def test_a_source_that_the_release_pickled_still_runs():
     for name, source in unpickled("sources").items():
         old, new = second_cases.make_loader(name, 0, source=source), second_cases.make_loader(name, 0)
         assert cases.run_loader(old, 2) == cases.run_loader(new, 2), name
 
 
+@pytest.mark.slow
 def test_a_loader_that_the_release_pickled_goes_on_with_its_next_epoch():
     for name, old in unpickled("loaders").items():
         list(new := second_cases.make_loader(name, 0))

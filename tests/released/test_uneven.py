@@ -8,6 +8,7 @@ import pytest
 from lightning_distpart import PartitionedLoader
 from tests.released.uneven_cases import CASES, DOCUMENTS, LOPSIDED, MANY, OF_RANKS, PASS, run
 from tests.streams import ids_in
+from tests.sweeps import slow_except
 
 SAVED = json.loads((Path(__file__).parent.parent / "fixtures" / "817df4b" / "uneven.json").read_text())
 
@@ -18,7 +19,7 @@ def passes_of(state):
     return {location["pass"] + rank["ahead"] for rank in location["ranks"]}
 
 
-@pytest.mark.parametrize("same_layout", [True, False])
+@pytest.mark.parametrize("same_layout", slow_except([True, False], False))
 @pytest.mark.parametrize(
     ("name", "counts"),
     [("lopsided", LOPSIDED), ("many, with workers", MANY), ("mixed by sample", MANY), ("sized", MANY)],

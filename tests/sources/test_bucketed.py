@@ -37,6 +37,7 @@ def test_more_devices_take_the_same_batches_and_report_the_leftovers(caplog):
     assert ranks[0].sampler.ledger.dropped == len(flat(alone[kept:])) and "fewer than the ranks" in caplog.text
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 30), min_size=4, max_size=40), st.integers(1, 4), st.sampled_from(["train", "eval"]))
 def test_nothing_is_left_out_in_evaluation_or_without_drop_last(lengths, world_size, mode):
     ranks = ranks_of(lambda: bucketed(lengths, 60), world_size, mode=mode, drop_last=False)

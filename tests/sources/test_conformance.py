@@ -22,7 +22,8 @@ from lightning_distpart import (
 )
 from tests.documents import Documents, document, length_of, lengths_of
 from tests.streams import Shuffling, noisy
-from tests.toys import Noisy, flat, ids_of, joined
+from tests.sweeps import slow_except
+from tests.toys import Noisy, flat, ids_of, joined, sized
 
 
 class Strided(CustomSource):
@@ -62,7 +63,7 @@ def one_pass(ranks, steps=None):
     return joined([[batch.tolist() for batch in itertools.islice(loader, steps)] for loader in ranks])
 
 
-@pytest.mark.parametrize(("world_size", "workers"), [(2, 0), (3, 1), (1, 2), (12, 0)])
+@pytest.mark.parametrize(("world_size", "workers"), slow_except([(2, 0), (3, 1), (1, 2), (12, 0)], (2, 0), (1, 2)))
 def test_same_global_batches_on_any_layout(name, world_size, workers):
     alone, ranks = loaders(name, 1), loaders(name, world_size, num_workers=workers)
     for _ in range(2):
@@ -82,6 +83,7 @@ def test_ranks_take_disjoint_positions_that_cover_the_epoch(name):
 
 @pytest.mark.parametrize("drop_last", [True, False])
 @pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.sweep(every=5)
 def test_restore_at_every_step(name, world_size, drop_last):
     unbroken = loaders(name, world_size, drop_last=drop_last)
     _, second, third = (one_pass(unbroken) for _ in range(3))
@@ -97,6 +99,7 @@ def test_restore_at_every_step(name, world_size, drop_last):
         assert one_pass(resumed) == third
 
 
+@pytest.mark.parametrize("name", slow_except(SOURCES, "uniform", "balanced"))
 def test_another_global_batch_goes_on_with_the_same_samples(name):
     stopped, resumed = loaders(name, 2), loaders(name, 1, global_batch_size=5, drop_last=False, num_workers=1)
     before = one_pass(stopped, 2)
@@ -119,6 +122,7 @@ def test_the_order_is_pinned(name, size):
     assert loader.state_dict()["data"] == PINNED[f"{name}, {size}"]["data"]
 
 
+@pytest.mark.parametrize("name", slow_except(SOURCES, "weighted", "custom"))
 def test_the_suite_that_users_run(name):
     testing.assert_source_conforms(lambda: SOURCES[name](Noisy(SIZE)))
 
@@ -137,7 +141,7 @@ def is_rare(number):
     return number % 5 == 0
 
 
-@pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.parametrize("name", slow_except(STREAMS, "stream", "packed"))
 def test_streams_conform(name):
     testing.assert_source_conforms(lambda: STREAMS[name](SIZE))
 
@@ -163,7 +167,7 @@ def saved_feeds():
 @pytest.mark.parametrize("name", saved_feeds())
 def test_a_feeds_version_1_state_goes_on_with_the_same_samples(name):
     saved = json.loads((FIXTURES / "feeds_v1.json").read_text())[name]
-    loader = PartitionedLoader(saved_feeds()[name], batch_size=10, num_workers=2)
+    loader = sized(PartitionedLoader, saved_feeds()[name], batch_size=10, num_workers=2)
     loader.load_state_dict(saved["state"])
     batches = [batch["batch"] if isinstance(batch, dict) else batch for batch in loader]
     assert [ids_of(batch) for batch in batches] == saved["continuation"]

@@ -5,13 +5,14 @@ import pickle
 import pytest
 from torch.utils.data import DataLoader
 
+from lightning_distpart.distributed.agreement import Team
 from lightning_distpart.loading.upgrade import upgraded
-from lightning_distpart.runtime.agreement import Team
 from lightning_distpart.sources.bare import as_source
 from lightning_distpart.trainer.upgrading.choice import Occasion
 from lightning_distpart.trainer.upgrading.indexed import choose_for_dataset
 from tests.ranks import run_ranks
 from tests.released import cases
+from tests.sweeps import slow_except
 from tests.toys import Noisy, flat, make_trainer
 
 NAMES = [*cases.SOURCES, *cases.USERS_LOADERS]
@@ -25,15 +26,18 @@ def make(name, workers=0, mode="train"):
         return cases.make_loader(name, workers, mode)
     loader = DataLoader(Noisy(41), **cases.USERS_LOADERS[name](), num_workers=workers, collate_fn=cases.collate)
     trainer = make_trainer()
-    choice = choose_for_dataset(loader, Occasion(trainer, Team(2), "train", 2, None, seed=5, order_seed=5), None)
-    return upgraded(loader, choice.source, "train", seed=5)
+    source = choose_for_dataset(loader, Occasion(trainer, Team(2), True, 2, None, seed=5, order_seed=5), None)
+    return upgraded(loader, source, "train", seed=5)
 
 
 def batches(loader):
     return [cases.ids_and_draws(batch) for batch in loader]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    slow_except(NAMES, "balanced", "bucketed", "scattered", "shards", "tasks", "mixed by sample", "a user's sampler"),
+)
 def test_equal_steps_a_true_length_and_exact_resume_from_every_step(name):
     def job(rank):
         unbroken = make(name)
@@ -53,7 +57,7 @@ def test_equal_steps_a_true_length_and_exact_resume_from_every_step(name):
     assert first == second and len(first) > 2
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", slow_except([0, 2], 0))
 def test_training_repeats_nothing_and_evaluation_gives_each_sample_once(workers):
     def job(rank):
         modes = ("train", "eval")

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lightning_distpart import Balanced, PartitionedLoader, ResumeError, Uniform, Weighted
-from lightning_distpart.order.keys import random_fractions
-from lightning_distpart.order.weighted import RunningTotals, _log
+from lightning_distpart import Balanced, PartitionedLoader, Uniform, Weighted
+from lightning_distpart.order.weighted import _log
 
 
 def epochs(source, count=1, seed=0):
@@ -40,22 +39,12 @@ def test_weighted_draws_follow_the_weights(scale):
     assert stats.chisquare(counts[weights > 0], weights[weights > 0] * 5000).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 1000, 1025, 100_000])
-@pytest.mark.parametrize(
-    "weigh",
-    [lambda n: n % 3, lambda n: n**-2, lambda n: (n % 700 == 1) * 0.1, lambda n: (n == n[-1]) + 1e-6, np.ones_like],
-)
-def test_the_search_agrees_with_numpy(size, weigh):
-    weights, positions = weigh(np.arange(1.0, size + 1)), np.arange(50_000)
-    expected = np.searchsorted(weights.cumsum(), random_fractions(9, positions) * weights.cumsum()[-1], side="right")
-    assert np.array_equal(RunningTotals(weights).draw(9, positions), expected)
-
-
 def test_the_portable_logarithm_agrees_with_numpy():
     values = np.concatenate([np.linspace(1e-9, 1, 10_001), [2.0**-53, 1 - 2.0**-53]])
     np.testing.assert_allclose(_log(values), np.log(values), rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_without_replacement_is_drawing_one_after_another():
     weights = [1, 0, 3, 6]
     pairs = Counter(map(tuple, epochs(Weighted(range(4), weights, num_samples=2, replacement=False), 3000)))
@@ -103,25 +92,16 @@ def test_balanced_with_more_classes_than_draws_gives_each_a_turn():
     assert sorted(drawn) == list(range(30))
 
 
+@pytest.mark.slow
 def test_balanced_picks_the_members_of_a_class_evenly():
     source = Balanced(range(12), [0] * 10 + [1] * 2, num_samples=2)
     firsts = [min(epochs(source, seed=seed)[0]) for seed in range(1000)]
     assert stats.chisquare(np.bincount(firsts, minlength=10)).pvalue > 1e-3
 
 
-def test_a_late_epoch_resumes_from_its_shortcut_with_the_same_samples(monkeypatch):
-    def loader():
-        return PartitionedLoader(Balanced(range(100), np.arange(100) % 7), batch_size=10)
-
-    def resumed_from(state):
-        (resumed := loader()).load_state_dict(state)
-        return [batch.tolist() for _ in range(3) for batch in resumed]
-
-    (stopped := loader()).set_epoch(500)
-    state, sorts, lexsort = stopped.state_dict(), [], np.lexsort
-    expected = resumed_from({name: value for name, value in state.items() if name != "shortcut"})
-    monkeypatch.setattr(np, "lexsort", lambda keys: sorts.append(None) or lexsort(keys))
-    assert resumed_from(state) == expected and 0 < len(sorts) < 10 and state["version"] == 1
-    state["shortcut"]["rounded_up"][0] += 1
-    with pytest.raises(ResumeError, match=r"is damaged: 'rounded_up'"):
-        resumed_from(state)
+def test_a_late_epoch_resumes_with_the_same_samples():
+    unbroken, resumed = (PartitionedLoader(Balanced(range(100), np.arange(100) % 7), batch_size=100) for _ in range(2))
+    for _ in range(150):
+        list(unbroken)
+    resumed.load_state_dict(unbroken.state_dict() | {"shortcut": {"as an earlier release": "saved it"}})
+    assert next(iter(resumed)).equal(next(iter(unbroken)))

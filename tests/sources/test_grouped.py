@@ -1,6 +1,5 @@
 import json
 import pickle
-import re
 from collections import Counter
 
 import lightning as L
@@ -23,6 +22,7 @@ from lightning_distpart import (
     Stream,
     Task,
     Uniform,
+    Weighted,
     gather_predictions,
     preview,
     testing,
@@ -32,15 +32,13 @@ from tests.ranks import run_ranks
 from tests.streams import epoch_of, ranks_of
 from tests.toys import Noisy, Recorder, fit, flat, ids_of, joined, make_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:Grouped never trains")
-
 
 def keys_with(counts):
     return np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
 
 
-FEW = keys_with([31, 25, 13, 6, 1])
-MANY = keys_with([30, 9, 8, 7, 6, 6, 5, 4, 4, 4, 3, 2, 2, 1])
+FEW = keys_with([31, 20, 13, 12])
+MANY = keys_with([30, 9, 8, 7, 6, 6, 5, 4, 4, 4, 3, 3, 2])
 KINDS = pytest.mark.parametrize(("keys", "per_group"), [(FEW, None), (MANY, 2), (MANY, 1)], ids=["one", "two", "each"])
 
 
@@ -61,6 +59,7 @@ def moved(ranks, to):
 
 @KINDS
 @pytest.mark.parametrize("world_size", [2, 3, 6])
+@pytest.mark.sweep(every=2)
 def test_the_shape_holds_on_each_rank_and_global_batches_do_not_depend_on_the_ranks(keys, per_group, world_size):
     alone, ranks = (ranks_of(lambda: grouped(keys, per_group), n, global_batch_size=12) for n in (1, world_size))
     left_out = []
@@ -76,6 +75,7 @@ def test_the_shape_holds_on_each_rank_and_global_batches_do_not_depend_on_the_ra
 
 @KINDS
 @pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.sweep(every=3)
 def test_preview_tells_what_the_ranks_get(keys, per_group, drop_last):
     for world_size in (2, 3, 6):
         options = {"global_batch_size": 12, "drop_last": drop_last}
@@ -89,15 +89,18 @@ def test_preview_tells_what_the_ranks_get(keys, per_group, drop_last):
 
 
 @KINDS
+@pytest.mark.sweep(every=3)
 def test_conformance(keys, per_group):
     testing.assert_source_conforms(lambda: grouped(keys, per_group))
 
 
+@pytest.mark.slow
 def test_conformance_as_a_task():
-    tasks = {"one": Task(grouped(), global_batch_size=24), "two": grouped(MANY[:50], 1), "plain": Noisy(12)}
+    tasks = {"one": Task(grouped(), global_batch_size=12), "two": grouped(MANY[:50], 1), "plain": Noisy(12)}
     testing.assert_source_conforms(lambda: MultiTask(tasks, steps_per_epoch=6), global_batch_size=6)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.integers(2, 20), min_size=6, max_size=9), st.sampled_from([None, 1, 2]), st.integers(1, 3))
 def test_without_drop_last_the_ledger_is_true(counts, per_group, world_size):
@@ -116,16 +119,34 @@ def test_without_drop_last_the_ledger_is_true(counts, per_group, world_size):
         assert not ledger.repeated and batches == [b for b in epoch_of(alone) if len(b) >= per_group * world_size]
 
 
+@pytest.mark.parametrize(("per_group", "remedy"), [(None, {"drop_last": False}), (64, None)])
+def test_keys_that_would_never_be_trained_on_are_refused_with_remedies_that_work(per_group, remedy):
+    keys = keys_with([400, 200, *[40] * 10])
+    with pytest.raises(ValueError, match="never train on 400 samples, because 10 keys, such as 2, have fewer than 64"):
+        list(PartitionedLoader(grouped(keys, per_group), batch_size=64))
+    if remedy:
+        assert sorted(flat(epoch_of([PartitionedLoader(grouped(keys), batch_size=64, **remedy)]))) == list(range(1000))
+    drawn = PartitionedLoader(Grouped(Weighted(range(1000), [1] * 1000), keys, per_group=per_group), batch_size=64)
+    assert len({index for _ in range(30) for index in flat(epoch_of([drawn]))}) == 1000
+
+
+def test_a_run_that_was_begun_with_such_keys_goes_on():
+    loader = PartitionedLoader(grouped(keys_with([31, 25, 6])), batch_size=12)
+    loader.load_state_dict(loader.state_dict() | {"epoch": 1})
+    with pytest.warns(PartitionWarning, match="never train on 6 samples"):
+        assert len(list(loader)) == 4
+
+
 def test_losses_are_explained(caplog):
-    with pytest.warns(PartitionWarning, match="never trains on 7 samples, because 2 keys, such as 3, have fewer than"):
-        list(PartitionedLoader(grouped(), batch_size=12))
+    list(PartitionedLoader(grouped(), batch_size=12))
     assert "leaves out 16 of its 76 samples in an epoch" in caplog.text
-    list(PartitionedLoader(grouped(), batch_size=2, rank=0, world_size=3, drop_last=False))
+    list(PartitionedLoader(grouped(keys_with([31, 25, 13, 6, 1])), batch_size=2, rank=0, world_size=3, drop_last=False))
     assert "repeats 2 of its 76 samples" in caplog.text
 
 
 @KINDS
 @pytest.mark.parametrize("drop_last", [True, False])
+@pytest.mark.sweep(every=3)
 def test_a_resume_with_other_global_batches_repeats_nothing_and_is_itself_resumed_exactly(keys, per_group, drop_last):
     def make(world_size, size):
         return ranks_of(lambda: grouped(keys, per_group), world_size, global_batch_size=size, drop_last=drop_last)
@@ -200,6 +221,7 @@ def test_a_task_that_is_resized_at_the_end_of_a_pass_begins_the_next(per_group, 
     assert sorted(flat(ids_of(step["batch"]) for step in resumed)) == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drop_last", [True, False])
 def test_a_mixture_is_previewed_truly_and_a_tasks_loader_keeps_its_ending(drop_last):
     def make():
@@ -225,6 +247,7 @@ def test_virtual_devices_get_the_batches_and_draws_of_real_ones(keys, per_group)
         assert flat(virtual) == flat(real) and its_ledger == ledger
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.integers(1, 12), min_size=4, max_size=7), st.integers(1, 4), st.integers(1, 5), st.integers(0, 3))
 def test_evaluation_gives_each_sample_once_even_across_layouts(counts, world_size, batch_size, stop):
@@ -271,15 +294,15 @@ def test_forms_of_keys(keys, names):
         (lambda: Grouped(range(3), [1, 2]), "Got 2 keys, but need 3"),
         (lambda: Grouped(range(3), SIZES), "Got 4 keys, but need 3"),
         (lambda: Grouped(range(2), ["a", None]), r"keys\[1\] is missing"),
-        (lambda: Grouped(range(2), [(1, 2), None]), r"keys\[1\] has a missing value"),
-        (lambda: Grouped(range(2), [(1, 2), (1, float("nan"))]), r"keys\[1\] has a missing value"),
-        (lambda: Grouped(range(2), ["a", 1]), "keys mix int and str"),
+        (lambda: Grouped(range(2), [(1, 2), None]), r"keys\[1\] is missing or has a missing part"),
+        (lambda: Grouped(range(2), [(1, 2), (1, float("nan"))]), r"keys\[1\] is missing or has a missing part"),
+        (lambda: Grouped(range(2), ["a", 1]), r"\['int', 'str'\] cannot be sorted"),
         (lambda: Grouped(range(2), [(1, 2), ("a", 2)]), "cannot be sorted"),
         (lambda: Grouped(range(3), [1.31, 1.32, 0.7]), "keys look like measurements.*Bin them"),
         (lambda: Grouped(range(2), len), "keys must be a list"),
         (lambda: grouped(FEW, 0), "per_group"),
-        (lambda: grouped(FEW, 32), "per_group of at most 31"),
-        (lambda: ranks_of(lambda: grouped(FEW, 7), 4, batch_size=7), "at most 3 devices, with batch_size=7"),
+        (lambda: ranks_of(lambda: grouped(FEW, 32), 1, batch_size=32), "0 keys have samples.*smaller per_group"),
+        (lambda: ranks_of(lambda: grouped(FEW, 7), 5, batch_size=7), "4 keys have samples.*fewer devices"),
         (lambda: ranks_of(lambda: grouped([0, 1]), 3, batch_size=2, mode="eval"), "Cannot evaluate 2 samples on 3"),
         (lambda: PartitionedLoader(grouped()), "No batch size"),
         (lambda: PartitionedLoader(grouped(MANY, 2), mode="eval", batch_size=4), "exact evaluation. Pass the dataset"),
@@ -287,8 +310,7 @@ def test_forms_of_keys(keys, names):
         (lambda: PartitionedSampler(grouped()), "not the source Grouped. Give the source to a PartitionedLoader"),
         (lambda: Uniform(grouped()), "got the source Grouped"),
         (lambda: Bucketed(grouped(), FEW, max_tokens=9), "got the source Grouped"),
-        (lambda: Stream(grouped()), "but got a Grouped"),
-        (lambda: Grouped(Uniform(range(2)), [0, 1]), "got the source Uniform"),
+        (lambda: Stream(grouped()), "A Grouped is not a stream"),
         (lambda: Grouped(Stream(range(2)), [0, 1]), "got the source Stream"),
     ],
 )
@@ -298,21 +320,17 @@ def test_bad_input(action, message):
 
 
 @pytest.mark.parametrize(
-    ("per_group", "batch_size", "fault", "remedies"),
+    ("per_group", "batch_size", "remedy", "sizes"),
     [
-        (None, 16, "the largest has 30", [15]),
-        (4, 6, "does not divide", [4, 8]),
-        (4, 3, "does not divide", [4]),
-        (4, 99, "does not divide", [20]),
-        (4, 24, "needs 12 different keys, but only 10", [20]),
+        (None, 16, "a global batch of at most 4", [2]),
+        *((4, size, "a multiple of per_group=4, and at most 20", [4, 8, 20]) for size in (3, 6, 24, 99)),
     ],
 )
-def test_impossible_settings_name_sizes_that_work(per_group, batch_size, fault, remedies):
-    with pytest.raises(ValueError, match=fault) as refusal:
-        ranks_of(lambda: grouped(MANY, per_group), 2, batch_size=batch_size)
-    named = re.findall(r"batch_size=(\d+) \(global_batch_size=(\d+)\)", str(refusal.value))
-    assert named == [(str(size), str(2 * size)) for size in remedies]
-    assert all(epoch_of(ranks_of(lambda: grouped(MANY, per_group), 2, batch_size=size)) for size in remedies)
+def test_impossible_settings_name_sizes_that_work(per_group, batch_size, remedy, sizes):
+    keys = MANY[MANY < 10]
+    with pytest.raises(ValueError, match=remedy):
+        ranks_of(lambda: grouped(keys, per_group), 2, batch_size=batch_size)
+    assert all(epoch_of(ranks_of(lambda: grouped(keys, per_group), 2, batch_size=size)) for size in sizes)
 
 
 def test_pinned_order_and_state():
@@ -425,16 +443,16 @@ def test_a_trainer_resumes_exactly_from_every_step_with_virtual_devices(keys, pe
         return model.trained, model.weights
 
     ranks = run_ranks(2, job)
-    batches = flat(zip(*(trained for trained, _ in ranks), strict=True))
+    batches = flat(zip(*(trained for trained, _ in reversed(ranks)), strict=True))
     for step in range(1, len(batches) // 2):
         resumed = fit(module(keys, per_group, **options), ckpt_path=f"{step}.ckpt", max_epochs=2)
-        assert resumed.trained == batches[2 * step :] and resumed.weights == pytest.approx(ranks[0][1]), step
+        assert resumed.trained == batches[2 * step :] and resumed.weights == ranks[0][1], step
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("per_group", [None, 1, 4])
 def test_a_million_samples(per_group):
-    keys = (np.random.default_rng(0).random(10**6) ** 3 * 10**5).astype(int)
+    keys = (np.random.default_rng(0).random(10**6) ** 3 * (10**4 if per_group else 500)).astype(int)
     loader = PartitionedLoader(Grouped(range(10**6), keys, per_group=per_group), batch_size=256, collate_fn=list)
     batches = list(loader)
     assert len(set(flat(batches))) == 256 * len(loader) == 10**6 - loader.sampler.ledger.dropped

@@ -61,10 +61,10 @@ def test_proportions_from_a_series_go_by_label():
     ("make", "error", "message"),
     [
         (lambda: Weighted(DATA, [1, 2]), ValueError, "Got 2 weights, but need 4"),
-        (lambda: Weighted(DATA, [1, np.nan, 1, 1]), ValueError, r"weights\[1\] is NaN"),
+        (lambda: Weighted(DATA, [1, np.nan, 1, 1]), ValueError, r"weights\[1\] is missing.*NaN"),
         (lambda: Weighted(DATA, [1, 1, None, 1]), ValueError, r"weights\[2\] is missing"),
         (lambda: Weighted(DATA, np.ma.masked_equal(WEIGHTS, 4)), ValueError, r"weights\[3\] is missing"),
-        (lambda: Weighted(DATA, [1, 1, -2, 1]), ValueError, r"weights\[2\] is negative \(-2"),
+        (lambda: Weighted(DATA, [1, 1, -2, 1]), ValueError, r"weights\[2\] is negative or infinite \(-2"),
         (lambda: Weighted(DATA, [np.inf, 1, 1, 1]), ValueError, "infinite"),
         (lambda: Weighted(DATA, [0] * 4), ValueError, "all zero"),
         (lambda: Weighted(DATA, list("1234")), TypeError, "real numbers"),
@@ -76,12 +76,10 @@ def test_proportions_from_a_series_go_by_label():
         (lambda: Balanced(DATA, ["a", None, "b", "a"]), ValueError, r"labels\[1\] is missing"),
         (lambda: Balanced(DATA, ["a", "b", np.nan, "a"]), ValueError, r"labels\[2\] is missing"),
         (lambda: Balanced(DATA, pd.Series([0, 1, 1, pd.NA])), ValueError, r"labels\[3\] is missing"),
-        (lambda: Balanced(DATA, torch.eye(4)), ValueError, r"one-hot, pass labels.argmax\(1\)"),
-        (lambda: Balanced(DATA, [[0], [0, 1], [1], [1]]), ValueError, "different lengths"),
-        (lambda: Balanced(DATA, ["a", 1, "b", 1]), TypeError, "mix int and str"),
+        (lambda: Balanced(DATA, ["a", 1, "b", 1]), TypeError, r"\['int', 'str'\] cannot be sorted"),
         (lambda: Balanced(DATA, [0.1, 0.25, 0.7, 0.9]), ValueError, "measurements"),
-        (lambda: Balanced(DATA, CODES, proportions={0: 1, 1: 1, 2: 1}), ValueError, r"name \[2\]"),
-        (lambda: Balanced(DATA, CODES, proportions={0: 1}), ValueError, r"missing \[1\]"),
+        (lambda: Balanced(DATA, CODES, proportions={0: 1, 1: 1, 2: 1}), ValueError, r"lack or add \[2\]"),
+        (lambda: Balanced(DATA, CODES, proportions={0: 1}), ValueError, r"lack or add \[1\]"),
         (lambda: Balanced(DATA, CODES, proportions=[1, 1, 1]), ValueError, "one for each class"),
         (lambda: Uniform([]), ValueError, "empty"),
         (lambda: Uniform(iter(DATA)), TypeError, "got range_iterator"),
@@ -100,5 +98,5 @@ def test_a_datamodule_is_refused_unless_it_is_a_dataset_too():
         def train_dataloader(self): ...
 
     assert Uniform(Both([1, 2])).num_samples == 2
-    with pytest.raises(TypeError, match=r"such as its \.train"):
+    with pytest.raises(TypeError, match="but got PartitionedDataModule"):
         Uniform(PartitionedDataModule(range(4)))

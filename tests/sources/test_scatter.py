@@ -1,3 +1,4 @@
+import itertools
 import random
 import threading
 import time
@@ -7,7 +8,6 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Dataset, Subset, TensorDataset
@@ -23,14 +23,18 @@ from lightning_distpart import (
     gather_predictions,
     partition_dataset,
 )
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.fingerprint import fingerprint
-from lightning_distpart.sources.scatter import transfer
+from lightning_distpart.data.fingerprint import fingerprint
+from lightning_distpart.distributed import agreement
+from lightning_distpart.sources.scatter import packing, transfer
 from tests.audit.projects import verdicts
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import noisy
 from tests.toys import Recorder, fit, flat, ids_of, joined, make_trainer
 from tests.trainer.test_resume import assert_resumes_from_everywhere, stop_after
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @given(st.lists(st.integers(0, 3), min_size=7, max_size=60), st.integers(1, 7), st.booleans(), st.booleans())
@@ -56,13 +60,13 @@ def test_impossible_parts(size, count, message):
 
 class Reusing(Dataset):
     def __init__(self):
-        self.buffer = torch.zeros(2)
+        self.buffers = itertools.cycle(torch.zeros(3, 2))
 
     def __len__(self):
         return 11
 
     def __getitem__(self, index):
-        return {"x": self.buffer.fill_(index)}
+        return {"x": next(self.buffers).fill_(index)}
 
 
 GRID = torch.arange(11 * 40).view(11, 40)
@@ -71,7 +75,7 @@ DATASETS = {
     "TensorDataset": Subset(TensorDataset(GRID.float(), GRID[:, 0] > 99, torch.zeros(11, 0)), [-1, *range(8)]),
     "ragged": [(GRID[n, :n], {"text": "é" * n, "array": np.arange(n), "one": GRID[n, 0]}) for n in range(11)],
     "array": GRID.numpy(),
-    "a reused buffer": Reusing(),
+    "reused buffers": Reusing(),
 }
 
 
@@ -82,10 +86,11 @@ def network(seed, width=3):
     return model.to(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize(("world_size", "src"), [(1, 0), (2, 0), (3, 1)])
+@pytest.mark.parametrize(("world_size", "src"), [slow(1, 0), (2, 0), slow(3, 1)])
 @pytest.mark.parametrize("name", DATASETS)
 def test_each_rank_gets_the_model_and_its_part(name, world_size, src, monkeypatch):
-    monkeypatch.setattr(transfer, "_CHUNK_BYTES", 400)
+    for module in (packing, transfer):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 400)
 
     def job(rank):
         model = network(rank)
@@ -108,12 +113,12 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("kind", [torch.Tensor, Tagged])
+@pytest.mark.parametrize("kind", [torch.Tensor, slow(Tagged)])
 def test_a_row_travels_without_the_tensor_behind_it_and_long_transfers_show_progress(kind, monkeypatch, capfd):
     monkeypatch.setattr(transfer, "_SECONDS_BEFORE_PROGRESS", 0)
     rows = list(torch.zeros(100, 1000).as_subclass(kind))
     sizes = run_ranks(2, lambda rank: distribute(None, None if rank else rows)[0].untyped_storage().nbytes())
-    assert sizes == [400_000, 4000] and "Sending" in capfd.readouterr().err
+    assert sizes == [4000, 4000] and "Sending" in capfd.readouterr().err
 
 
 class Fragile:
@@ -136,15 +141,17 @@ def only_on_first(rank, dataset):
     ("job", "error", "message"),
     [
         (lambda r: distribute(network(0, 3 + (r == 2)), only_on_first(r, GRID)), RankMismatchError, "0.bias is '(3,)"),
-        (lambda r: distribute(only_on_first(r, network(0)), only_on_first(r, GRID)), RankMismatchError, "None on all"),
+        slow(
+            lambda r: distribute(only_on_first(r, network(0)), only_on_first(r, GRID)), RankMismatchError, "None on all"
+        ),
         (lambda r: distribute(None, only_on_first(r, with_last(threading.Lock()))), TypeError, "cannot be sent"),
         (lambda r: distribute(None, only_on_first(r, with_last(Fragile()))), TypeError, "Rank 2 cannot rebuild"),
-        (lambda r: distribute(None, only_on_first(r, Subset(GRID, [0, 99, 99]))), IndexError, "index 99"),
-        (lambda r: distribute(None, only_on_first(r, torch.ones(4, requires_grad=True))), ValueError, "Detach"),
-        (lambda r: distribute(None, only_on_first(r, (GRID, GRID[:, 0]))), TypeError, "TensorDataset(X, y)"),
-        (lambda r: distribute(None, only_on_first(r, [1, 2])), ValueError, "at most 2"),
-        (lambda r: distribute(None, None), ValueError, "Rank 0 passed no dataset"),
-        (lambda r: distribute(None, GRID), ValueError, "would be ignored"),
+        slow(lambda r: distribute(None, only_on_first(r, Subset(GRID, [0, 99, 99]))), IndexError, "index 99"),
+        slow(lambda r: distribute(None, only_on_first(r, torch.ones(4, requires_grad=True))), ValueError, "Detach"),
+        slow(lambda r: distribute(None, only_on_first(r, (GRID, GRID[:, 0]))), TypeError, "TensorDataset(X, y)"),
+        slow(lambda r: distribute(None, only_on_first(r, [1, 2])), ValueError, "at most 2"),
+        slow(lambda r: distribute(None, None), ValueError, "Rank 0 passed a NoneType"),
+        slow(lambda r: distribute(None, GRID), ValueError, "would be ignored"),
         (lambda r: fit(PartitionedDataModule(Scattered(lambda: open("nowhere")), batch_size=2)), OSError, "nowhere"),  # noqa: SIM115
     ],
 )
@@ -153,17 +160,17 @@ def test_a_fault_reaches_every_rank(job, error, message):
         assert isinstance(raised, error) and message in str(raised), raised
 
 
+@pytest.mark.slow
 def test_a_slow_load_does_not_time_the_others_out():
     def job(rank):
-        group = Team(2).gloo_group()
-        dist.barrier()
-        group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
+        channel = agreement._channel()
+        channel.timeouts = channel.timeouts._replace(collective=timedelta(seconds=1))
         return len(PartitionedLoader(Scattered(lambda: time.sleep(2.5) or range(8)), batch_size=2))
 
     assert run_ranks(2, job) == [2, 2]
 
 
-@pytest.mark.parametrize(("world_size", "workers"), [(2, 2), (3, 0)])
+@pytest.mark.parametrize(("world_size", "workers"), [slow(2, 2), (3, 0)])
 def test_scattered_in_a_trainer(world_size, workers):
     def job(rank):
         loads, audit, model = [], PartitionAudit(), Recorder()
@@ -201,10 +208,12 @@ def scattered():
     return PartitionedDataModule(Scattered(lambda: list(range(22)), transform=noisy), range(4), global_batch_size=6)
 
 
+@pytest.mark.slow
 def test_resume_is_exact_on_the_same_devices():
     assert_resumes_from_everywhere(2, scattered)
 
 
+@pytest.mark.slow
 def test_on_other_devices_it_resumes_from_an_epochs_end_alone():
     run_ranks(2, lambda rank: stop_after(2, scattered()) and None)
     for error in errors_on_ranks(3, lambda rank: fit(scattered(), None, "stopped.ckpt")):

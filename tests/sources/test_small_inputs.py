@@ -11,6 +11,7 @@ from lightning_distpart import (
     Balanced,
     Bucketed,
     DistributedWeightedSampler,
+    Grouped,
     MultiTask,
     PartitionedDataModule,
     PartitionedLoader,
@@ -29,7 +30,7 @@ def test_a_list_of_hugging_face_datasets_is_several_loaders():
     assert [[batch["id"].tolist() for batch in loader] for loader in loaders] == [[[0, 1, 2]]] * 2
     with pytest.raises(TypeError, match="MultiTask or ConcatDataset"):
         PartitionedDataModule([dataset, dataset], batch_size=1)
-    with pytest.raises(TypeError, match=r"val\['both'\] is a list of datasets"):
+    with pytest.raises(TypeError, match="one dataset for each"):
         PartitionedDataModule(val={"both": [dataset, dataset]}, batch_size=1)
 
 
@@ -60,11 +61,11 @@ def test_one_long_label_takes_little_memory(form):
 
 
 @pytest.mark.parametrize("kind", [set, frozenset, lambda items: dict.fromkeys(items)])
-def test_labels_that_cannot_be_sorted_are_refused_with_a_remedy(kind):
+def test_keys_that_cannot_be_sorted_are_refused_with_a_remedy(kind):
     labels = [kind({1}), kind({2}), kind({1}), kind({2})]
     with pytest.raises(TypeError, match=r"str\(sorted\(label\)\)"):
-        Balanced(range(4), labels)
-    assert Balanced(range(4), [str(sorted(label)) for label in labels])._classes()[1].tolist() == [0, 1, 0, 1]
+        Grouped(range(4), labels)
+    assert Grouped(range(4), [str(sorted(label)) for label in labels])._classes()[1].tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("labels", [[2**63, 2**63 + 1, -1], [np.uint64(2**63), np.uint64(2**63 + 1), -1]])
@@ -104,14 +105,17 @@ def test_the_advice_for_a_bucketed_stream_works(wrap):
 
 
 @pytest.mark.parametrize("name", ["batch_size", "global_batch_size"])
-def test_a_batch_size_for_bucketed_is_said_to_have_no_effect(name, caplog):
+def test_a_batch_size_for_bucketed_is_refused_unless_other_data_takes_it(name):
     source = Bucketed(range(8), [1] * 8, max_tokens=4)
-    list(PartitionedLoader(source))
-    list(PartitionedLoader(MultiTask({"a": source, "b": range(8)}), **{name: 2}))
-    assert not caplog.text
-    loader = PartitionedLoader(source, **{name: 2})
-    assert [len(batch) for _ in range(2) for batch in loader] == [4] * 4
-    assert caplog.text.count(f"{name}=2 has no effect on Bucketed") == 1
+    assert len(PartitionedLoader(MultiTask({"a": source, "b": range(8)}), **{name: 2})) == 6
+    assert len(PartitionedDataModule(source, range(8), **{name: 2}).train_dataloader()) == 2
+    for refused in (
+        lambda: PartitionedLoader(source, **{name: 2}),
+        PartitionedDataModule(source, source, **{name: 2}).train_dataloader,
+        PartitionedDataModule(source, range(8), eval_batch_size=4, **{name: 2}).train_dataloader,
+    ):
+        with pytest.raises(ValueError, match="batch size would have no effect on Bucketed"):
+            refused()
 
 
 def test_a_samplers_options_may_be_assigned():

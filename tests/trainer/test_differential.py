@@ -162,10 +162,11 @@ class Model(Recorder):
 class SavesOnce(L.Callback):
     """Saves at the ``target``-th hook, and notes how many batches the weights then rest on."""
 
-    def __init__(self, target, manual):
+    def __init__(self, target, manual, in_turns):
         self.calls, self.target, self.manual, self.kept = 0, target, manual, None
         for hook in HOOKS:
-            setattr(self, hook, self.note)
+            if hook != "on_train_batch_start" or not in_turns:  # there the ranks may have unequal numbers of calls
+                setattr(self, hook, self.note)
 
     def note(self, trainer, module, *_):
         self.calls += 1
@@ -178,13 +179,13 @@ class SavesOnce(L.Callback):
 def train(case, ranks, workers, path=None):
     def job(rank):
         warnings.filterwarnings("ignore", category=PartitionWarning)
-        saver = SavesOnce(1 + int(case.save_at * 50), case.manual)
+        saver = SavesOnce(1 + int(case.save_at * 50), case.manual, case.virtual_devices)
         model = fit(case.data(workers), Model(case.manual), path, callbacks=[] if path else [saver], **case.options)
         steps = [(epoch, batch) for (epoch, _, _), batch in zip(model.places, model.trained, strict=True)]
         return steps, model.weights, saver.kept
 
     steps, weights, kept = zip(*run_ranks(ranks, job, timeout=60), strict=True)
-    assert len(set(map(len, steps))) == 1
+    assert case.virtual_devices or len(set(map(len, steps))) == 1
     return list(steps), weights[0], kept[0]
 
 
@@ -224,6 +225,7 @@ def most_dropped(case, part, ranks):
     return ranks - 1 if part.kind in ("sized", "counted") else 0
 
 
+@pytest.mark.sweep(every=7)
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("DIFFERENTIAL_CASES", 24))), *AHEAD_WITH_WORKERS}))
 def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
     case = Case(seed)
@@ -236,10 +238,15 @@ def test_a_resumed_run_is_the_unbroken_one_and_both_count_right(seed):
 
 
 def by_virtual_device(steps_of_ranks, devices):
-    ranks = len(steps_of_ranks)
-    return [steps_of_ranks[device % ranks][device // ranks :: devices // ranks] for device in range(devices)]
+    """A rank takes its devices from the last to the first."""
+    found = {}
+    for rank, steps in enumerate(steps_of_ranks):
+        own = range(rank, devices, len(steps_of_ranks))[::-1]
+        found |= {device: steps[turn :: len(own)] for turn, device in enumerate(own)}
+    return [found[device] for device in range(devices)]
 
 
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 12))))
 def test_with_virtual_devices_it_is_the_same_run_on_other_ranks_and_workers(seed):
     case, pick = Case(seed), random.Random(f"virtual {seed}").choice
@@ -247,12 +254,12 @@ def test_with_virtual_devices_it_is_the_same_run_on_other_ranks_and_workers(seed
     case.manual, case.batch_size = False, 2
     for part in (part for part in case.parts if part.kind == "presplit"):
         part.kind, part.counts = "shards", [20, *part.counts]
-    before, after = ((pick([n for n in (1, 2, 3) if devices % n == 0]), pick([0, 0, 1, 2, 3])) for _ in range(2))
+    before, after = ((pick([n for n in (1, 2, 3) if n <= devices]), pick([0, 0, 1, 2, 3])) for _ in range(2))
     if before[1] or after[1]:
         case.options.pop("val_check_interval", None)
     unbroken, weights, kept = train(case, *before)
     resumed, resumed_weights, _ = train(case, *after, "saved.ckpt")
-    unbroken, steps_kept = by_virtual_device(unbroken, devices), kept * before[0] // devices
+    unbroken, steps_kept = by_virtual_device(unbroken, devices), kept // len(range(0, devices, before[0]))
     assert by_virtual_device(resumed, devices) == [device[steps_kept:] for device in unbroken]
-    assert resumed_weights == pytest.approx(weights, abs=1e-9)
+    assert resumed_weights == weights
     assert_counts(case, [unbroken])

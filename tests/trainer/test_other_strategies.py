@@ -4,13 +4,13 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_distpart import PartitionAudit, PartitionedDataModule
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import make_trainer
 
+pytestmark = pytest.mark.needs(torch="2.6")
 ROWS = torch.linspace(-1, 1, 4 * 21).view(21, 4)
 
 
@@ -21,6 +21,8 @@ class Sharded(L.LightningModule):
         self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
 
     def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
         if self.device_mesh is not None and not getattr(self, "configured", False):
             self.configured = True
             if self.device_mesh["tensor_parallel"].size() > 1:
@@ -65,6 +67,7 @@ def test_uneven_evaluation_of_a_sharded_model_is_refused():
     )
 
 
+@pytest.mark.slow
 def test_virtual_devices_on_a_sharded_model_with_peers_that_draw_the_same_noise():
     class Noisy(Sharded):
         def training_step(self, batch):
@@ -83,5 +86,6 @@ def test_virtual_devices_on_a_sharded_model_with_peers_that_draw_the_same_noise(
     draws, loss = run()
     ranks = run_ranks(4, lambda rank: run(strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)))
     assert (
-        ranks == [(draws[rank // 2 :: 2], pytest.approx(loss, rel=1e-5)) for rank in range(4)] and len(set(draws)) == 16
+        ranks == [(draws[1 - rank // 2 :: 2], pytest.approx(loss, rel=1e-5)) for rank in range(4)]
+        and len(set(draws)) == 16
     )

@@ -24,7 +24,7 @@ from lightning_distpart import (
 )
 from tests.ranks import run_ranks
 from tests.streams import Shuffling, count_read, numbered_shards, numbers, reads
-from tests.toys import Recorder, fit, flat, ids_of, make_trainer
+from tests.toys import Recorder, fit, flat, ids_of, make_trainer, sized
 from tests.trainer.test_resume import assert_resumes_from_everywhere
 
 
@@ -118,6 +118,8 @@ class Looks(OnAnything):
     on_train_epoch_end = on_train_epoch_start
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, {}) for name in SOURCES]
@@ -130,8 +132,8 @@ def test_one_rank_sees_a_whole_pass_from_any_hook_and_moves_nothing(name, option
     make, length = SOURCES[name]
 
     def job(rank):
-        expected = fit(PartitionedDataModule(make(), batch_size=2), OnAnything(), max_epochs=2).trained
-        model, data = Looks(), PartitionedDataModule(make(), batch_size=2, **options)
+        expected = fit(sized(PartitionedDataModule, make(), batch_size=2), OnAnything(), max_epochs=2).trained
+        model, data = Looks(), sized(PartitionedDataModule, make(), batch_size=2, **options)
         (trainer := make_trainer(max_epochs=2, callbacks=[PartitionAudit(skip=["determinism"])])).fit(model, data)
         state = data.state_dict()
         model.look(trainer.train_dataloader)
@@ -182,12 +184,12 @@ def test_a_peek_does_not_run_a_users_sampler_again():
     assert run_ranks(1, lambda rank: trained(Looking())) == run_ranks(1, lambda rank: trained())
 
 
-def test_after_a_fit_its_loader_serves_another_trainer_or_a_loop_that_sets_the_epoch(caplog):
+def test_after_a_fit_its_loader_serves_another_trainer_or_a_loop_that_sets_the_epoch():
     fit(data := PartitionedDataModule(range(8), batch_size=8))
     unbroken = fit(PartitionedDataModule(range(8), batch_size=8), max_epochs=3).trained
     assert fit(data.train_dataloader(), max_epochs=3).trained == unbroken
     loader = data.train_dataloader()
-    assert [ids_of(batch) for _ in range(2) for batch in loader] == unbroken[:1] * 2 and "set_epoch" in caplog.text
+    assert [ids_of(batch) for _ in range(2) for batch in loader] == unbroken[:1] * 2
     loader.set_epoch(1)
     assert [ids_of(batch) for _ in range(2) for batch in loader] == unbroken[1:]
 
@@ -225,6 +227,7 @@ def test_only_a_restart_replays_an_unfinished_window(optimiser, kept):
     assert trained("fourth.ckpt") == list(range(2 * kept, 18))
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("as_task", [False, True])
 def test_reloading_keeps_no_old_workers_or_datasets(as_task):
     datasets, counts = weakref.WeakSet(), []
@@ -264,6 +267,7 @@ class Shift:
         return number + self.by
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("as_task", [False, True])
 def test_the_same_source_is_not_read_again_after_a_reload(as_task, workers):
@@ -308,6 +312,7 @@ class Curriculum(PartitionedDataModule):
         return super().train_dataloader()
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.filterwarnings("ignore:Sample . of the stream is not the one")
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("way", ["object", "trainer", "hparams", "private", "global", "array", "stream"])

@@ -9,7 +9,7 @@ from lightning_distpart.loading.joining import join_in_order
 from tests.audit.projects import Listed
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.streams import Counting, sharded, write_shards
-from tests.toys import Recorder, make_trainer
+from tests.toys import Recorder, make_trainer, sized
 
 
 class Predicting(Recorder):
@@ -27,7 +27,7 @@ def plain(result):
 
 
 def module(data):
-    return PartitionedDataModule(predict=data, batch_size=4, num_workers=2)
+    return sized(PartitionedDataModule, predict=data, batch_size=4, num_workers=2)
 
 
 NINE = list(range(9))
@@ -62,6 +62,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", CASES)
 def test_rank_zero_gets_one_result_for_each_sample_in_dataset_order(name):
     (make, strategy, expected), paths = CASES[name], write_shards([2, 4, 3])

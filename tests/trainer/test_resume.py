@@ -115,6 +115,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", [pytest.param(name, marks=[] if name == "steps" else [pytest.mark.slow]) for name in SETTINGS]
 )
@@ -154,6 +155,7 @@ def stop_after(steps, data, model=None, **options):
     return model
 
 
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("steps", [3, 5, 7])
 @pytest.mark.parametrize("limit", [{"max_steps": 15}, {"max_epochs": 3}])
 def test_after_a_max_steps_stop(steps, limit):
@@ -167,6 +169,7 @@ def test_after_a_max_steps_stop(steps, limit):
     assert all(run_ranks(2, job))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_train_batch_end", "on_validation_batch_end"])
 def test_after_an_exception(hook):
     def crash(trainer, *_):
@@ -248,6 +251,7 @@ def test_the_loggers_step_and_validation_by_total_batches_carry_on():
     assert rows == [f"{step // 5},{step},{step}.0" for step in range(7, 13)]
 
 
+@pytest.mark.slow
 def test_skipped_samples_are_not_loaded():
     def job(rank):
         unbroken = fit(PartitionedDataModule(Noisy(160), batch_size=4, num_workers=2)).trained
@@ -264,6 +268,7 @@ def test_skipped_samples_are_not_loaded():
     assert run_ranks(2, job) == [(13, True)] * 2
 
 
+@pytest.mark.slow
 def test_at_epoch_3_with_workers():
     def job(rank):
         unbroken = fit(datamodule(), max_epochs=4).trained
@@ -285,6 +290,7 @@ def test_on_other_devices_and_workers_the_global_batches_and_weights_are_the_sam
     assert ranks[0]["weights"] == pytest.approx(unbroken.weights, abs=1e-12)
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("drop_last", [True, False])
 @pytest.mark.parametrize(("steps", "batch_size"), [(1, 2), (3, 3), (3, 7), (4, 10)])
 def test_with_another_global_batch_the_rest_comes_once(steps, batch_size, drop_last):
@@ -374,6 +380,7 @@ def test_ranks_with_different_checkpoints_all_raise():
         assert isinstance(error, RankMismatchError) and "same checkpoint" in str(error)
 
 
+@pytest.mark.slow
 def test_checkpoints_from_before_this_library_load_with_one_warning():
     class Stateful(DataLoader):
         def state_dict(self):
@@ -425,6 +432,7 @@ def test_a_version_1_state_goes_on_with_the_same_samples():
     assert fit(data(), None, "stopped.ckpt", max_epochs=3).trained == fixture["continuation"]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("every", [1, 2])
 def test_loaders_are_reloaded_in_the_epochs_of_the_unbroken_run(every):
     class Growing(PartitionedDataModule):
@@ -446,19 +454,19 @@ def test_another_trainers_position_is_not_taken_up():
     assert fit(datamodule(), None, "untrained.ckpt").trained == first_epoch
 
 
-def test_several_training_loaders_are_not_promised_an_exact_resume():
+def test_a_plain_dataloader_among_ours_is_not_promised_an_exact_resume():
     class Several(PartitionedDataModule):
         def train_dataloader(self):
-            return {"only": super().train_dataloader()}
+            return {"ours": super().train_dataloader(), "plain": torch.utils.data.DataLoader(range(2))}
 
     class ByName(Recorder):
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch["only"], batch_idx)
+            return super().training_step(batch["ours"], batch_idx)
 
     trainer = make_trainer()
     trainer.fit(ByName(), Several(range(8), batch_size=4))
     trainer.save_checkpoint("several.ckpt")
-    with pytest.warns(PartitionWarning, match="one PartitionedLoader"):
+    with pytest.warns(PartitionWarning, match="each training loader to be a PartitionedLoader"):
         fit(Several(range(8), batch_size=4), ByName(), "several.ckpt", max_epochs=2)
 
 

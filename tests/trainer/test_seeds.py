@@ -44,6 +44,7 @@ def test_two_loaders_resume_with_their_seeds_though_none_was_given():
     assert run_ranks(2, job) == [True, True]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("way", WAYS)
 def test_torchs_seed_on_rank_zero_chooses_the_data(way):
     load, strategy = WAYS[way]
@@ -109,6 +110,8 @@ def for_evaluation(way, count):
     return PartitionedDataModule(test=datasets, predict=datasets, batch_size=4)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("way", WAYS)
 def test_each_call_of_predict_and_each_loader_has_a_view_of_its_own_and_repeatably(way):
     def views(rank):

@@ -126,6 +126,7 @@ MEANINGS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", MEANINGS)
 def test_a_loader_keeps_its_meaning(name):
     make, holds = MEANINGS[name]
@@ -297,6 +298,7 @@ def ordinary_project(pl):
     return Model(), Data()
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
 def test_an_ordinary_script_fails_the_audit_under_ddp_and_passes_with_one_word(namespace):
     pl = importlib.import_module(namespace)
@@ -343,4 +345,4 @@ def test_a_users_sampler_that_gives_fractions_is_not_rounded():
     def job(rank):
         fit(DataLoader(torch.arange(10), batch_size=2, sampler=[0.5, 1.5, 2.5, 3.5]), **OURS)
 
-    assert all("not an integer" in str(error) for error in errors_on_ranks(2, job))
+    assert all("as an integer" in str(error) for error in errors_on_ranks(2, job))

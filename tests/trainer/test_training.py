@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 
 from lightning_distpart import Balanced, PartitionedDataModule, PartitionedLoader, RankMismatchError, Uniform, Weighted
-from lightning_distpart.runtime import agreement
+from lightning_distpart.distributed import agreement
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
 
@@ -55,6 +55,8 @@ class Idle(Recorder):
         self.trained.append(batch.tolist())
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("inject", [True, False])
 def test_data_is_sharded_once_whatever_use_distributed_sampler_says(inject):
     def job(rank):
@@ -66,6 +68,7 @@ def test_data_is_sharded_once_whatever_use_distributed_sampler_says(inject):
     assert [len(steps) for steps in run_ranks(4, job)] == [500] * 4
 
 
+@pytest.mark.slow
 def test_weights_beyond_2_to_the_24():
     source = Weighted(range(20_000_000), np.linspace(1, 2, 20_000_000), num_samples=500_000, replacement=False)
     drawn = flat(global_batches(2, PartitionedDataModule(source, batch_size=50_000)))
@@ -159,7 +162,7 @@ class ReloadedUnevenly(PartitionedDataModule):
         (lambda r: PartitionedDataModule(range(8), global_batch_size=5), ValueError, "Use 4 or 6", 0),
         (lambda r: PartitionedDataModule(range(8), range(1), batch_size=2), ValueError, "1 samples on 2 devices", 0),
         (lambda r: PartitionedDataModule(val=range(8), batch_size=2), ValueError, "no train data", 0),
-        (lambda r: FailsOnOneRank(batch_size=2), ValueError, "is NaN", 0),
+        (lambda r: FailsOnOneRank(batch_size=2), ValueError, "None or NaN", 0),
         (lambda r: ReloadedUnevenly(batch_size=2), RankMismatchError, "size is 8 on rank 0 and 16", 2),
     ],
 )
@@ -174,6 +177,7 @@ def test_a_fault_on_any_rank_is_raised_on_all(make, error, message, steps):
     assert first == second and first[1] == steps
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_in_setup_does_not_wait_for_peers_stuck_in_their_own_collective(failing):
     class Stuck(PartitionedDataModule):
@@ -199,6 +203,7 @@ def test_a_subclass_that_never_calls_super():
     assert sorted(flat(joined(models))) == list(range(24))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -256,7 +261,7 @@ def test_the_trainer_is_left_as_it_was_found(fails):
             trainer.fit(model, data)
     else:
         trainer.fit(model, data)
-    assert trainer.callbacks == callbacks
+    assert trainer.callbacks[1:] == callbacks  # the first completes a checkpoint that is saved after the run
     for owner in (trainer.strategy, trainer.fit_loop, trainer.fit_loop.epoch_loop, data):
         assert not [name for name in vars(owner) if callable(getattr(type(owner), name, None))]
 
@@ -288,14 +293,23 @@ def test_the_tuner_leaves_training_at_its_start():
     assert [model.trained] == epochs_of(range(64), 1, batch_size=data.batch_size)
 
 
+def test_a_trial_of_the_tuner_may_validate():
+    class Tunable(Recorder):
+        lr = 0.1
+
+    model, data = Tunable(), PartitionedDataModule(range(8), range(4), batch_size=2)
+    Tuner(make_trainer(max_epochs=3)).lr_find(model, datamodule=data, num_training=8, update_attr=False)
+    assert model.evaluated
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"global_batch_size": 4}, ValueError, "both batch_size"),
         ({"val": Weighted(range(2), [1, 1])}, ValueError, "Weighted draws at random"),
-        ({"test": [Noisy(2), [1, 2]]}, TypeError, "item 1 is a list"),
+        ({"test": [Noisy(2), [1, 2]]}, TypeError, "mixes datasets with other things"),
         ({"train": [Noisy(2), Noisy(2)]}, TypeError, "ConcatDataset"),
-        ({"train": {"a": Noisy(2)}}, TypeError, "not a dict"),
+        ({"train": [Noisy(2)]}, TypeError, "not a list"),
         ({"predict": []}, ValueError, "empty"),
         ({"on_data_change": "ignore"}, ValueError, "'raise', 'warn', 'restart'"),
     ],

@@ -18,7 +18,7 @@ from torch_xla.debug import metrics
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from lightning_distpart import PartitionedDataModule, PartitionedLoader, PartitionWarning, SkipBadSteps
-from lightning_distpart.runtime.channels.tensors import TensorChannel
+from lightning_distpart.distributed.channels.tensors import TensorChannel
 from tests.failures.faults import outcomes
 from tests.platforms.runs import SOURCES, Writes, require_same_as_ddp, run_whole, run_whole_and_resumed
 from tests.platforms.xla_stand_in import WithoutAProcessGroup, trainers_with
@@ -103,7 +103,7 @@ def test_any_bytes_pass_through_the_real_strategys_all_gather(size):
     def job(_):
         strategy = XLAStrategy()
         strategy._launched = True
-        return TensorChannel(strategy.all_gather, 0, 1).gather_bytes(message)
+        return TensorChannel(strategy.all_gather, 0, 1).gather(message)
 
     message = os.urandom(size)
     assert value_on_xla(job, ranks=1) == [message]

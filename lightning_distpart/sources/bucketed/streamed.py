@@ -1,25 +1,22 @@
-"""Token-budget batches of a stream."""
+"""Token-budget batches of a stream. `sources.windows` reads a window of samples, and this cuts it into batches."""
 
 import operator
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
-import numpy as np
-
+from lightning_distpart.core.source import Facts, Identity
+from lightning_distpart.data import Sample
+from lightning_distpart.errors import error_text
 from lightning_distpart.order.buckets import make_buckets, split_batches
-from lightning_distpart.order.keys import Ints, derive_key
+from lightning_distpart.order.keys import Ints, derive_key, int_range
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.runtime.ledger import Ledger
-from lightning_distpart.runtime.pool import Note, Shortfall
-from lightning_distpart.runtime.ranks import Placement
-from lightning_distpart.runtime.source import Facts, Identity, Sample
-from lightning_distpart.sources.bucketed.indexed import report_unused_batch_size
-from lightning_distpart.sources.stream.records import Group, part_of, samples_in
-from lightning_distpart.sources.windows import Member, Size, UnfitSample, WindowGrouping
+from lightning_distpart.sources.windows import Group, Member, Size, UnfitSample, WindowGrouping, samples_in
+from lightning_distpart.workers.pool import Note, Shortfall
 
 # Two lengths need more samples to choose from for as little padding. Checkpoints rely on these numbers.
-_BATCHES_IN_A_WINDOW, _BATCHES_OF_PAIRS = 48, 128
+_BATCHES_IN_A_WINDOW = 48
+_BATCHES_OF_PAIRS = 128
 _SKIPPED = "on_oversize='skip' has left out {samples} samples with {tokens} tokens"
 
 
@@ -30,14 +27,21 @@ class StreamBucketing(WindowGrouping):
     makes_batches = True
 
     def __init__(self, lengths: Callable[[Sample], Any], max_tokens: int, on_oversize: str) -> None:
-        self._lengths, self._max_tokens, self._on_oversize = lengths, max_tokens, on_oversize
+        self._lengths = lengths
+        self._max_tokens = max_tokens
+        self._on_oversize = on_oversize
 
     def options(self) -> Identity:
         return {"max_tokens": self._max_tokens, "on_oversize": self._on_oversize}
 
     def facts(self, of_stream: Facts) -> Facts:
         facts = of_stream._replace(
-            unit="batches", own_batches=True, slices_global_batches=False, not_mixable=self.name, lengths=self._lengths
+            unit="batches",
+            own_batches=True,
+            slices_global_batches=False,
+            not_mixable=self.name,
+            lengths=self._lengths,
+            max_tokens=self._max_tokens,
         )
         if self._on_oversize != "skip":
             return facts
@@ -50,7 +54,7 @@ class StreamBucketing(WindowGrouping):
         try:
             given = self._lengths(sample)
         except Exception as error:
-            raise UnfitSample(f"made lengths fail with {type(error).__name__}: {error}") from error
+            raise UnfitSample(f"made lengths fail with {error_text(error)}") from error
         size = _as_size(given)
         if first is not None and type(size) is not type(first[1]):
             raise UnfitSample(f"has the length {size}, and another has {first[1]}. Give one number for each, or two.")
@@ -68,37 +72,34 @@ class StreamBucketing(WindowGrouping):
 
     def arrange(self, sizes: Ints, key: int | None) -> list[list[Member]]:
         buckets = make_buckets(sizes, self._max_tokens)
-        members = [(index,) for index in buckets.indices(np.arange(len(sizes), dtype=np.int64), key).tolist()]
-        batches: list[list[Member]] = [list(members[start:stop]) for start, stop in pairwise(buckets.bounds.tolist())]
-        if key is None:
-            return batches
-        order = Permutation(len(batches), derive_key(key, "batches"))(np.arange(len(batches), dtype=np.int64))
-        return [batches[place] for place in order.tolist()]
+        indices = buckets.indices(int_range(len(sizes)), key).tolist()
+        bounds = buckets.bounds
+        order = int_range(len(bounds) - 1)
+        if key is not None:
+            order = Permutation(len(order), derive_key(key, "batches"))(order)
+        return [[(index,) for index in indices[bounds[batch] : bounds[batch + 1]]] for batch in order]
 
     def finish(self, group: Group) -> Group:
         return group
 
     def divided(self, batches: list[Group], count: int) -> list[Group]:
         """Halve the largest batches until there are ``count`` of them, or only single samples are left."""
-        owners, slots = [(batch, row) for batch in batches for row in range(len(batch.ids))], list[range]()
-        for batch in batches:
-            start = slots[-1].stop if slots else 0
-            slots.append(range(start, start + len(batch.ids)))
+        owners = [(batch, row) for batch in batches for row in range(len(batch.ids))]
+        slots = list(starmap(range, pairwise(accumulate((len(batch.ids) for batch in batches), initial=0))))
         parts = []
         for part in split_batches(slots, count):
             batch, first = owners[part.start]
-            rows, notes = slice(first, first + len(part)), () if first else batch.notes
-            trace = part_of(batch.trace, range(rows.start, rows.stop))
+            rows = slice(first, first + len(part))
+            notes = () if first else batch.notes
+            trace = batch.trace[rows]
             parts.append(Group(batch.samples[rows], batch.members[rows], batch.ids[rows], trace, batch.digest, notes))
         return parts
 
     def first_of_last_steps(self, batches: list[Group], ranks: int) -> int | None:
         """Cut evaluation's last batches into two steps that each have a sample for every rank, if that can be done."""
-        firsts, samples = range(ranks, len(batches) - ranks - 1, -1), samples_in(batches)
+        firsts = range(ranks, len(batches) - ranks - 1, -1)
+        samples = samples_in(batches)
         return next((first for first in firsts if ranks <= samples_in(batches[:first]) <= samples - ranks), None)
-
-    def report_unused(self, placement: Placement, ledger: Ledger, rank: int) -> None:
-        report_unused_batch_size(self._max_tokens, placement, ledger, rank)
 
 
 def _as_size(given: Any) -> Size:

@@ -2,22 +2,11 @@
 
 from typing import Any
 
-from lightning_distpart.runtime.epochs import tell_epoch
-from lightning_distpart.runtime.tables import is_table, rows_of
+from lightning_distpart.data.epochs import tell_epoch
+from lightning_distpart.data.tables import is_table, rows_of
 from lightning_distpart.sources.libraries import hugging_face, web_dataset
-from lightning_distpart.sources.libraries.hugging_face import is_hugging_face_stream
-from lightning_distpart.sources.libraries.hugging_face_shards import HuggingFaceShards
+from lightning_distpart.sources.libraries.hugging_face import is_hugging_face_stream as is_hugging_face_stream
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
-
-__all__ = [
-    "HuggingFaceShards",
-    "for_pass",
-    "is_hugging_face_stream",
-    "is_repeatable",
-    "reordered_since_version_1",
-    "shard_names",
-    "splits_by_rank",
-]
 
 
 def for_pass(iterable: Any, settings: PassSettings) -> Any:
@@ -32,13 +21,6 @@ def for_pass(iterable: Any, settings: PassSettings) -> Any:
     return iterable
 
 
-def reordered_since_version_1(iterable: object) -> bool:
-    """Whether `for_pass` may give another order than the library's own, which states of that version rest on."""
-    if is_hugging_face_stream(iterable):
-        return hugging_face.may_be_reordered(iterable)
-    return web_dataset.is_web_dataset(iterable) and web_dataset.may_be_reordered(iterable)
-
-
 def is_repeatable(iterable: object) -> bool:
     """Whether `for_pass` makes each pass a function of its settings, as far as the library's own stages go."""
     return is_hugging_face_stream(iterable) or web_dataset.is_web_dataset(iterable)
@@ -47,13 +29,5 @@ def is_repeatable(iterable: object) -> bool:
 def splits_by_rank(iterable: Any) -> bool:
     """Whether it has been told, in its library's own way, to give each rank samples of its own."""
     if is_hugging_face_stream(iterable):
-        return bool(getattr(iterable, "_distributed", None))
+        return bool(iterable._distributed)
     return web_dataset.splits_by_rank(iterable)
-
-
-def shard_names(read: object, shards: list[Any]) -> list[Any]:
-    """Return what each shard is, such as a path or a tuple, where the list holds only a stand-in for that."""
-    if not isinstance(read, HuggingFaceShards):
-        return shards
-    names = read.names()
-    return [names[index] for index in shards]

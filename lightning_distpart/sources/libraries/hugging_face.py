@@ -5,15 +5,14 @@ forked readers share, and reshuffles what ``skip`` and ``take`` choose from. So 
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.runtime.foreign import is_from
+from lightning_distpart.data.foreign import is_from
+from lightning_distpart.errors import warn
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
 
 Stage = Any
@@ -25,8 +24,9 @@ def is_hugging_face_stream(value: object) -> bool:
 
 def for_pass(dataset: Any, settings: PassSettings) -> Any:
     """Return a copy that gives this pass. Shuffles that were given no seed get one."""
-    dataset, pass_number = private_copy(dataset), settings.number
-    settings = replace(settings, shuffles_alike=bool(getattr(dataset, "_distributed", None)))
+    dataset = private_copy(dataset)
+    pass_number = settings.number
+    settings = replace(settings, shuffles_alike=bool(dataset._distributed))
     if getattr(dataset, "_shuffling", None):
         dataset._ex_iterable = _with_choices_fixed(dataset._ex_iterable)
     for number, shuffle in enumerate(shuffles_of(dataset)):
@@ -39,14 +39,6 @@ def for_pass(dataset: Any, settings: PassSettings) -> Any:
     if hasattr(dataset, "_prepare_ex_iterable_for_iteration") and hasattr(dataset, "state_dict"):
         dataset._prepare_ex_iterable_for_iteration()  # or state_dict() would give the original's place until it is read
     return dataset
-
-
-def may_be_reordered(dataset: Any) -> bool:
-    """Whether `for_pass` may give another order than the dataset's own ``set_epoch``."""
-    stages = list(stages_in(dataset._ex_iterable))
-    if any(is_unseeded(shuffle.generator) for shuffle in shuffles_of(dataset)):
-        return True
-    return any(map(_chooses_by_position, stages)) and _shuffles(iter(stages))
 
 
 def private_copy(dataset: Any, root: Stage = None) -> Any:
@@ -134,11 +126,9 @@ def _reshuffle_the_same_rows(dataset: Any, epoch: int) -> None:
     """Do as ``set_epoch`` does, except to the input of a stage that chooses rows by position."""
     root = dataset._ex_iterable
     if _shuffles(stages_in(root)) and not _shuffles(stages_in(root, until=_chooses_by_position)):
-        warnings.warn(
+        warn(
             "This dataset was shuffled before skip(), take() or filter(with_indices=True). That shuffle is the same in "
-            "every pass, so that the same rows are kept. For a new order in each pass, add .shuffle(seed=0) after it.",
-            PartitionWarning,
-            stacklevel=2,
+            "every pass, so that the same rows are kept. For a new order in each pass, add .shuffle(seed=0) after it."
         )
     if hasattr(dataset, "_shuffling"):  # an older version, whose set_epoch now stops at skip() and take()
         dataset.set_epoch(0 if _filters_by_position(dataset) else epoch)

@@ -1,7 +1,10 @@
-"""Taking a Hugging Face ``IterableDataset`` apart by its own shards, and telling what each shard is."""
+"""Taking a Hugging Face ``IterableDataset`` apart by its own shards, and telling what each shard is.
 
-import hashlib
+`Stream.from_shards` uses a `HuggingFaceShards` as its ``read`` function, with the shards' numbers as its list.
+"""
+
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,7 +12,8 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from lightning_distpart.runtime.foreign import is_from
+from lightning_distpart.data.fingerprint import blake_digest
+from lightning_distpart.data.foreign import is_from
 from lightning_distpart.sources.libraries.hugging_face import (
     Stage,
     inputs_of,
@@ -22,7 +26,7 @@ from lightning_distpart.sources.libraries.hugging_face import (
 )
 
 Name = tuple[str | int | float, ...]
-_ACROSS_SHARDS = {"SkipExamples": "skip()", "TakeExamples": "take()", "CyclingMultiSources": "interleave_datasets()"}
+_ACROSS_SHARDS = re.compile("SkipExamples|TakeExamples|CyclingMultiSources")
 
 
 class _Shard(NamedTuple):
@@ -44,16 +48,19 @@ class HuggingFaceShards:
                 f"from_shards needs datasets 3.1 or later, but {sys.modules['datasets'].__version__} is installed. "
                 "Upgrade it, or use Stream(dataset)."
             )
-        if getattr(dataset, "_distributed", None):
+        if dataset._distributed:
             raise ValueError(
                 "This dataset was made with split_dataset_by_node(), so from_shards would split it a second time. "
                 "Leave that call out, or use Stream(dataset, presplit=True)."
             )
         stages = (stage for part in _parts(dataset._ex_iterable) for stage in stages_in(part))
-        if step := next(filter(None, map(_step_across_shards, stages)), None):
+        if any(
+            _ACROSS_SHARDS.search(type(stage).__name__) or getattr(stage, "with_indices", False) for stage in stages
+        ):
             raise ValueError(
-                f"This dataset was made with {step}, which acts differently on each shard alone, so from_shards would "
-                "give other samples. Use Stream(dataset), or split it by files."
+                "This dataset was made with skip(), take(), interleave_datasets() or with_indices=True, which act "
+                "differently on each shard alone, so from_shards would give other samples. Use Stream(dataset), or "
+                "split it by files."
             )
         self.dataset = dataset
 
@@ -72,12 +79,13 @@ class HuggingFaceShards:
         """Return a distinct plain value for each shard, which is the same in every process."""
         if not all(shard.name for shard in self._shards):
             # A number means the same shard only after the same shuffles.
-            seeds = [_digest(shuffle.generator.bit_generator.state) for shuffle in self._shuffles_of_shards()]
+            seeds = [blake_digest(shuffle.generator.bit_generator.state) for shuffle in self._shuffles_of_shards()]
             return [(index, *seeds) if seeds else index for index in range(self.num_shards)]
-        names, seen = [], Counter[Name]()
-        for shard in self._shards:
-            names.append((*shard.name, f"copy {seen[shard.name]}") if seen[shard.name] else shard.name)
-            seen[shard.name] += 1
+        names = []
+        seen = Counter[Name]()
+        for _, _, name in self._shards:
+            names.append((*name, f"copy {seen[name]}") if seen[name] else name)
+            seen[name] += 1
         return names
 
     @cached_property
@@ -99,14 +107,6 @@ class HuggingFaceShards:
         return [] if hasattr(self.dataset, "_shuffling") else shuffles_of(self.dataset)
 
 
-def _step_across_shards(stage: Stage) -> str | None:
-    """Return the call that made the stage, if it counts samples over all shards."""
-    for mark, step in _ACROSS_SHARDS.items():
-        if mark in type(stage).__name__:
-            return step
-    return "with_indices=True" if getattr(stage, "with_indices", False) else None
-
-
 def _parts(stage: Stage) -> list[Stage]:
     """Undo the interleaving by which ``shuffle`` in datasets 5.0 hides groups of shards behind each one."""
     if not any(map(_interleaves_for_a_shuffle, stages_in(stage))):
@@ -121,14 +121,17 @@ def _parts(stage: Stage) -> list[Stage]:
 
 
 def _interleaves_for_a_shuffle(stage: Stage) -> bool:
-    if not (is_stage(stage, "BufferShuffled") and is_stage(stage.ex_iterable, "CyclingMultiSources")):
-        return False
-    return bool(stage.ex_iterable.stopping_strategy == "all_exhausted_without_replacement")
+    return (
+        is_stage(stage, "BufferShuffled")
+        and is_stage(stage.ex_iterable, "CyclingMultiSources")
+        and stage.ex_iterable.stopping_strategy == "all_exhausted_without_replacement"
+    )
 
 
 def _names(stage: Stage) -> list[Name]:
     """Name each shard from the readers' arguments. Asking ``shard`` for each would take quadratic time."""
-    count, inputs = stage.num_shards, list(map(_names, inputs_of(stage)))
+    count = stage.num_shards
+    inputs = list(map(_names, inputs_of(stage)))
     if not inputs:  # each list among a reader's arguments has an item for each shard
         lists = [value for value in getattr(stage, "kwargs", {}).values() if isinstance(value, list)]
         inputs = [[tuple(_plain_values(item)) for item in items] for items in lists]
@@ -152,7 +155,7 @@ def _plain_values(item: Any) -> Iterator[str | int | float]:
     elif isinstance(item, float):
         yield float(item)
     elif isinstance(item, bytes | range):
-        yield _digest(item)
+        yield blake_digest(item)
     elif isinstance(item, Mapping):
         yield from _plain_values([item[key] for key in sorted(item, key=str)])
     elif isinstance(item, list | tuple):
@@ -163,8 +166,4 @@ def _plain_values(item: Any) -> Iterator[str | int | float]:
     elif is_from(item, "datasets", "Dataset"):
         # From to_iterable_dataset. The dataset's own fingerprint may be random, or depend on a file's date.
         ends = item.with_format("arrow")[[0, len(item) - 1]].to_pylist() if len(item) else []
-        yield from (len(item), _digest(ends))
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
+        yield from (len(item), blake_digest(ends))

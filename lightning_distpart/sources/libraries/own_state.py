@@ -1,25 +1,31 @@
-"""The state that a stream keeps itself: saving it as torchdata does, and copying the stream so as not to move it."""
+"""The state that a stream keeps itself, in torchdata's ``state_dict`` and ``load_state_dict``.
+
+A pass takes snapshots of it, so that a resume can skip most of the reading. It is loaded only into a private copy of
+the stream, which leaves the user's own object where it is.
+"""
 
 import copy
+import io
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lightning_distpart.runtime.copies import is_plain_object
-from lightning_distpart.runtime.epochs import tell_epoch
-from lightning_distpart.runtime.seeding import generator_states, generators_unused_since, set_generator_states
-from lightning_distpart.runtime.source import Sample
+from lightning_distpart.data import Sample
+from lightning_distpart.data.copies import is_plain_object
+from lightning_distpart.data.epochs import tell_epoch
+from lightning_distpart.seeding.generators import generator_states, generators_unused_since, set_generator_states
 from lightning_distpart.sources.libraries import hugging_face
+from lightning_distpart.sources.libraries.digests import sample_digest
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MOST_ITEMS = 1000
-_FEWEST_BETWEEN_SNAPSHOTS = 16
+_BYTES_FOR_A_SAMPLE = 32  # a state of so many bytes more is taken one sample later
 _MOST_BETWEEN_SNAPSHOTS = 1024
 _SNAPSHOT_LAG = 8
 
@@ -36,30 +42,34 @@ class Snapshot(NamedTuple):
 
 
 class Snapshots:
-    """Those of one pass. Make it when the global generators have just been seeded. ``digest`` fingerprints a sample."""
+    """Those of one pass. Make it when the global generators have just been seeded."""
 
-    def __init__(self, digest: Callable[[Sample], str]) -> None:
-        self._digest, self._seeded = digest, generator_states()
+    def __init__(self) -> None:
+        self._seeded = generator_states()
         self._taken: deque[Snapshot] = deque()
         self._first = ""
 
-    def taking(self, samples: Iterator[Sample], holder: object, position: int) -> Iterator[Sample]:
+    def taking(self, samples: Iterator[Sample], holder: Any, position: int) -> Iterator[Sample]:
         """Yield the samples, and take the stream's state now and then: less often later on, and if it is large.
 
         The state does not hold the global generators, so it is of no use once the stream has drawn from them.
         """
-        while generators_unused_since(self._seeded) and (taken := _state_of(holder)):
-            state, values = taken
-            gap = max(min(position // 16, _MOST_BETWEEN_SNAPSHOTS), values, _FEWEST_BETWEEN_SNAPSHOTS)
-            given = 0
-            for given, sample in enumerate(islice(samples, gap), 1):
-                if given == 1:
-                    digest = self._digest(sample)
-                    self._first = self._first or digest
-                    self._taken.append(Snapshot(position, digest, state, self._first))
-                yield sample
-            if given < gap:
+        samples = chain(samples)  # a chain does not ask an iterator again that has ended
+        while generators_unused_since(self._seeded):
+            saved = io.BytesIO()
+            try:  # this copies the state, and shows that a checkpoint can hold it
+                torch.save(holder.state_dict(), saved)
+                state = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
+            except Exception:  # then a resume reads the stream again, which gives the same samples
+                break
+            gap = max(min(position // 16, _MOST_BETWEEN_SNAPSHOTS), saved.tell() // _BYTES_FOR_A_SAMPLE)
+            first = list(islice(samples, 1))
+            if not first:
                 return
+            digest = sample_digest(*first)
+            self._first = self._first or digest
+            self._taken.append(Snapshot(position, digest, state, self._first))
+            yield from chain(first, islice(samples, gap - 1))
             position += gap
         yield from samples
 
@@ -74,7 +84,7 @@ class Snapshots:
 
         It is a copy because some streams begin every later pass at a state that was once loaded.
         """
-        self._first = self._first_digest(private_copy(stream))
+        self._first = _first_digest(private_copy(stream))
         set_generator_states(self._seeded)  # reading that sample may have drawn from them
         iterable = private_copy(stream)
         iterator = None if has_own_state(iterable) else iter(iterable)
@@ -84,17 +94,19 @@ class Snapshots:
         holder.load_state_dict(copy.deepcopy(snapshot.state))
         return iterable, iterator
 
-    def begin_alike(self, stream: Any, resumed: Iterable[Sample], pass_number: int) -> bool:
-        """Whether a stream begins that pass as does the copy which has read the pass before in its place."""
-        untouched = private_copy(stream)
-        for one in (untouched, resumed):
-            tell_epoch(one, pass_number)
-        with suppress(Exception):
-            return self._first_digest(untouched) == self._first_digest(resumed)
-        return False
 
-    def _first_digest(self, iterable: Iterable[Sample]) -> str:
-        return next(map(self._digest, islice(iterable, 1)), "")
+def begin_alike(stream: Any, resumed: Iterable[Sample], pass_number: int) -> bool:
+    """Whether a stream begins that pass as does the copy which has read the pass before in its place."""
+    untouched = private_copy(stream)
+    for one in (untouched, resumed):
+        tell_epoch(one, pass_number)
+    with suppress(Exception):
+        return _first_digest(untouched) == _first_digest(resumed)
+    return False
+
+
+def _first_digest(iterable: Iterable[Sample]) -> str:
+    return next(map(sample_digest, iterable), "")
 
 
 def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
@@ -102,45 +114,26 @@ def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
     copies = {} if copies is None else copies
     if id(value) in copies:
         return copies[id(value)]
+    own = value
+    parts: Any = None
     if hugging_face.is_hugging_face_stream(value):
-        copies[id(value)] = hugging_face.private_copy(value)
-        copies[id(value)].set_epoch(getattr(value, "epoch", 0))
+        own = hugging_face.private_copy(value)
+        own.set_epoch(getattr(value, "epoch", 0))
     elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-        copies[id(value)] = copy.deepcopy(value)
+        own = copy.deepcopy(value)
     elif type(value) in (list, dict, set, deque):
-        container = copies[id(value)] = copy.copy(value)
-        if type(value) in (list, dict) and len(value) <= _MOST_ITEMS:  # a longer one is data, not streams within it
-            for key in value if type(value) is dict else range(len(value)):
-                container[key] = private_copy(value[key], copies)
+        own = parts = value.copy()
     elif is_plain_object(value):
-        own = copies[id(value)] = object.__new__(type(value))
-        vars(own).update({name: private_copy(part, copies) for name, part in vars(value).items()})
-    return copies.get(id(value), value)
+        own = object.__new__(type(value))
+        parts = vars(own)
+        parts |= vars(value)
+    copies[id(value)] = own  # before its parts, which may refer back to it
+    if isinstance(parts, list | dict) and len(parts) <= _MOST_ITEMS:  # a longer one is data, not streams within it
+        for key in parts if isinstance(parts, dict) else range(len(parts)):
+            parts[key] = private_copy(parts[key], copies)
+    return own
 
 
 def has_own_state(value: object) -> bool:
     """Whether it follows torchdata's convention. A model that is also iterable means its weights by that."""
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods)) and not isinstance(value, torch.nn.Module)
-
-
-def _state_of(holder: Any) -> tuple[Any, int] | None:
-    """Return a copy of a stream's state and its number of values, unless a checkpoint could not hold it."""
-    try:
-        state = holder.state_dict()
-        return (copy.deepcopy(state), _count_plain_values(state)) if type(state) is dict else None
-    except Exception:  # then a resume reads the stream again, which gives the same samples
-        return None
-
-
-def _count_plain_values(value: Any) -> int:
-    """Raise for what ``torch.load(weights_only=True)`` would refuse."""
-    if type(value) is dict:
-        return sum(map(_count_plain_values, value.items()))
-    if type(value) in (list, tuple):
-        return sum(map(_count_plain_values, value))
-    if type(value) is torch.Tensor:
-        return 1 + value.numel() // 256
-    if value is None or type(value) in (bool, int, float, str):
-        return 1
-    raise TypeError(f"{type(value).__name__} is not a plain value")
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, torch.nn.Module)

@@ -1,4 +1,4 @@
-"""What one pass over another library's stream depends on."""
+"""What one pass over another library's stream depends on. Each library's module seeds its copy from this."""
 
 from dataclasses import dataclass, replace
 

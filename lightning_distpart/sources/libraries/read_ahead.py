@@ -1,27 +1,23 @@
-"""Reading a task's samples of many steps in one call, where each call is slow and no code of the user's runs."""
+"""Reading a Hugging Face task's samples of many steps in one call, for a mixture whose tasks share a batch.
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from itertools import chain
-from operator import attrgetter
+Each call of such a dataset is slow, and a batch has only a few samples of each task. It is done only where no code of
+the user's runs, so the samples are those that single reads would give.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
-from lightning_distpart.runtime.activity import Activity
-from lightning_distpart.runtime.source import Sample
+from lightning_distpart.data import Sample
 
 # A block of larger rows would take much memory, and gain little. As Python lists, numbers take up to 20 times the room.
-_LARGEST_ROW_BYTES, _LARGEST_NESTED_ROW_BYTES = 2048, 256
+_LARGEST_ROW_BYTES = 2048
+_LARGEST_NESTED_ROW_BYTES = 256
 
 
-def _is_hugging_face(dataset: Any) -> bool:
+def reads_ahead_safely(dataset: Any) -> bool:
+    """Whether it is a Hugging Face dataset with small rows, each of which is the same in any batch."""
     kind = type(dataset)
-    return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset")
-
-
-def _reads_ahead_safely(dataset: Any) -> bool:
-    """Whether a Hugging Face dataset has small rows, each of which is the same in any batch."""
-    if dataset.format["type"] is not None:
+    if (kind.__module__, kind.__name__) != ("datasets.arrow_dataset", "Dataset") or dataset.format["type"] is not None:
         return False
     from datasets.features.features import ClassLabel, Value, require_decoding
 
@@ -31,46 +27,19 @@ def _reads_ahead_safely(dataset: Any) -> bool:
     return dataset.data.nbytes <= largest * dataset.data.num_rows and not any(map(require_decoding, features))
 
 
-class _Block:
-    """Gives each of its samples once, since a ``collate_fn`` may change it. Any other is read by itself."""
+class Block:
+    """Rows that were read together. It gives each once, since a ``collate_fn`` may change it, and reads any other."""
 
     def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
         wanted = sorted(set(indices))
-        self._dataset, self._samples = dataset, dict(zip(wanted, dataset.__getitems__(wanted), strict=True))
+        self._dataset = dataset
+        self._fingerprint = dataset._fingerprint
+        self._samples = dict(zip(wanted, dataset.__getitems__(wanted), strict=True))
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the dataset is as it was, and has not been given a transform or a format since."""
+        return bool(self._fingerprint == self._dataset._fingerprint)
 
     def __getitem__(self, index: int) -> Sample:
-        sample = self._samples.pop(index, None)
-        return self._dataset[index] if sample is None else sample
-
-
-class ReadAhead:
-    """For those of a mixture's datasets that are Hugging Face's. ``plain`` are others that need only be indexed."""
-
-    def __init__(self, datasets: Mapping[int, Any], plain: dict[int, Any]) -> None:
-        self._datasets = {task: dataset for task, dataset in datasets.items() if _is_hugging_face(dataset)}
-        self._fingerprints: list[str] = []
-        self._safe_tasks: list[int] = []
-        self._plain = self._indexable = plain
-
-    def indexable(self, coming: Iterable[Any]) -> dict[int, Any]:
-        """Return what each task's samples can be had from by indexing. The ``coming`` steps are read now."""
-        if self._datasets and self._present_fingerprints() != self._fingerprints:  # as after set_transform
-            self._safe_tasks = [task for task, dataset in self._datasets.items() if _reads_ahead_safely(dataset)]
-            self._fingerprints, self._indexable = self._present_fingerprints(), self._plain
-        if self._safe_tasks and coming:
-            self._indexable = self._plain | self._blocks(coming)
-        return self._indexable
-
-    def _blocks(self, steps: Iterable[Any]) -> dict[int, _Block]:
-        indices, blocks = defaultdict(list), {}
-        for batch in chain.from_iterable(steps):
-            for task, index in zip(batch.tasks, batch.indices, strict=True):
-                indices[task].append(index)
-        with Activity("reading its tasks' next samples"):
-            for task in filter(indices.get, self._safe_tasks):
-                with suppress(Exception):  # a bad sample is met again in its own batch, and named or replaced there
-                    blocks[task] = _Block(self._datasets[task], indices[task])
-        return blocks
-
-    def _present_fingerprints(self) -> list[str]:
-        return list(map(attrgetter("_fingerprint"), self._datasets.values()))
+        return self._samples.pop(index, None) or self._dataset[index]

@@ -8,16 +8,14 @@ import copy
 import os
 import random
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from lightning_distpart.errors import PartitionWarning
+from lightning_distpart.data.foreign import is_from
 from lightning_distpart.order.keys import derive_key
-from lightning_distpart.runtime.foreign import is_from
 from lightning_distpart.sources.libraries.pass_settings import PassSettings
 
 Stage = Any
@@ -37,33 +35,22 @@ def for_pass(dataset: Any, settings: PassSettings) -> Any:
         private.datasets = [_stage_for_pass(part, settings.at(place), None) for place, part in parts]
         return private
     if settings.is_shard and dataset.repetitions == sys.maxsize and dataset.nsamples <= 0:
-        warnings.warn(
-            "read returned a WebDataset that repeats for ever, so its reader never gets to further shards. "
-            "Leave repeat() out, and give from_shards steps_per_epoch.",
-            PartitionWarning,
-            stacklevel=2,
-        )
+        private.repetitions = 1  # a shard must end, or its reader would never get to the next
     private.pipeline = list(_stages_for_pass(dataset, settings))
     return private
 
 
 def splits_by_rank(dataset: Any) -> bool:
     """Whether the library would give each rank samples of its own."""
-    if not is_web_dataset(dataset):
-        return False
-    parts = dataset.pipeline if is_from(dataset, "webdataset", "DataPipeline") else dataset.datasets
     return any(
-        _name(part) in ("split_by_node", "resampled_")
-        or is_from(part, "webdataset", "ResampledShards")
-        or splits_by_rank(part)
-        for part in parts
+        _name(stage) in ("split_by_node", "resampled_") or is_from(stage, "webdataset", "ResampledShards")
+        for stage in _stages_in(dataset)
     )
 
 
 def is_sliced(dataset: Any) -> bool:
     """Whether ``slice`` cuts it short, which it does in each worker."""
-    stages = dataset.pipeline if is_from(dataset, "webdataset", "DataPipeline") else ()
-    return any(getattr(stage, "f", None) is islice or is_sliced(stage) for stage in stages)
+    return any(getattr(stage, "f", None) is islice for stage in _stages_in(dataset))
 
 
 def for_all_workers(dataset: Any, workers: int) -> Any:
@@ -75,19 +62,12 @@ def for_all_workers(dataset: Any, workers: int) -> Any:
     return private
 
 
-def may_be_reordered(dataset: Any) -> bool:
-    """Whether `for_pass` seeds any of its stages otherwise than the library would."""
-    if not is_from(dataset, "webdataset", "DataPipeline"):
-        return any(map(may_be_reordered, filter(is_web_dataset, dataset.datasets)))
-    settings = PassSettings(0, key=0, presplit=False, rank=0, world_size=1, is_shard=False, made_for_the_pass=False)
-    seed, stages = _doubtful_seed(dataset, settings), dataset.pipeline
-    # shardshuffle=False leaves a stage with a seed and no buffer.
-    shuffle_seeds = [options.get("seed") for options in map(_shuffle_options, stages) if options.get("bufsize")]
-    return (
-        any(_is_unrepeatable(stage, settings) or is_from(stage, "webdataset", "detshuffle") for stage in stages)
-        or (seed is not None and seed in shuffle_seeds)
-        or any(map(may_be_reordered, filter(is_web_dataset, stages)))
-    )
+def _stages_in(dataset: Any) -> Iterator[Stage]:
+    """Yield the stages of a pipeline or the parts of a mix, and all that are within those."""
+    if is_web_dataset(dataset):
+        for stage in dataset.pipeline if is_from(dataset, "webdataset", "DataPipeline") else dataset.datasets:
+            yield stage
+            yield from _stages_in(stage)
 
 
 def _stages_for_pass(dataset: Any, settings: PassSettings) -> Iterator[Stage]:
@@ -98,7 +78,8 @@ def _stages_for_pass(dataset: Any, settings: PassSettings) -> Iterator[Stage]:
     if 1 < dataset.repetitions < sys.maxsize:  # a stage that counts passes counts each repetition
         settings = replace(settings, number=settings.number * dataset.repetitions)
     for place, stage in enumerate(stages):
-        own, later = settings, stages[place + 1 :]
+        own = settings
+        later = stages[place + 1 :]
         if any(is_from(other, "webdataset", "Cached", "LMDBCached") for other in later):
             own = replace(own, number=0, key=0)  # whichever pass fills the cache must leave the same in it
         if dataset.nsamples > 0:
@@ -121,18 +102,20 @@ def _stage_for_pass(stage: Stage, settings: PassSettings, doubtful_seed: object)
     if is_from(stage, "webdataset", "detshuffle"):
         stage = copy.copy(stage)
         if stage.seed == doubtful_seed:
-            stage.seed, stage.epoch = settings.shuffle_key, -1
+            stage.seed = settings.shuffle_key
+            stage.epoch = -1
         elif not settings.made_for_the_pass:
             stage.epoch += settings.number
         return stage
     has_doubtful_seed = doubtful_seed is not None and _shuffle_options(stage).get("seed") == doubtful_seed
-    if not (has_doubtful_seed or _is_unrepeatable(stage, settings)):
+    if not (has_doubtful_seed or _is_unrepeatable(stage, settings.made_for_the_pass)):
         return stage
     stage = copy.copy(stage)
     if _name(stage) == "_shuffle":
         options = _shuffle_options(stage)
         options.pop("seed", None)
-        stage.args, stage.kw = (), {**options, "rng": random.Random(settings.shuffle_key)}
+        stage.args = ()
+        stage.kw = {**options, "rng": random.Random(settings.shuffle_key)}
     elif is_from(stage, "webdataset", "SimpleShardList"):
         stage.seed = settings.shuffle_key
     else:
@@ -147,20 +130,20 @@ def _doubtful_seed(dataset: Any, settings: PassSettings) -> object:
     is sure to be the same in every process, and the pipeline repeats itself as it is: checkpoints rely on that order.
     """
     seed = getattr(dataset, "seed", None)
-    if any(_is_unrepeatable(stage, settings) for stage in dataset.pipeline):
+    if any(_is_unrepeatable(stage, settings.made_for_the_pass) for stage in dataset.pipeline):
         return seed
     may_be_drawn = isinstance(seed, int) and seed in _DRAWN_SEEDS
     drawn_alike = settings.made_for_the_pass or "PL_GLOBAL_SEED" in os.environ  # which seed_everything sets
     return seed if may_be_drawn and not drawn_alike else None
 
 
-def _is_unrepeatable(stage: Stage, settings: PassSettings) -> bool:
+def _is_unrepeatable(stage: Stage, made_for_the_pass: bool) -> bool:
     """Whether the stage is seeded by the clock or the system, or carries a generator from pass to pass."""
     if _name(stage) == "_shuffle":
         options = _shuffle_options(stage)
         if options.get("rng") is None:
             return options.get("seed") is None
-        return isinstance(options["rng"], random.Random) and not settings.made_for_the_pass
+        return isinstance(options["rng"], random.Random) and not made_for_the_pass
     if is_from(stage, "webdataset", "SimpleShardList"):
         return isinstance(stage.seed, float)  # seed=True takes the time
     if is_from(stage, "webdataset", "ResampledShards"):
@@ -170,7 +153,9 @@ def _is_unrepeatable(stage: Stage, settings: PassSettings) -> bool:
 
 def _resampler_for_pass(stage: Stage, settings: PassSettings) -> Stage:
     if not stage.deterministic:
-        stage.deterministic, stage.seed, stage.epoch = True, settings.key_of_rank, -1
+        stage.deterministic = True
+        stage.seed = settings.key_of_rank
+        stage.epoch = -1
         stage.worker_seed = partial(int, 0)
     elif not settings.made_for_the_pass:
         stage.epoch += settings.number
@@ -183,7 +168,8 @@ def _resampler_for_pass(stage: Stage, settings: PassSettings) -> Stage:
 
 def _resampled(settings: PassSettings, *inputs: Any, n: int = sys.maxsize) -> Iterator[Any]:
     """Stand in for ``webdataset.resampled``, which takes no seed. The last input is the stage before."""
-    items, draws = list(inputs[-1]), inputs[0] if len(inputs) > 1 else n
+    items = list(inputs[-1])
+    draws = inputs[0] if len(inputs) > 1 else n
     if settings.is_shard and draws == sys.maxsize:
         draws = len(items)
     # The global generator is seeded for the pass, and tells one repetition from the next.

@@ -1,21 +1,20 @@
-"""Feeds that give one task in a step."""
+"""The feeds of a mixture that gives one task in a step: in training by its quota, and in evaluation one after another.
 
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+Each task has the feed that it would have alone. These only choose whose step comes next, and add the task's name.
+"""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
-from lightning_distpart.runtime.feeds import FeedPlan, LazyLocation, Services, Step
-from lightning_distpart.runtime.ids import TracedIds
-from lightning_distpart.runtime.plan import Batch
-from lightning_distpart.runtime.source import TaskName
-from lightning_distpart.runtime.state import Cursor, Location
-from lightning_distpart.runtime.tolerance import PatchedBatch
+from lightning_distpart.core.feeds import AgreeingFeed, FeedPlan, LazyLocation, Services, Step
+from lightning_distpart.core.plan import Batch
+from lightning_distpart.core.source import TaskName
+from lightning_distpart.core.state import Cursor, Location
+from lightning_distpart.data.ids import TracedIds
 from lightning_distpart.sources.multitask.quota import TaskQuota
-
-_BLOCK = 4096
+from lightning_distpart.workers.tolerance import PatchedBatch
 
 
 class TaskFeeds:
@@ -25,84 +24,75 @@ class TaskFeeds:
         self.names = names = list(plans)
         self.places = [cursor.location for cursor in cursors]
         self.feed = cache(lambda task: plans[names[task]].open(cursors[task], services))
-        self._asked = [0] * len(plans)
+        self.asked: Counter[int] = Counter()
         """For each task, the steps that have been asked for and not taken."""
-
-    def want(self, task: int, steps: int) -> None:
-        """Have so many steps of the task under way. An epoch that was cut short may have asked for them already."""
-        if steps > self._asked[task]:
-            self._asked[task] += 1
-            self.feed(task).prefetch()
-
-    def take(self, task: int) -> Step:
-        step = self.feed(task).take()
-        assert step is not None, "a task in training never ends"
-        self._asked[task] -= 1
-        self.places[task] = step.location
-        return step
 
 
 class StepMixer:
     """Training: gives each step to the task whose turn it is."""
 
     def __init__(self, quota: TaskQuota, tasks: TaskFeeds) -> None:
-        self.tasks, self._quota, self._done = tasks, quota, quota.done
-        self._turns = self._all_turns()
+        self.tasks = tasks
+        self._quota = quota
+        self._done = quota.done
+        self._turns = quota.tasks_left()
         self._coming: deque[int] = deque()
-        self._wanted = [0] * len(tasks.names)
 
     def prefetch(self) -> None:
         if (task := next(self._turns, None)) is None:
             return
         self._coming.append(task)
-        self._wanted[task] += 1
-        self.tasks.want(task, self._wanted[task])
+        if self._coming.count(task) > self.tasks.asked[task]:  # an epoch that was cut short may have asked already
+            self.tasks.asked[task] += 1
+            self.tasks.feed(task).prefetch()
 
-    def take(self) -> Step | None:
-        if not self._coming:
-            self.prefetch()
-        if not self._coming:
-            return None
-        task, tasks = self._coming.popleft(), self.tasks
-        step = tasks.take(task)
-        self._wanted[task] -= 1
+    def look_ahead(self) -> None:
+        if isinstance(feed := self._next_feed(), AgreeingFeed):
+            feed.look_ahead()
+
+    def take(self) -> Step:
+        tasks = self.tasks
+        step = self._next_feed().take()  # a task in training never ends
+        task = self._coming.popleft()
+        tasks.asked[task] -= 1
+        tasks.places[task] = step.location
         self._done += 1
         location = LazyLocation(partial(self._quota.location, self._done, list(tasks.places)))
         return _labelled(tasks.names[task], step, location)
 
-    def _all_turns(self) -> Iterator[int]:
-        for start in range(self._quota.done, self._quota.total, _BLOCK):
-            positions = np.arange(start, min(start + _BLOCK, self._quota.total), dtype=np.int64)
-            yield from self._quota.tasks_at(positions)[0].tolist()
+    def _next_feed(self) -> Any:
+        if not self._coming:
+            self.prefetch()
+        return self.tasks.feed(self._coming[0])
 
 
 class EachInTurn:
-    """Evaluation: every task in full, one after another."""
+    """Evaluation: every task, one after another, each up to its limit on steps."""
 
-    def __init__(self, tasks: TaskFeeds, first: int, *, as_list: bool) -> None:
-        self._tasks, self._task, self._as_list = tasks, first, as_list
+    def __init__(self, tasks: TaskFeeds, first: int, limits: Sequence[float], *, as_list: bool) -> None:
+        self._left = list(limits)
+        self._tasks = tasks
+        self._task = first
+        self._as_list = as_list
         self._ahead = 0
+        """The steps that have been asked for and not taken. The next task is asked for as many."""
 
     def prefetch(self) -> None:
-        if self._task < len(self._tasks.names):
-            self._ahead += 1
-            self._tasks.feed(self._task).prefetch()
+        self._ahead += 1
+        self._tasks.feed(self._task).prefetch()
 
     def take(self) -> Step | None:
-        while self._task < len(self._tasks.names):
-            if (step := self._tasks.feed(self._task).take()) is not None:
-                self._ahead = max(self._ahead - 1, 0)
-                name = self._tasks.names[self._task]
-                location = LazyLocation(partial(_turn_location, self._task, step.location))
-                return _labelled(name, step, location, as_list=self._as_list)
-            self._task, ahead, self._ahead = self._task + 1, self._ahead, 0
-            for _ in range(ahead):
-                self.prefetch()
-        return None
-
-
-def _turn_location(task: int, place: Mapping[str, Any]) -> dict[str, Any]:
-    return {"task": task, "place": dict(place)}
+        tasks = self._tasks
+        while not self._left[self._task] or (step := tasks.feed(self._task).take()) is None:
+            if self._task + 1 == len(tasks.names):
+                return None
+            self._task += 1
+            for _ in range(self._ahead):
+                tasks.feed(self._task).prefetch()
+        self._left[self._task] -= 1
+        self._ahead -= 1
+        location = {"task": self._task, "place": step.location}
+        return _labelled(tasks.names[self._task], step, location, as_list=self._as_list)
 
 
 def labelled(batch: Batch, task: TaskName | list[TaskName]) -> Batch:

@@ -1,26 +1,30 @@
-"""Which task has each turn of an epoch. A turn is a step, or with ``mix="sample"`` a sample."""
+"""Which task has each turn of an epoch, and how that is saved. A turn is a step, or with ``mix="sample"`` a sample.
 
-from collections.abc import Mapping, Sequence
+The mixture's plan makes a `TaskQuota` for each epoch, and its feed follows that.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from lightning_distpart.core.state import Location, read_count, read_field
 from lightning_distpart.order.blend import Blend
-from lightning_distpart.order.keys import Floats, Ints, derive_key
+from lightning_distpart.order.keys import Ints, derive_key, int_array, int_range
 from lightning_distpart.order.shares import apportion
-from lightning_distpart.runtime.state import Location, damaged, read_count, read_field
+
+_BLOCK = 4096
 
 
-@dataclass(frozen=True)
+@dataclass
 class TaskQuota:
     """How many turns each task has in one epoch, and their order."""
 
     seed: int
     epoch: int
-    names: Sequence[str]
-    shares: Floats
+    shares: Mapping[str, float]
     counts: Ints
     owed: Ints
     """The fractions of a turn that are carried into the next epoch."""
@@ -28,8 +32,12 @@ class TaskQuota:
     """The turns that were behind when this was made."""
     first_pass: int
     """The pass that a task begins with, whenever its first turn comes."""
+    of_run: Mapping[str, int]
+    """What a location needs to tell the step of the whole run."""
     start: int = 0
     """The turn from which ``counts`` count. It is above 0 if the shares were changed mid-epoch."""
+    later: "TaskQuota | None" = None
+    """That of the epoch's next stage, which cuts this one off. So no stage depends on those that lie ahead."""
 
     @cached_property
     def total(self) -> int:
@@ -37,71 +45,79 @@ class TaskQuota:
 
     def tasks_at(self, turns: Ints) -> tuple[Ints, Ints]:
         """Return each turn's task, and the number of that task's earlier turns."""
-        return self._blend(turns - self.start)
+        tasks, ordinals = self._blend(turns - self.start)
+        if self.later and (after := turns >= self.later.start).any():
+            tasks[after], in_later = self.later.tasks_at(turns[after])
+            ordinals[after] = in_later + self.counts_before(self.later.start)[tasks[after]]
+        return tasks, ordinals
+
+    def tasks_left(self) -> Iterator[int]:
+        """Yield the task of each turn from ``done`` on."""
+        for start in range(self.done, self.total, _BLOCK):
+            tasks, _ = self.tasks_at(start + int_range(min(_BLOCK, self.total - start)))
+            yield from tasks.tolist()
 
     def counts_before(self, turn: int) -> Ints:
+        if self.later and turn > self.later.start:
+            return self.counts_before(self.later.start) + self.later.counts_before(turn)
         return self._blend.counts_before(turn - self.start)
 
     def location(self, done: int, places: Sequence[Location | None]) -> dict[str, Any]:
-        columns = zip(self.names, self.shares.tolist(), self.counts.tolist(), self.owed.tolist(), places, strict=True)
+        """Return the mixture's place after so many turns, with each task's own place."""
+        if self.later and done > self.later.start:
+            return self.later.location(done, places)
+        columns = zip(self.shares.items(), self.counts.tolist(), self.owed.tolist(), places, strict=True)
         tasks = {
-            name: {"share": share, "turns": turns, "owed": owed, "place": None if place is None else dict(place)}
-            for name, share, turns, owed, place in columns
+            name: {"share": share, "turns": turns, "owed": owed, "place": place}
+            for (name, share), turns, owed, place in columns
         }
         counts = {"done": done, "total": self.total, "start": self.start, "first_pass": self.first_pass}
-        return {"epoch": self.epoch, **counts, "tasks": tasks}
+        return {"epoch": self.epoch, **counts, **self.of_run, "tasks": tasks}
 
     @cached_property
     def _blend(self) -> Blend:
         return Blend(self.counts, derive_key(self.seed, "task blend", self.epoch))
 
 
-def turns_done(location: Location | None, epoch: int, total: int, turns_in_a_step: int) -> int:
-    """Return the turns behind. In an epoch of another length, after a change of batch size, it is the same part."""
-    if location is None or read_count(location, "epoch") != epoch:
-        return 0
-    done, saved_total = read_count(location, "done"), read_count(location, "total")
-    if not 0 < saved_total >= done:
-        raise damaged(f"{done} of {saved_total} turns are done")
-    return done * total // saved_total // turns_in_a_step * turns_in_a_step
+def saved_tasks(location: Location | None) -> dict[str, Any]:
+    return {} if location is None else dict(read_field(location, "tasks", Mapping))
 
 
-def saved_places(location: Location | None, names: Sequence[str]) -> list[Location | None]:
-    tasks = {} if location is None else read_field(location, "tasks", Mapping)
-    return [read_field(tasks[name], "place", object) if name in tasks else None for name in names]
-
-
-def changed_shares(location: Location | None, names: Sequence[str], shares: Floats) -> str | None:
-    """Say how the shares differ from those that the location was saved with."""
-    if location is None:
-        return None
-    tasks, now, changes = read_field(location, "tasks", Mapping), dict(zip(names, shares.tolist(), strict=True)), []
-    total = max(read_count(location, "total"), 1)
-    for name in {**tasks, **now}:
-        share, before, tolerance = now.get(name, 0.0), 0.0, 1e-9
-        if name in tasks and "share" in tasks[name]:
-            before = read_field(tasks[name], "share", float)
-        elif name in tasks:  # format version 1 has only the turns, which rounding and carrying move by less than 2
-            before, tolerance = read_count(tasks[name], "turns") / total, 2 / total if share else 0
-        if abs(share - before) > tolerance:
-            changes.append(f"{name!r} from {100 * before:.4g}% to {100 * share:.4g}%")
-    return ", ".join(changes) or None
+def has_other_shares(location: Location, shares: Mapping[str, float]) -> bool:
+    """Whether the location was saved with other shares than these."""
+    tasks = saved_tasks(location)
+    for name in {**tasks, **shares}:
+        share = shares.get(name, 0)
+        task = tasks.get(name, {"share": 0.0})
+        if "share" in task:
+            if abs(share - read_field(task, "share", float)) > 1e-9:
+                return True
+        # Format version 1 has only the turns, which rounding and carrying move by less than 2.
+        elif abs(share * read_count(location, "total") - read_count(task, "turns")) > (2 if share else 0):
+            return True
+    return False
 
 
 def make_quota(
-    seed: int, epoch: int, names: Sequence[str], shares: Floats, total: int, done: int, location: Location | None
+    shares: Mapping[str, float], done: int, saved: Location | None, *, seed: int, epoch: int, total: int, of_run: Any
 ) -> TaskQuota:
     """Go on with the saved epoch's counts if they still fit. Changed shares hold for the turns that are left."""
-    saved = location or {}
-    tasks = read_field(saved, "tasks", Mapping) if saved else {}
-    owed = np.array([read_field(tasks[name], "owed", int) if name in tasks else 0 for name in names], dtype=np.int64)
-    first_pass = read_count(saved, "first_pass") if "first_pass" in saved else epoch
-    quota = partial(TaskQuota, seed, epoch, names, shares, done=done, first_pass=first_pass)
-    if done and changed_shares(location, names, shares):
-        return quota(*apportion(shares, total - done, owed), start=done)
-    if done and list(tasks) == list(names):
-        counts = np.array([read_count(tasks[name], "turns") for name in names], dtype=np.int64)
-        start = read_count(saved, "start") if "start" in saved else 0
+    tasks = saved_tasks(saved)
+
+    def column(field: str) -> Ints:
+        return int_array([read_field(tasks[name], field, int) if name in tasks else 0 for name in shares])
+
+    def quota(counts: Ints, owed: Ints, start: int = 0) -> TaskQuota:
+        first_pass = read_count(saved or {}, "first_pass", default=epoch)
+        return TaskQuota(seed, epoch, shares, counts, owed, done, first_pass, of_run, start)
+
+    values = np.array(list(shares.values()), float)
+    owed = column("owed")
+    if saved and done:
+        if has_other_shares(saved, shares):
+            return quota(*apportion(values, total - done, owed), start=done)
+        counts = column("turns")
+        start = read_count(saved, "start", default=0)
         if start + counts.sum() == total and start <= done:
-            return quota(counts, owed, start=start)
-    return quota(*apportion(shares, total, owed))
+            return quota(counts, owed, start)
+    return quota(*apportion(values, total, owed))

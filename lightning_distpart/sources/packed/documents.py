@@ -1,4 +1,4 @@
-"""A user's sample as a document: fields of one length."""
+"""Checking a user's sample, and turning it into a document: arrays of one length, which `rows` can join."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_distpart.runtime.source import Sample
+from lightning_distpart.data import Sample
 from lightning_distpart.sources.windows import UnfitSample
 
 Document = dict[str, NDArray[Any]]
@@ -45,14 +45,11 @@ def as_document(fields: Mapping[str, Any], span: slice = slice(None)) -> Documen
 
 
 def require_fields_of(first: Document, document: Document) -> None:
-    if first.keys() != document.keys():
-        raise UnfitSample(f"has the fields {list(document)}, and others have {list(first)}. Give all the same ones.")
-    for name, values in document.items():
-        if values.shape[1:] != first[name].shape[1:]:
-            raise UnfitSample(
-                f"has {name!r} of shape {values.shape}, and another has {first[name].shape}. "
-                "They may differ in their first dimension alone."
-            )
+    found, wanted = ({name: values.shape[1:] for name, values in one.items()} for one in (document, first))
+    if found != wanted:
+        raise UnfitSample(
+            f"has the fields and shapes for each token {found}, and others have {wanted}. Give all the same ones."
+        )
 
 
 def _length_of(name: str, values: Any) -> int:

@@ -1,19 +1,15 @@
-"""Rows and batches, in the conventions of Hugging Face transformers."""
+"""Joining documents into a row, and rows into a batch, in the conventions of Hugging Face transformers."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from lightning_distpart.errors import PartitionWarning
-from lightning_distpart.runtime.fetch import Collate
+from lightning_distpart.order.keys import bounds_of, int_range
 from lightning_distpart.sources.packed.documents import Document
 
 IGNORED_LABEL = -100
@@ -35,7 +31,7 @@ class RowFormat:
         """The padding counts as one more document, so that it is never taken for the last one's end."""
         sizes = [len(next(iter(document.values()))) for document in documents]
         sizes.append(self.max_length - sum(sizes))
-        starts = np.cumsum(sizes, dtype=np.int64) - sizes
+        starts = bounds_of(sizes)[:-1]
         fields = {
             name: _padded([document[name] for document in documents], sizes[-1], value)
             for name, value in self._pad_values(documents[0]).items()
@@ -43,7 +39,7 @@ class RowFormat:
         if "labels" in fields:
             # A model shifts the labels, so each document's first would be predicted from the end of another.
             fields["labels"][starts[:-1]] = IGNORED_LABEL
-        fields["position_ids"] = np.arange(self.max_length, dtype=np.int64) - np.repeat(starts, sizes)
+        fields["position_ids"] = int_range(self.max_length) - np.repeat(starts, sizes)
         fields["seq_idx"] = np.repeat(np.array([*range(len(documents)), -1], np.int32), sizes)
         return Row({name: torch.from_numpy(values) for name, values in fields.items()})
 
@@ -69,38 +65,17 @@ def collate_rows(rows: list[Row], *, collate_fn_map: object = None) -> dict[str,
     for row in rows:
         if not isinstance(row, Row) or row.keys() != first.keys() or len(row["seq_idx"]) != len(first["seq_idx"]):
             raise ValueError(
-                f"Rows in one batch need the same fields and max_length, but got {_outline(first)} and "
-                f"{_outline(row)}. Give all documents the same fields; in a MultiTask, use mix='step'."
+                f"Rows in one batch need the same fields and max_length, but not all have {list(first)} of length "
+                f"{len(first['seq_idx'])}. Give all documents the same fields; in a MultiTask, use mix='step'."
             )
     batch: dict[str, Any] = {name: torch.stack([row[name] for row in rows]) for name in first}
-    numbers, positions = batch["seq_idx"].numpy(), batch["position_ids"].numpy()
+    numbers = batch["seq_idx"].numpy()
+    positions = batch["position_ids"].numpy()
     counts = numbers.max(axis=1, keepdims=True) + 1
     numbers += (numbers >= 0) * (np.cumsum(counts, axis=0, dtype=np.int32) - counts)
     bounds = torch.from_numpy(np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32))
     longest = int(positions.max()) + 1
     return batch | {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
-
-
-def watching_for_a_mask(collate: Collate) -> Collate:
-    return collate if collate is default_collate else partial(_collated_without_a_mask, collate)
-
-
-def _collated_without_a_mask(collate: Collate, rows: list[Row]) -> Any:
-    """The collators of transformers add a mask of ones, and the model then ignores the boundaries in position_ids."""
-    batch = collate(rows)
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.max() <= 1:
-        warnings.warn(
-            "collate_fn has given packed rows an attention_mask of ones, so the documents in a row will see each "
-            "other. Packed needs no collate_fn: give each document its labels, as {'input_ids': ids, 'labels': ids}.",
-            PartitionWarning,
-            stacklevel=2,
-        )
-    return batch
-
-
-def _outline(row: object) -> str:
-    return f"{list(row)} of length {len(row['seq_idx'])}" if isinstance(row, Row) else f"a {type(row).__name__}"
 
 
 default_collate_fn_map[Row] = collate_rows

@@ -1,4 +1,4 @@
-"""The public face of packing."""
+"""`Packed` itself. It checks its arguments, and stands for the source in `indexed` or the one in `streamed`."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -8,13 +8,17 @@ import numpy as np
 import torch
 
 from lightning_distpart.arguments import flag, one_of, whole_number
+from lightning_distpart.core.source import Facts
 from lightning_distpart.order.keys import Ints
-from lightning_distpart.runtime.datasets import indexable_length
-from lightning_distpart.sources.columns import Weights, as_counts
-from lightning_distpart.sources.facade import Facade, stream_in
+from lightning_distpart.sources.bare import as_source
+from lightning_distpart.sources.batcher import Facade, dataset_and_order
+from lightning_distpart.sources.columns import Data, Weights, as_counts
 from lightning_distpart.sources.packed.indexed import PackedDataset
-from lightning_distpart.sources.packed.rows import PadValue, RowFormat
-from lightning_distpart.sources.packed.streamed import StreamPacking
+from lightning_distpart.sources.packed.rows import IGNORED_LABEL, PadValue, RowFormat
+from lightning_distpart.sources.packed.streamed import StreamJoining, StreamPacking
+from lightning_distpart.sources.stream import Stream
+
+_MOST_ROWS = 10**8  # that documents fill by themselves
 
 
 class Packed(Facade):
@@ -23,8 +27,8 @@ class Packed(Facade):
     Use it to train a language model. The batch size counts rows. A document is a sequence of tokens, or a dict of
     sequences of one length. No tokens are added, so append an end-of-text token yourself.
 
-    A batch is a dict for a Hugging Face model. Call the model with ``use_cache=False``, or the documents in a row see
-    each other. For attention of your own, use `attention_mask`. The batch holds:
+    A batch is a dict for a Hugging Face model. Call the model with ``use_cache=False``, which keeps the documents in a
+    row apart. A Trainer checks that. For attention of your own, use `attention_mask`. The batch holds:
 
     - each field of the documents. A bare sequence becomes ``input_ids``.
     - ``labels``, if given, with -100 at padding and at each document's first token. Give them unshifted.
@@ -32,17 +36,34 @@ class Packed(Facade):
     - ``seq_idx``, which numbers the batch's documents and is -1 at padding.
     - FlashAttention's ``cu_seq_lens_q``, ``cu_seq_lens_k``, ``max_length_q`` and ``max_length_k``.
 
+    A dataset's lengths are packed once, longest first, each into the fullest row that has room. Each epoch shuffles the
+    rows, and swaps documents of similar length, for which up to 0.7% of a row may be kept free. A document's random
+    draws depend on the epoch and its index, so that the pieces of a split one fit together. With ``"concatenate"``, a
+    document is read again for each row that has a piece of it, so tokenise very long ones beforehand.
+
+    Each piece of a split document counts as a document. With ``"fit"``, a row is left out if it would hold only pieces
+    without a label. For a dataset that covers pieces of one token, and a stream with ``sizes`` keeps them.
+
+    `preview`, the audit and predictions count rows. A ``collate_fn`` gets a list of rows, and must keep ``seq_idx``,
+    from which tokens are counted. The check for ``isolate`` runs the model's backbone two or three times more, once for
+    each way in which it is called, and changes no state. A loop of your own is not checked.
+
     Args:
-        data: A dataset of documents, or a `Stream`, which is packed after its ``transform``.
+        data: A dataset of documents, or a `Stream`, which is packed after its ``transform``. Or a `Uniform`,
+            `Weighted`, `Balanced` or `CustomSource`, whose draws are then packed, some hundred rows at a time.
         max_length: The number of tokens in a row.
-        lengths: Each document's number of tokens. A dataset needs it. For a stream, leave it out.
+        lengths: The number of tokens in each document of the dataset. For a stream, leave it out.
+        method: ``"fit"`` keeps each document whole if it fits a row. ``"concatenate"`` joins the documents and cuts
+            full rows, as GPT-style pre-training does, so that shares of rows are shares of tokens.
         pad_value: The value that pads ``input_ids``, or the first field if there is none of that name. Other fields are
             padded with 0. A dict gives a value for each field.
         on_oversize: What to do with a document longer than a row: ``"split"`` it over rows, ``"truncate"`` it and log
             what is cut, or ``"raise"``.
+        isolate: Whether the documents in a row must not see each other. A Trainer then refuses a transformers model in
+            which they do, at its first batch.
 
     Raises:
-        TypeError: If ``data`` is a source other than a `Stream`, or ``pad_value`` is not a number or a dict of them.
+        TypeError: If ``data`` is any other source, or ``pad_value`` is not a number or a dict of them.
             Also if ``lengths`` is missing for a dataset, or given for a stream.
         ValueError: For an empty document, wrong ``lengths``, fields of unequal length, or a document that is too long
             under ``on_oversize="raise"``. It names the sample, and may come only when that is read. For a stream it is
@@ -60,29 +81,47 @@ class Packed(Facade):
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         max_length: int,
         *,
         lengths: Weights | None = None,
+        method: Literal["fit", "concatenate"] = "fit",
         pad_value: PadValue = 0,
         on_oversize: Literal["split", "truncate", "raise"] = "split",
+        isolate: bool = True,
     ) -> None:
-        max_length = whole_number("max_length", max_length, minimum=1, maximum=2**31 - 1)
-        row_format = RowFormat(max_length, _checked_pad_value(pad_value))
-        one_of("on_oversize", on_oversize, ("split", "truncate", "raise"))
-        if (stream := stream_in("Packed", data)) is not None:
+        self._isolate = flag("isolate", isolate)
+        self._data = data
+        self._max_length = max_length = whole_number("max_length", max_length, minimum=1, maximum=2**31 - 1)
+        self._pad_value = _checked_pad_value(pad_value)
+        self._on_oversize = one_of("on_oversize", on_oversize, ("split", "truncate", "raise"))
+        self._method = one_of("method", method, ("fit", "concatenate"))
+        joins = method == "concatenate"
+        if joins and on_oversize != "split":
+            raise ValueError(f"method='concatenate' cuts wherever a row ends. Leave on_oversize={on_oversize!r} out.")
+        row_format = RowFormat(max_length, self._pad_value)
+        source = as_source(data)
+        if isinstance(source, Stream):
             if lengths is not None:
                 raise TypeError("A stream's documents are measured as they are read. Leave lengths out.")
-            self._inner = stream._grouped_by(StreamPacking(row_format, on_oversize))
+            self._inner = source._grouped_by((StreamJoining if joins else StreamPacking)(row_format, on_oversize))
             return
-        lengths = _checked_lengths(lengths, indexable_length(data))
+        dataset, drawn = dataset_and_order("Packed", source)
+        self._lengths = lengths = _checked_lengths(lengths, len(dataset))
+        if on_oversize == "split" and (rows := (lengths // max_length).sum(dtype=float)) > _MOST_ROWS:
+            raise ValueError(
+                f"lengths of up to {lengths.max():,} would fill {rows:,.0f} rows, and the limit is {_MOST_ROWS:,}. "
+                "Check that they count tokens. For so much data, pack a Stream."
+            )
         if on_oversize == "raise" and len(oversize := np.flatnonzero(lengths > max_length)):
             raise ValueError(
-                f"Sample {oversize[0]} has {lengths[oversize[0]]} tokens, over max_length={max_length}, as "
-                f"{len(oversize)} of {len(lengths)} samples have. Raise max_length to {lengths.max()}, or pass "
-                "on_oversize='split' or 'truncate'."
+                f"Sample {oversize[0]} has {lengths[oversize[0]]} tokens, over max_length={max_length}. Raise that to "
+                f"{lengths.max()}, or pass on_oversize='split' or 'truncate'."
             )
-        self._inner = PackedDataset(data, lengths, row_format, split=on_oversize != "truncate")
+        self._inner = PackedDataset(dataset, drawn, lengths, row_format, split=on_oversize != "truncate", joins=joins)
+
+    def _facts(self) -> Facts:
+        return super()._facts()._replace(isolates=self._isolate)
 
     @staticmethod
     def attention_mask(batch: Mapping[str, Any], *, causal: bool = True) -> torch.Tensor:
@@ -110,13 +149,13 @@ class Packed(Facade):
 
 
 def _checked_pad_value(pad_value: Any) -> PadValue:
-    values = pad_value.values() if isinstance(pad_value, Mapping) else [pad_value]
-    if not all(isinstance(value, Real) for value in values):
+    by_field = pad_value if isinstance(pad_value, Mapping) else {"input_ids": pad_value}
+    if not all(isinstance(value, Real) for value in by_field.values()):
         raise TypeError(
             f"pad_value must be a number, or a dict with one for each field, not {pad_value!r}. If the tokenizer has "
             "no padding token, any token will do."
         )
-    if isinstance(pad_value, Mapping) and pad_value.get("labels", -100) != -100:
+    if by_field.get("labels", IGNORED_LABEL) != IGNORED_LABEL:
         raise ValueError("labels are always padded with -100. Leave them out of pad_value.")
     return dict(pad_value) if isinstance(pad_value, Mapping) else pad_value
 
@@ -129,8 +168,5 @@ def _checked_lengths(lengths: Weights | None, size: int) -> Ints:
         )
     counts = as_counts("lengths", lengths, size, each="sample")
     if len(empty := np.flatnonzero(counts == 0)):
-        raise ValueError(
-            f"Sample {empty[0]} is an empty document, as {len(empty)} of {size} samples are. Filter them out, or give "
-            "each an end-of-text token."
-        )
+        raise ValueError(f"Sample {empty[0]} is an empty document. Filter those out, or add an end-of-text token.")
     return counts

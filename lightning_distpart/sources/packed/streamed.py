@@ -1,17 +1,16 @@
-"""Packing a stream."""
+"""Packing a stream. `sources.windows` reads a window of documents, and this packs it into rows."""
 
-import numpy as np
+from typing import Any
 
-from lightning_distpart.order.keys import Ints, derive_key
-from lightning_distpart.order.packing import Packing
+from lightning_distpart.core.source import Facts, Identity
+from lightning_distpart.data import Sample
+from lightning_distpart.order.keys import Ints, derive_key, int_range
+from lightning_distpart.order.packing import Concatenation, Packing
 from lightning_distpart.order.permutation import Permutation
-from lightning_distpart.runtime.fetch import Collate
-from lightning_distpart.runtime.pool import Shortfall, add_note
-from lightning_distpart.runtime.source import Facts, Identity, Sample
 from lightning_distpart.sources.packed.documents import Document, as_document, fields_of, require_fields_of
-from lightning_distpart.sources.packed.rows import Row, RowFormat, tokens_in, watching_for_a_mask
-from lightning_distpart.sources.stream.records import Group
-from lightning_distpart.sources.windows import Member, Size, UnfitSample, WindowGrouping
+from lightning_distpart.sources.packed.rows import IGNORED_LABEL, Row, RowFormat, tokens_in
+from lightning_distpart.sources.windows import Group, Member, Size, UnfitSample, WindowGrouping
+from lightning_distpart.workers.pool import Shortfall, add_note
 
 # A window's last row is half empty on average, which is then 0.2% of it. Checkpoints rely on this number.
 _ROWS_IN_A_WINDOW = 256
@@ -24,7 +23,9 @@ class StreamPacking(WindowGrouping):
     name = "Packed"
 
     def __init__(self, row_format: RowFormat, on_oversize: str) -> None:
-        self._format, self._on_oversize, self._max_length = row_format, on_oversize, row_format.max_length
+        self._format = row_format
+        self._on_oversize = on_oversize
+        self._max_length = row_format.max_length
 
     def options(self) -> Identity:
         return {"max_length": self._max_length, "on_oversize": self._on_oversize}
@@ -52,14 +53,23 @@ class StreamPacking(WindowGrouping):
         return tokens if self._on_oversize == "split" else min(tokens, self._max_length)
 
     def arrange(self, sizes: Ints, key: int | None) -> list[list[Member]]:
-        packing = Packing(sizes, self._max_length, split=self._on_oversize == "split")
-        rows = np.arange(packing.num_rows, dtype=np.int64)
+        packing = self._packing(sizes)
+        rows = int_range(packing.num_rows)
         if key is not None:
             rows = Permutation(packing.num_rows, derive_key(key, "rows"))(rows)
         return packing.spans(rows, key)  # type: ignore[return-value]
 
-    def watched(self, collate: Collate) -> Collate:
-        return watching_for_a_mask(collate)
+    def _packing(self, sizes: Ints) -> Packing | Concatenation:
+        return Packing(sizes, self._max_length, split=self._on_oversize == "split")
+
+    def is_of_use(self, group: Group) -> bool:
+        """A row is of none if it holds only pieces of split documents without any label. A piece's first has none."""
+        for document, (_, start, stop) in zip(group.samples, group.members, strict=True):
+            labels = document.get("labels")
+            is_piece = labels is not None and stop - start < len(labels) and self._on_oversize == "split"
+            if not is_piece or (labels[start + 1 : stop] != IGNORED_LABEL).any():
+                return True
+        return False
 
     def finish(self, group: Group) -> Row:
         pieces = []
@@ -67,5 +77,25 @@ class StreamPacking(WindowGrouping):
             cut = len(next(iter(document.values()))) - (stop - start)
             if cut and self._on_oversize == "truncate":
                 add_note(Shortfall(_TRUNCATED, 1, cut, is_whole=False))
-            pieces.append({name: values[start:stop] for name, values in document.items()} if cut else document)
+            pieces.append({name: values[start:stop] for name, values in document.items()})
         return self._format.row(pieces)
+
+
+class StreamJoining(StreamPacking):
+    """Joins each window of a stream, and cuts it into rows. What would not fill its last row begins the next window."""
+
+    def options(self) -> Identity:
+        return super().options() | {"method": "concatenate"}
+
+    def overhang(self, tokens: int, size: Any) -> int | None:
+        rest = tokens % self._max_length
+        return rest if size and rest < size else None
+
+    def tail(self, sample: Document, tokens: int) -> Document:
+        return {name: values[-tokens:] for name, values in sample.items()}
+
+    def is_of_use(self, group: Group) -> bool:
+        return True
+
+    def _packing(self, sizes: Ints) -> Concatenation:
+        return Concatenation(sizes, self._max_length)

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Dataset
 
 from lightning_distpart.arguments import whole_number
-from lightning_distpart.runtime.agreement import Team
+from lightning_distpart.distributed.agreement import Team
 from lightning_distpart.sources.scatter.packing import is_dense, raw_bytes
 from lightning_distpart.sources.scatter.transfer import scatter
 
@@ -52,15 +52,19 @@ def distribute(model: torch.nn.Module | None, dataset: object, *, src: int = 0, 
         if whole_number("src", src, minimum=0) >= team.size:
             raise ValueError(f"src={src} is not a rank: there are {team.size}.")
         if (dataset is None) == (team.rank == src):
-            had = "no dataset" if dataset is None else "a dataset too, which would be ignored"
-            raise ValueError(f"Rank {team.rank} passed {had}. Pass it on rank {src}, the source, and None elsewhere.")
-        tensors, seed = _tensors_of(model), whole_number("seed", seed)
+            raise ValueError(
+                f"Pass the dataset on rank {src}, the source, and None elsewhere, where one would be ignored. "
+                f"Rank {team.rank} passed a {type(dataset).__name__}."
+            )
+        tensors = _tensors_of(model)
+        seed = whole_number("seed", seed)
     shapes = {name: f"{tuple(tensor.shape)} of {tensor.dtype}" for name, tensor in tensors.items()}
-    team.require_agreement("distribute's arguments", {"src": src, "seed": seed}, "Pass the same on every rank.")
-    team.require_agreement("the model", shapes, "Build the same model on every rank, or pass None on all.")
+    facts = {"distribute's src and seed": (src, seed), **shapes}
+    remedy = "Pass the same on every rank. Build the same model on every rank, or pass None on all."
+    team.require_agreement("distribute's arguments", facts, remedy)
     if team.size > 1:
         _broadcast(team, tensors, src)
-    part, _ = scatter(team, lambda: dataset, src=src, part=team.rank, seed=seed)
+    part, _ = scatter(team, lambda: dataset, team.rank, src=src, seed=seed, num_parts=team.size)
     return part
 
 
@@ -68,11 +72,11 @@ def _broadcast(team: Team, tensors: dict[str, torch.Tensor], src: int) -> None:
     """A rank that cannot take one tensor still joins the broadcasts of the rest, or the others would wait for ever."""
     failure = None
     for name, tensor in tensors.items():
-        staged = tensor.cpu().contiguous()
-        team.broadcast(raw_bytes(staged), src)
+        own = raw_bytes(tensor.cpu())
+        wanted = torch.from_numpy(team.from_first(own.numpy(), src=src))
         try:
-            if staged is not tensor and team.rank != src and not staged.equal(tensor.cpu()):
-                tensor.copy_(staged)
+            if not wanted.equal(own):  # an expanded tensor cannot be written to, and usually need not be
+                tensor.copy_(wanted.view(tensor.dtype).view(tensor.shape))
         except RuntimeError as error:
             failure = failure or ValueError(f"{name} cannot take the source's values on rank {team.rank}: {error}")
     team.raise_first(failure)
@@ -83,7 +87,7 @@ def _tensors_of(model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
         return {}
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a Module or None, not a {type(model).__name__}. The dataset comes second.")
-    tensors = dict(sorted([*model.named_parameters(), *model.named_buffers()], key=lambda pair: pair[0]))
+    tensors = dict(sorted([*model.named_parameters(), *model.named_buffers()]))  # no name comes twice
     for name, tensor in tensors.items():
         if torch.nn.parameter.is_lazy(tensor) or not is_dense(tensor):
             raise ValueError(f"{name} is lazy, sparse or on the meta device. Make it a dense tensor before distribute.")

@@ -1,46 +1,58 @@
-"""Samples as bytes, with each tensor's own elements written raw."""
+"""Samples as chunks of bytes for `transfer` to send, with each tensor's own elements written raw."""
 
 import io
 import pickle
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+CHUNK_BYTES = 2**23
 Chunk = tuple[int, list[torch.Tensor]]
 """A number of samples, and the tensors that carry them."""
 
 
-class Packer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     """Plain pickle would send the whole storage behind a tensor that is one row of a large one."""
-
-    def __init__(self) -> None:
-        self.packed, self.count = io.BytesIO(), 0
-        super().__init__(self.packed, protocol=5)
-
-    def add(self, sample: object) -> None:
-        self.dump(sample)
-        self.clear_memo()  # a dataset may fill one object again and again
-        self.count += 1
-
-    def chunk(self) -> Chunk:
-        return self.count, [torch.frombuffer(self.packed.getbuffer(), dtype=torch.uint8)]
 
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor) or not is_dense(value):
             return NotImplemented
-        if type(value) is not torch.Tensor:  # a subclass knows best how to be rebuilt
-            is_view = value.untyped_storage().nbytes() > value.numel() * value.element_size()
-            if not is_view:
-                return value.__reduce_ex__(5)
+        if type(value) is torch.Tensor:
+            return _tensor_from, (bytearray(raw_bytes(value.detach().cpu()).numpy()), value.dtype, tuple(value.shape))
+        compact = value
+        if value.untyped_storage().nbytes() > value.nbytes:
             compact = value.detach().clone()
             vars(compact).update(vars(value))
-            return compact.__reduce_ex__(5)
-        return _tensor_from, (bytearray(raw_bytes(value.detach().cpu()).numpy()), value.dtype, tuple(value.shape))
+        return compact.__reduce_ex__(5)  # a subclass knows best how to be rebuilt
+
+
+def packed(samples: Iterable[tuple[int, object]]) -> Iterator[Chunk]:
+    """Pickle samples, which come with their indices, into chunks of about `CHUNK_BYTES`."""
+    samples = iter(samples)
+    while True:
+        file = io.BytesIO()
+        pickler = _Pickler(file, protocol=5)
+        count = 0
+        for index, sample in samples:
+            try:
+                pickler.dump(sample)
+            except Exception as error:
+                raise TypeError(
+                    f"Sample {index} cannot be sent: {error}. Make samples of tensors and other picklable values."
+                ) from error
+            pickler.clear_memo()  # a dataset may fill one object again and again
+            count += 1
+            if file.tell() >= CHUNK_BYTES:
+                break
+        if not count:
+            return
+        yield count, [torch.frombuffer(file.getbuffer(), dtype=torch.uint8)]
 
 
 def unpack(chunk: torch.Tensor, count: int) -> list[object]:
-    packed = io.BytesIO(chunk.numpy().data)
-    return [pickle.load(packed) for _ in range(count)]
+    file = io.BytesIO(chunk.numpy().data)
+    return [pickle.load(file) for _ in range(count)]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -1,30 +1,33 @@
-"""A place in a stream: the pieces that its readers have yet to read. Only here does it become plain values."""
+"""A place in a stream: the pieces that its readers have yet to read.
+
+A shard's samples are a function of the seed, the pass and the shard, so such a list is all that a checkpoint needs, and
+any layout can share it out again. Only here does it become plain values.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lightning_distpart.order.keys import derive_key
+from lightning_distpart.core.feeds import ReadSettings
+from lightning_distpart.core.migrations import migrated
+from lightning_distpart.core.state import Location, damaged
+from lightning_distpart.order.keys import derive_key, int_range
 from lightning_distpart.order.permutation import Permutation
 from lightning_distpart.order.shards import Piece, Queue
-from lightning_distpart.runtime.feeds import ReadSettings
-from lightning_distpart.runtime.old_positions import migrated
-from lightning_distpart.runtime.state import Location, damaged
 from lightning_distpart.sources.libraries.own_state import Snapshot
-from lightning_distpart.sources.stream.kinds import PlainStream
+from lightning_distpart.sources.stream.kinds import StreamKind
 from lightning_distpart.sources.stream.reading import Mark, ShardRef
 
 
 class PassOrder(Sequence[ShardRef]):
     """The usual order of a pass's shards. A stream without shards has the same entry at every place."""
 
-    def __init__(self, stream: PlainStream, settings: ReadSettings, num_shards: int, pass_number: int) -> None:
-        self._pass_number, self._buffer = pass_number, 0
+    def __init__(self, stream: StreamKind, settings: ReadSettings, num_shards: int, pass_number: int) -> None:
+        self._pass_number = pass_number
+        self._buffer = 0
         self._shards: Sequence[int] = range(num_shards)
         if settings.training:
-            self._buffer = stream.options.shuffle_buffer // stream.open_at_once(num_shards)
+            self._buffer = stream.buffer_of_a_shard(num_shards)
             self._shards = _shuffled(num_shards, derive_key(settings.seed, "shards", pass_number))
 
     def __len__(self) -> int:
@@ -37,7 +40,7 @@ class PassOrder(Sequence[ShardRef]):
 
 @lru_cache(maxsize=4)  # each of a process's readers asks, and a preview has thousands
 def _shuffled(count: int, key: int) -> Sequence[int]:
-    return tuple(Permutation(count, key)(np.arange(count, dtype=np.int64)).tolist()) if count else ()
+    return tuple(Permutation(count, key)(int_range(count)).tolist()) if count else ()
 
 
 class Share(NamedTuple):
@@ -62,11 +65,11 @@ class Position(NamedTuple):
     pass_number: int
     shares: list[Share]
     batch_size: int = 0
-    """That for which the shares were cut, if the stream is split."""
+    """The batch size that the shares were cut for, or 0 if the stream is not split."""
     count: int = 0  # type: ignore[assignment]
     """If it is not split, the samples behind, with those of earlier passes where it runs on."""
     order: list[ShardRef] | None = None
-    """Where the pass does not follow the usual one."""
+    """The shard at each place, if the pass does not follow its `PassOrder`, as after a change of the list."""
     window: int = 0
     """The rows in a window of `Packed`, if they are fewer than usual."""
     borrows: bool = False
@@ -78,13 +81,17 @@ class Position(NamedTuple):
     def unread(self) -> Queue:
         return [piece for share in self.shares if not share.lap for piece in share.pieces]
 
-    def shards(self, stream: PlainStream, settings: ReadSettings, num_shards: int | None = None) -> Sequence[ShardRef]:
+    def shards(self, stream: StreamKind, settings: ReadSettings, num_shards: int | None = None) -> Sequence[ShardRef]:
         """Return the shard at each place. ``num_shards`` is for a list that has changed since."""
         return self.order or PassOrder(stream, settings, num_shards or stream.num_shards, self.pass_number)
 
-    def with_pieces(self, change: Callable[[Piece], Piece]) -> "Position":
-        shares = [share._replace(queues=[list(map(change, queue)) for queue in share.queues]) for share in self.shares]
-        return self._replace(shares=shares)
+    def with_marks(self, mark_of: Callable[[Piece], Mark | None]) -> "Position":
+        """Return the position with another mark on each piece."""
+
+        def marked(queue: Queue) -> Queue:
+            return [piece._replace(mark=mark_of(piece)) for piece in queue]
+
+        return self._replace(shares=[share._replace(queues=list(map(marked, share.queues))) for share in self.shares])
 
     def location(self) -> dict[str, Any]:
         devices = [
@@ -95,7 +102,7 @@ class Position(NamedTuple):
         return {"pass": self.pass_number, "devices": devices, "order": _plain(self.order), **numbers}
 
     @classmethod
-    def of(cls, location: Location, stream: PlainStream, settings: ReadSettings, num_shards: int) -> "Position":
+    def of(cls, location: Location, stream: StreamKind, settings: ReadSettings, num_shards: int) -> "Position":
         """Read a location of any format version. ``num_shards`` is that of the list that it was saved for."""
         try:
             if "devices" not in location:
@@ -110,6 +117,7 @@ class Position(NamedTuple):
         return position
 
     def _check(self, num_shards: int) -> None:
+        """Refuse damaged values. Each rule is written as a number that must be whole and not negative."""
         places = len(self.order or ()) or num_shards
         numbers = [self.pass_number, self.count, self.window, self.skip, len(self.shares) - 1]
         for share in self.shares:
@@ -131,12 +139,12 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def piece_from(values: Sequence[Any]) -> Piece:
+def _piece(values: Sequence[Any]) -> Piece:
     *numbers, mark = values
     return Piece._make([*numbers, mark and Mark(*mark)])
 
 
 def _share(saved: Location) -> Share:
-    queues = [list(map(piece_from, queue)) for queue in saved["queues"]]
+    queues = [list(map(_piece, queue)) for queue in saved["queues"]]
     snapshot = saved.get("own_state") and Snapshot(**saved["own_state"])
     return Share(queues, saved.get("turn", 0), saved.get("lap", 0), snapshot)

@@ -3,10 +3,10 @@
 import pickle
 import tempfile
 import uuid
-import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +15,17 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_distpart import errors
 from lightning_distpart.arguments import flag, one_of
 from lightning_distpart.audit.auditor import AuditOptions
-from lightning_distpart.audit.batches import SampleId
-from lightning_distpart.audit.leakage import LeakFinder
-from lightning_distpart.audit.report import CHECKS, AuditReport, most_severe, notes_of
-from lightning_distpart.audit.results import LoaderReport, not_checked
-from lightning_distpart.audit.summary import summary
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.auditing.run import AuditRun, without_traceback
-from lightning_distpart.trainer.namespaces import EitherCallback
+from lightning_distpart.audit.leakage import Selections
+from lightning_distpart.audit.observe.records import SampleId
+from lightning_distpart.audit.report import CHECKS, AuditReport, summary
+from lightning_distpart.audit.results import PASSED, LoaderReport, not_checked
+from lightning_distpart.distributed.agreement import Team
+from lightning_distpart.trainer.auditing.run import AuditRun
+from lightning_distpart.trainer.hooks.launcher import call_in_launching_process
+from lightning_distpart.trainer.hooks.run import Run
+from lightning_distpart.trainer.internals.logged import logger_step
+from lightning_distpart.trainer.internals.state import launches_ranks_anew
+from lightning_distpart.trainer.namespaces import PickledCallback
 
 # In the order of raising: a cause comes before what follows from it.
 _ERRORS = {
@@ -39,7 +41,7 @@ _ERRORS = {
 _audits: "weakref.WeakValueDictionary[uuid.UUID, PartitionAudit]" = weakref.WeakValueDictionary()
 
 
-class PartitionAudit(EitherCallback):
+class PartitionAudit(PickledCallback):
     """A callback that checks that a run's data is the same on all devices and that its shards do not overlap.
 
     It works in any Lightning project, with any loaders. It watches what training, validation and testing really
@@ -88,6 +90,8 @@ class PartitionAudit(EitherCallback):
         []
     """
 
+    _KEPT = ("_report", "_token")
+
     def __init__(
         self,
         *,
@@ -104,9 +108,8 @@ class PartitionAudit(EitherCallback):
         self._on_violation = one_of("on_violation", on_violation, ("raise", "warn"))
         self._options = AuditOptions(flag("strict", strict), skipped, sample_id)
         self._report = AuditReport()
-        self._leaks = LeakFinder()
+        self._trained: Selections = {}
         self._run: AuditRun | None = None
-        self._trainer: Trainer | None = None
         self._warned: set[tuple[str, str]] = set()
         self._passes_of_run: list[LoaderReport] = []
         self._token = uuid.uuid4()
@@ -128,17 +131,17 @@ class PartitionAudit(EitherCallback):
             pl_module: The model.
             stage: The kind of run. ``"predict"`` is not audited.
         """
-        self._stop()
+        self._run = None
         if trainer.is_global_zero:
             self._report = self.report  # with what an earlier launch has left
         if stage == "predict":
             return
-        internals.require_names(trainer)
         if stage == "fit":
-            self._leaks = LeakFinder()
-        self._trainer, self._warned, self._passes_of_run = trainer, set(), []
-        self._run = AuditRun(trainer, self._options, self._leaks, self._conclude)
-        internals.send_to_launching_process(trainer, self._report_message)
+            self._trained = {}
+        self._warned = set()
+        self._passes_of_run = []
+        self._run = AuditRun(Run.of(trainer), self._options, self._trained, partial(self._conclude, trainer))
+        call_in_launching_process(trainer, _deliver, self._token, self._report)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Print the summary on rank 0, and stop watching. Lightning calls this when a run ends.
@@ -150,12 +153,11 @@ class PartitionAudit(EitherCallback):
         """
         if self._run is not None and trainer.is_global_zero:
             # Printed, since a log line of this level is hidden by default.
-            passes = self._passes_of_run
-            print(summary(getattr(stage, "value", stage), most_severe(passes), notes_of(passes)), flush=True)
-        self._stop()
+            print(summary(getattr(stage, "value", stage), self._passes_of_run), flush=True)
+        self._run = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """Report the failure, so that ranks that wait can name it, and stop watching. Lightning calls this.
+        """Stop watching. Lightning calls this.
 
         Args:
             trainer: The running Trainer.
@@ -163,9 +165,8 @@ class PartitionAudit(EitherCallback):
             exception: The exception that ends the run.
         """
         if self._run is not None:
-            self._run.watch.report(exception)
-        without_traceback(exception)
-        self._stop()
+            self._run.on_failure(exception)
+        self._run = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Begin the audit of training. Lightning calls this.
@@ -209,69 +210,39 @@ class PartitionAudit(EitherCallback):
 
     on_test_epoch_end = on_validation_epoch_end
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Keep the options and the report. What belongs to a run holds the Trainer and the user's datasets."""
-        lent_by_the_model = ("log", "log_dict")  # Lightning sets these anew in each run
-        return {name: value for name, value in vars(self).items() if name not in lent_by_the_model} | _between_runs()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state | _between_runs())
-        if "report" in state:  # as earlier releases named it
-            self._report = vars(self).pop("report")
+    def _arguments(self) -> dict[str, Any]:
+        return {"on_violation": self._on_violation, **vars(self._options)}
 
     def _parcel_path(self) -> Path:
         """Where a spawned or forked rank leaves the report at an error, which comes back as text alone."""
         return Path(tempfile.gettempdir(), f"lightning_distpart-audit-{self._token}")
 
-    def _stop(self) -> None:
-        if self._run is not None:
-            self._run.stop()
-        self._run = self._trainer = None
-
-    def _conclude(self, entry: LoaderReport, final: bool) -> None:
+    def _conclude(self, trainer: Trainer, entry: LoaderReport, final: bool) -> None:
         """Keep a finished pass, warn of what is new, and raise what has failed."""
-        assert self._trainer is not None
-        skipped = {check: not_checked("skipped") for check in entry.checks if check in self._options.skip}
-        entry = replace(entry, checks=entry.checks | skipped)
-        failures = [check for check in _ERRORS if check in entry.checks and entry.checks[check].status == "failed"]
-        fatal = [check for check in failures if self._on_violation == "raise" or check == "steps"]
+        checks = entry.checks
+        checks.update(dict.fromkeys(self._options.skip & checks.keys(), not_checked("skipped")))
+        raising = _ERRORS if self._on_violation == "raise" else ["steps"]
+        fatal = [check for check in raising if checks.get(check, PASSED).status == "failed"]
         if final or fatal:
             self.report.passes.append(entry)
             self._passes_of_run.append(entry)
-        if fatal and internals.launches_ranks_anew(self._trainer):
-            if self._trainer.is_global_zero:
+        if fatal and launches_ranks_anew(trainer):
+            if trainer.is_global_zero:
                 self._parcel_path().write_bytes(pickle.dumps(self.report.passes))
-            Team(self._trainer.world_size).wait_for_all()  # the launcher kills all ranks when the first has raised
+            Team(trainer.world_size).wait_for_all()  # the launcher kills all ranks when the first has raised
         if fatal:
-            raise _ERRORS[fatal[0]](entry.checks[fatal[0]].detail)
-        if not self._trainer.is_global_zero:
+            raise _ERRORS[fatal[0]](checks[fatal[0]].detail)
+        if not trainer.is_global_zero:
             return
-        for check, verdict in entry.checks.items():
+        for check, verdict in checks.items():
             if verdict.status in ("failed", "warning") and (entry.loader, check) not in self._warned:
                 self._warned.add((entry.loader, check))
                 if not final:  # its pass may never end
                     self._passes_of_run.append(replace(entry, checks={check: verdict}))
-                warnings.warn(verdict.detail, errors.PartitionWarning, stacklevel=2)
+                errors.warn(verdict.detail)
         if final and entry.ranks:
-            for logger in self._trainer.loggers:
-                logger.log_metrics(_logged_totals(entry), step=internals.logger_step(self._trainer))
-
-    def _report_message(self) -> "_ReportMessage":
-        return _ReportMessage(self._token, self.report)
-
-
-class _ReportMessage:
-    """Hands a rank's report to the callback in the process that launched it, by being unpickled there."""
-
-    def __init__(self, token: uuid.UUID, report: AuditReport) -> None:
-        self._contents = token, report
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _deliver, self._contents
-
-
-def _between_runs() -> dict[str, Any]:
-    return {"_run": None, "_trainer": None, "_leaks": LeakFinder(), "_warned": set(), "_passes_of_run": []}
+            for logger in trainer.loggers:
+                logger.log_metrics(_logged_totals(entry), step=logger_step(trainer))
 
 
 def _deliver(token: uuid.UUID, report: AuditReport) -> None:

@@ -1,112 +1,123 @@
 """The audit of one run of a Trainer."""
 
 import math
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_distpart.audit import pass_checks
 from lightning_distpart.audit.auditor import AuditOptions, LoaderAuditor
-from lightning_distpart.audit.leakage import LeakFinder, Selection
-from lightning_distpart.audit.noise import generator_digests, same_noise
-from lightning_distpart.audit.observations import Settings, Shard
-from lightning_distpart.audit.replicas import check_replicas, checksum
-from lightning_distpart.audit.results import LoaderReport, Verdict, not_applicable, not_checked
+from lightning_distpart.audit.checks import passes
+from lightning_distpart.audit.checks.model import check_replicas, checksum, generator_digests, same_noise
+from lightning_distpart.audit.leakage import Selections
+from lightning_distpart.audit.observe.records import Settings, Shard
+from lightning_distpart.audit.results import PASSED, LoaderReport, Verdict, not_applicable, not_checked
+from lightning_distpart.data.foreign import is_from
 from lightning_distpart.errors import AuditError
 from lightning_distpart.loading.inspection import length_of
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.foreign import is_from
-from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.auditing.fetchers import Conclude, EvaluationFetcher, TrainingFetcher
+from lightning_distpart.trainer.auditing.fetchers import EvaluationFetcher, TrainingFetcher
 from lightning_distpart.trainer.auditing.logged import LoggedNames
-from lightning_distpart.trainer.internals.waits import relay_of, wrap_loops
-from lightning_distpart.trainer.patches import Patches
+from lightning_distpart.trainer.hooks.reads import Reads
+from lightning_distpart.trainer.hooks.run import Feature, Run
+from lightning_distpart.trainer.hooks.table import Order
+from lightning_distpart.trainer.internals.loaders import (
+    injects_samplers,
+    overfits,
+    sampler_inside_wrapper,
+)
+from lightning_distpart.trainer.internals.state import data_parallel_rank, replicates_with_ddp
 from lightning_distpart.trainer.skipping.missing import refuse_lone_skips
 from lightning_distpart.trainer.watching import RunWatch
-from lightning_distpart.trainer.xla import DirectReads, agree_through_strategy
+from lightning_distpart.trainer.xla import XlaSupport, agree_through_strategy
+
+Conclude = Callable[[LoaderReport, bool], None]
+"""Takes a report, and whether its pass is over. It raises what has failed."""
 
 
-class AuditRun:
+class AuditRun(Feature):
     """Audits the loaders that a Trainer sets up. All ranks call each method together."""
 
-    def __init__(self, trainer: Trainer, options: AuditOptions, leaks: LeakFinder, conclude: Conclude) -> None:
-        self._trainer, self._options, self._leaks, self._conclude = trainer, options, leaks, conclude
-        self._training: TrainingFetcher | None = None
-        self._evaluation: list[tuple[LoaderAuditor, Selection | None]] = []
-        self._evaluation_has_idle_ranks = False
-        self._team = Team(trainer.world_size)
+    order = Order.AUDIT
+    _evaluation_has_idle_ranks = False
+    _generators: list[bytes] | None = None
+    """Their digests, as the epoch's first batch found them."""
+    _drawn_from: list[bytes] | None = None
+    """Those of them that it has changed."""
+    _names: LoggedNames | None = None
+
+    def __init__(self, run: Run, options: AuditOptions, trained: Selections, conclude: Conclude) -> None:
+        """Make it once the ranks have been launched."""
+        super().__init__(run)
+        self._options = options
+        self._trained = trained
+        self._conclude = conclude
+        self._training: list[LoaderAuditor] = []
+        self._evaluation: list[LoaderAuditor] = []
         self._processed: set[str] = set()
         self._last_epoch: dict[str, list[Shard]] = {}
-        self._generators: list[bytes] | None = None
-        """As the epoch's first batch found them."""
-        self._drawn_from: list[bytes] | None = None
-        self._patches = Patches()
-        agree_through_strategy(trainer, self._patches)
-        DirectReads(trainer, self._patches, object)
-        self._patches.wrap(trainer.strategy, "process_dataloader", self._process)
-        internals.on_loaders_ready(self._patches, trainer, self._attach)
-        self.watch = RunWatch(trainer, self._patches)
-        self.watch.start()
-        wrap_loops(self._patches, trainer, _run_loops)
-        self._names: LoggedNames | None = None
-        if trainer.world_size > 1 and "logging" not in options.skip:
-            self._names = LoggedNames(trainer, self._patches, self._report_names)
-        refuse_lone_skips(trainer, self._patches)
+        agree_through_strategy(run.trainer, run.cleanup)
+        run.require(XlaSupport).takes_out = object
+        run.require(RunWatch).start()
+        if run.trainer.world_size > 1 and "logging" not in options.skip:
+            self._names = LoggedNames(run, self._report_names)
 
-    def stop(self) -> None:
-        """Leave the Trainer and its loaders as they were. A rank may call this alone."""
-        self._patches.undo()
+    def on_failure(self, error: BaseException) -> None:
+        """The frames between the user's call and a check say nothing of its cause, and would bury the message."""
+        if isinstance(error, AuditError):
+            error.with_traceback(None)
 
     def start_training(self) -> None:
+        refuse_lone_skips(self.run)
         self._check_leakage()
 
     def start_training_batch(self) -> None:
         if self._generators is None:
-            self._generators = generator_digests(self._trainer.strategy.root_device)
+            self._generators = generator_digests(self.trainer.strategy.root_device)
 
     def end_training_batch(self) -> None:
         if self._drawn_from is None and self._generators is not None:
-            pairs = zip(self._generators, generator_digests(self._trainer.strategy.root_device), strict=True)
+            pairs = zip(self._generators, generator_digests(self.trainer.strategy.root_device), strict=True)
             self._drawn_from = [before for before, after in pairs if before != after]
 
     def end_training_epoch(self) -> None:
-        if self._training is None:
+        if not self._training:
             return
-        noise = same_noise(self._team.gather((internals.data_parallel_rank(self._trainer)[0], self._drawn_from or [])))
+        trainer = self.trainer
+        noise = same_noise(self.team.gather((data_parallel_rank(trainer)[0], self._drawn_from)))
         self._generators = self._drawn_from = None
-        trainer, replicas = self._trainer, self._check_replicas()
-        for auditor in self._training.auditors:
-            if entry := self._final_review(auditor):
-                reshuffle = pass_checks.check_reshuffle(
-                    auditor.name, auditor.shards, self._last_epoch.get(auditor.name)
-                )
+        steps = PASSED if trainer.world_size > 1 else not_applicable("one device")
+        replicas = self._check_replicas()
+        for auditor in self._training:
+            if entry := auditor.review(final=True, epoch=trainer.current_epoch, global_step=trainer.global_step):
+                reshuffle = passes.check_reshuffle(auditor.name, auditor.shards, self._last_epoch.get(auditor.name))
                 self._last_epoch[auditor.name] = auditor.shards
-                if internals.overfits(trainer):
-                    reshuffle = not_applicable("overfit_batches repeats the batches")
-                checks = {"steps": self._training.steps_verdict, "reshuffle": reshuffle, "replicas": replicas}
-                notes = (*entry.notes, noise) if noise else entry.notes
-                self._conclude(replace(entry, checks=entry.checks | checks, notes=notes), True)
+                entry.checks.update(steps=steps, reshuffle=reshuffle, replicas=replicas)
+                self._conclude(replace(entry, notes=entry.notes + noise), True)
 
     def end_evaluation(self) -> None:
-        if self._trainer.sanity_checking or self._evaluation_has_idle_ranks:
-            return
-        for auditor, held_out in self._evaluation:
-            if entry := self._final_review(auditor):
-                checks = {"leakage": self._leakage(auditor, held_out)}
-                self._conclude(replace(entry, checks=entry.checks | checks), True)
+        if not (self.trainer.sanity_checking or self._evaluation_has_idle_ranks):
+            self._review(self._evaluation, final=True)
 
-    def _final_review(self, auditor: LoaderAuditor) -> LoaderReport | None:
-        return auditor.review(final=True, epoch=self._trainer.current_epoch, global_step=self._trainer.global_step)
+    def _review_first_steps(self) -> None:
+        self._review(self._training, final=False)
+        if self._names is not None:
+            self._names.compare()
 
-    def _process(self, process: Callable[[object], object], loader: object) -> object:
+    def _review(self, auditors: list[LoaderAuditor], *, final: bool) -> None:
+        for auditor in auditors:
+            if entry := auditor.review(
+                final=final, epoch=self.trainer.current_epoch, global_step=self.trainer.global_step
+            ):
+                self._conclude(entry, final)
+
+    def around_process_loader(self, process: Callable[[object], object], loader: object) -> object:
         """Compare lengths as far as Lightning's next collective depends on them."""
-        loader, trainer = process(loader), self._trainer
-        prefix = internals.loader_prefix(trainer)
+        loader = process(loader)
+        trainer = self.trainer
+        prefix = self.stage
         self._processed.add(prefix)
-        lengths = [math.inf if length is None else length for length in self._team.gather(length_of(loader))]
+        lengths = [math.inf if length is None else length for length in self.team.gather(length_of(loader))]
         has_idle_ranks = min(lengths) == 0 < max(lengths)
         only_some_have_lengths = min(lengths) < max(lengths) == math.inf
         idle_allowed = prefix != "train" and any(
@@ -119,111 +130,63 @@ class AuditRun:
                 self._names.ranks_may_be_idle = True
             self._report(prefix, {"overlap": not_checked("some ranks have no batches")}, final=True)
         elif has_idle_ranks or only_some_have_lengths:
-            self._report(prefix, {"steps": pass_checks.check_lengths(prefix, lengths, _settings(trainer))})
+            self._report(prefix, {"steps": passes.check_lengths(prefix, lengths)})
         return loader
 
-    def _attach(self, loaders: CombinedLoader) -> None:
-        prefix = internals.loader_prefix(self._trainer)
+    def on_loaders_ready(self, reads: Reads) -> None:
+        prefix = self.stage
         if prefix not in self._processed:
             return
         self._processed.remove(prefix)
+        trainer = self.trainer
+        leaves_whole = is_from(trainer.strategy, "lightning_distpart") or not injects_samplers(trainer)
         auditors = []
-        for name, loader in zip(_names(prefix, loaders), loaders.flattened, strict=True):
-            auditor = self._new_auditor(name, loader, training=prefix == "train")
+        for name, loader in zip(_names(prefix, reads.combined), reads.loaders, strict=True):
+            auditor = LoaderAuditor(
+                name,
+                loader,
+                self._options,
+                team=self.team,
+                data_rank=data_parallel_rank(trainer)[0],
+                trained=self._trained,
+                training=prefix == "train",
+                settings=Settings(leaves_whole, overfits(trainer)),
+                unwrap_sampler=sampler_inside_wrapper,
+            )
             self._report(name, auditor.checks)
             auditors.append(auditor)
-        fetcher = self._attach_training(auditors, loaders) if prefix == "train" else self._attach_evaluation(auditors)
-        internals.relay_reads(self._patches, loaders, fetcher)
-
-    def _new_auditor(self, name: str, loader: object, *, training: bool) -> LoaderAuditor:
-        shard, _ = internals.data_parallel_rank(self._trainer)
-        return LoaderAuditor(
-            name,
-            loader,
-            self._options,
-            team=self._team,
-            rank=self._trainer.global_rank,
-            shard=shard,
-            training=training,
-            settings=_settings(self._trainer),
-            unwrap_sampler=internals.sampler_inside_wrapper,
-        )
-
-    def _attach_training(self, auditors: list[LoaderAuditor], loaders: CombinedLoader) -> TrainingFetcher:
-        self._training = TrainingFetcher(
-            self._trainer, auditors, self._options, self._conclude, names=self._names, beneath=relay_of(loaders)
-        )
-        if "leakage" not in self._options.skip:
-            for auditor in auditors:
-                self._leaks.add_training(auditor)
-        return self._training
-
-    def _attach_evaluation(self, auditors: list[LoaderAuditor]) -> EvaluationFetcher:
-        finds_leaks = "leakage" not in self._options.skip
-        self._evaluation = [(auditor, self._leaks.held_out(auditor) if finds_leaks else None) for auditor in auditors]
+        if prefix == "train":
+            self._training = auditors
+            checks_steps = "steps" not in self._options.skip
+            fail = partial(self._report, prefix)
+            reads.add(
+                TrainingFetcher(
+                    trainer, auditors, checks_steps=checks_steps, fail=fail, review=self._review_first_steps
+                )
+            )
+            return
+        self._evaluation = auditors
         if self._names is not None:
-            lengths = [length_of(auditor.loader) for auditor in auditors]
-            self._names.loaders_may_be_empty = len(lengths) > 1 and None in lengths
+            self._names.loaders_may_be_empty = len(auditors) > 1 and None in map(length_of, reads.loaders)
         self._check_leakage()
-        return EvaluationFetcher(auditors)
+        reads.add(EvaluationFetcher(auditors))
 
     def _check_leakage(self) -> None:
-        for auditor, held_out in self._evaluation:
-            self._report(auditor.name, {**auditor.checks, "leakage": self._leakage(auditor, held_out)})
-
-    def _leakage(self, auditor: LoaderAuditor, held_out: Selection | None) -> Verdict:
-        if internals.overfits(self._trainer) or "leakage" in self._options.skip:
-            return not_applicable("overfit_batches is on")
-        return self._leaks.check(auditor, held_out)
+        for auditor in self._evaluation:
+            self._report(auditor.name, {**auditor.checks, "leakage": auditor.check_leakage()})
 
     def _check_replicas(self) -> Verdict:
-        trainer = self._trainer
-        if not internals.replicates_with_ddp(trainer) or trainer.world_size == 1 or "replicas" in self._options.skip:
+        trainer = self.trainer
+        if not replicates_with_ddp(trainer) or trainer.world_size == 1 or "replicas" in self._options.skip:
             return not_applicable("the model has no whole replicas")
         checksums = {name: checksum(parameter) for name, parameter in trainer.lightning_module.named_parameters()}
-        return check_replicas(self._team.gather(checksums))
+        return check_replicas(self.team.gather(checksums))
 
     def _report_names(self, verdict: Verdict) -> None:
-        self._report(internals.loader_prefix(self._trainer), {"logging": verdict}, final=True)
+        self._report(self.stage, {"logging": verdict}, final=True)
 
     def _report(self, loader: str, checks: dict[str, Verdict], *, final: bool = False) -> None:
-        self._conclude(LoaderReport(loader, self._trainer.current_epoch, self._trainer.global_step, checks), final)
-
-
-def without_traceback(error: BaseException) -> None:
-    """The frames between the user's call and a check say nothing of its cause, and would bury the message."""
-    if isinstance(error, AuditError):
-        error.with_traceback(None)
-
-
-def _run_loops(run: Callable[[], object]) -> object:
-    """In a spawned or forked rank, no ``on_exception`` hook sees the error."""
-    try:
-        return run()
-    except AuditError as error:
-        without_traceback(error)
-        raise
-
-
-def _settings(trainer: Trainer) -> Settings:
-    limit = trainer.limit_train_batches
-    return Settings(
-        has_strategy=is_from(trainer.strategy, "lightning_distpart"),
-        strategy_to_suggest=_strategy_to_suggest(trainer),
-        has_datamodule=is_from(getattr(trainer, "datamodule", None), "lightning_distpart"),
-        injects_samplers=internals.injects_samplers(trainer),
-        limits_batches=isinstance(limit, int) or limit != 1.0,
-    )
-
-
-def _strategy_to_suggest(trainer: Trainer) -> str | None:
-    """Ours can stand in for plain DDP or one device. In a notebook, Lightning refuses it unless it forks."""
-    if type(trainer.strategy).__name__ not in ("DDPStrategy", "SingleDeviceStrategy"):
-        return None
-    if trainer.strategy.root_device.type == "mps":  # Lightning has no DDP there
-        return None
-    forks = getattr(trainer.strategy.launcher, "is_interactive_compatible", False)
-    return "ddp_partitioned_notebook" if forks or hasattr(sys, "ps1") else "ddp_partitioned"
+        self._conclude(LoaderReport(loader, self.trainer.current_epoch, self.trainer.global_step, checks), final)
 
 
 def _names(prefix: str, loaders: CombinedLoader) -> list[str]:

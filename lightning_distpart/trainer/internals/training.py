@@ -1,44 +1,18 @@
-"""The training loop: its counters, its fetcher, and where it can be wrapped."""
+"""The training loop: its counters, its fetcher, and one batch's way through automatic optimisation."""
 
 import inspect
-import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_distpart.trainer.internals.names import require_stack_names
-from lightning_distpart.trainer.patches import Patches
+from lightning_distpart.trainer.internals.loaders import limited
 
 
 def last_reload_epoch(trainer: Trainer) -> int:
     return int(max(trainer.fit_loop._last_train_dl_reload_epoch, 0))
-
-
-def wrap_fit(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Wrap the training loop. It runs once everything has been restored, and before it asks whether it is done."""
-    patches.wrap(trainer.fit_loop, "run", wrapper)
-
-
-def wrap_epoch_reset(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Wrap the reset of the batch counters, which follows every hook at an epoch's start and precedes its batches."""
-    patches.wrap(trainer.fit_loop.epoch_loop, "reset", wrapper)
-
-
-def wrap_training_batch(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Wrap the fetch of one training batch and all its hooks. Validation comes after it."""
-    patches.wrap(trainer.fit_loop.epoch_loop, "advance", wrapper)
-
-
-def trainer_in_training_step() -> Trainer | None:
-    """Return the Trainer whose ``training_step`` this thread is in."""
-    require_stack_names()
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_call_strategy_hook" and frame.f_locals.get("hook_name") == "training_step":
-            return frame.f_locals["trainer"]  # type: ignore[no-any-return]
-    return None
 
 
 def steps_take_an_iterator(trainer: Trainer) -> bool:
@@ -46,23 +20,31 @@ def steps_take_an_iterator(trainer: Trainer) -> bool:
 
 
 def load_training_data(trainer: Trainer, *, restored_elsewhere: type) -> None:
-    """Make the training loader. A single loader of the given type is not handed the checkpoint's loader states."""
+    """Make the training loaders. If all are of the given type, they are not handed the checkpoint's loader states."""
     loop = trainer.fit_loop
-    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    states = loop._combined_loader_states_to_load
+    loop._combined_loader_states_to_load = []
     loop.setup_data()
     loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
     stateful = [loader for loader in loaders if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")]
     if len(stateful) != len(states):  # a loader that was upgraded before the restart is not now, or the reverse
         states = [state for state in states if not _is_ours(state)] if len(stateful) < len(states) else []
-    if not isinstance(trainer.train_dataloader, restored_elsewhere):
+    if not all(isinstance(loader, restored_elsewhere) for loader in loaders):
         loop._combined_loader_states_to_load = states
         loop._load_combined_loader_states()
 
 
 def our_loader_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the states of our loaders among those that Lightning has saved, as it does for several."""
-    states = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-    return list(filter(_is_ours, states))
+    return list(filter(_is_ours, _fit_loop_state(checkpoint).get("combined_loader", [])))
+
+
+def drop_loader_states(checkpoint: dict[str, Any]) -> None:
+    _fit_loop_state(checkpoint).pop("combined_loader", None)
+
+
+def _fit_loop_state(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
 def _is_ours(state: object) -> bool:
@@ -87,26 +69,18 @@ def counters(trainer: Trainer) -> Counters:
 
 def batches_used(trainer: Trainer) -> int:
     """Return the batches that this epoch's steps have been given, those before a resume included."""
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
+    fetcher: Any = trainer.fit_loop._data_fetcher
     return fetcher.fetched - len(getattr(fetcher, "batches", ()))
 
 
 def used_last_batch(trainer: Trainer) -> bool:
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
+    fetcher: Any = trainer.fit_loop._data_fetcher
     return fetcher.done or fetcher.fetched >= trainer.num_training_batches
-
-
-def wrap_fetch_start(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Wrap what follows the reset at an epoch's start, where Lightning may begin a pass over the loader."""
-    patches.wrap(trainer.fit_loop.epoch_loop, "on_run_start", wrapper)
 
 
 def begin_pass_again(trainer: Trainer) -> None:
     """Iterate the training loader anew, which prefetches a batch if it has no length."""
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
+    fetcher: Any = trainer.fit_loop._data_fetcher
     iter(fetcher)
     fetcher.fetched += trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
@@ -121,7 +95,7 @@ def set_training_lengths(trainer: Trainer, lengths: dict[int, int]) -> None:
     """Work out again what follows from the loaders' lengths, which Lightning does only when it makes them."""
     loop: Any = trainer.fit_loop
     for place, length in lengths.items():  # in place, since a pass that has been begun shares the list
-        loop._combined_loader.limits[place] = _limited(length, trainer.limit_train_batches)
+        loop._combined_loader.limits[place] = limited(length, trainer.limit_train_batches)
     if loop._data_fetcher.length is None:
         return
     loop.max_batches = loop._data_fetcher.length = len(loop._combined_loader)
@@ -131,17 +105,7 @@ def set_training_lengths(trainer: Trainer, lengths: dict[int, int]) -> None:
 
 def set_validation_lengths(trainer: Trainer, lengths: dict[int, int]) -> None:
     for place, length in lengths.items():
-        trainer.fit_loop.epoch_loop.val_loop._max_batches[place] = _limited(length, trainer.limit_val_batches)
-
-
-def _limited(length: int, limit: int | float) -> int:
-    return min(length, limit) if isinstance(limit, int) else max(int(length * limit), 1)
-
-
-def logger_step(trainer: Trainer) -> int:
-    """Return the step at which Lightning logs the values of the pass that is ending."""
-    stepped = trainer.fit_loop.epoch_loop._batches_that_stepped
-    return max(stepped - 1, 0) if trainer.training else stepped
+        trainer.fit_loop.epoch_loop.val_loop._max_batches[place] = limited(length, trainer.limit_val_batches)
 
 
 def set_epoch_counters(trainer: Trainer, epoch: int, *, started: bool) -> None:
@@ -167,7 +131,7 @@ def skipped_epoch_start(trainer: Trainer) -> bool:
     return trainer.fit_loop.restarted_mid_epoch
 
 
-def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int, *, ended: bool = False) -> None:
+def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int, *, ended: bool) -> None:
     """Start an epoch as an unbroken run does, then move on to ``batch_index``.
 
     Lightning's own restart guesses from its counters where the checkpoint was taken, and some guesses lose an epoch.
@@ -177,7 +141,8 @@ def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int
     loop.reset_restart_stage()
     loop.val_loop.reset_restart_stage()
     counts: list[Any] = [loop.automatic_optimization.optim_progress, loop.scheduler_progress]
-    saved, validated = [count.state_dict() for count in counts], loop.val_loop.batch_progress.total.state_dict()
+    saved = [count.state_dict() for count in counts]
+    validated = loop.val_loop.batch_progress.total.state_dict()
     reset()
     if batch_index:  # the epoch's counts of steps go on too
         for count, state in zip(counts, saved, strict=True):
@@ -190,8 +155,7 @@ def start_epoch_at(trainer: Trainer, reset: Callable[[], None], batch_index: int
 
 def run_due_validation(trainer: Trainer) -> None:
     """Do what follows a training batch, which is to validate if that is due."""
-    loop = trainer.fit_loop.epoch_loop
-    assert trainer.fit_loop._data_fetcher is not None
+    loop: Any = trainer.fit_loop.epoch_loop
     loop._batches_that_stepped -= 1  # it is counted again
     loop.on_advance_end(trainer.fit_loop._data_fetcher)
 
@@ -201,8 +165,26 @@ def skip_due_validation(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop._skip_next_val = True
 
 
-def step_epoch_schedulers(trainer: Trainer) -> None:
-    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+def step_epoch_schedulers(trainer: Trainer, *, on_plateau: bool) -> None:
+    """Step either those that wait for a metric, or the others."""
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=on_plateau)
+
+
+def trained_whole_epoch(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+@contextmanager
+def in_previous_epoch(trainer: Trainer) -> Iterator[None]:
+    """Have ``current_epoch`` be one less."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    epochs.completed -= 1
+    epochs.processed -= 1
+    try:
+        yield
+    finally:
+        epochs.completed += 1
+        epochs.processed += 1
 
 
 def allow_plateau_step(trainer: Trainer) -> None:
@@ -216,6 +198,20 @@ def allow_plateau_step(trainer: Trainer) -> None:
 def has_optimizers(trainer: Trainer) -> bool:
     """Lightning puts a stand-in where ``configure_optimizers`` returns none."""
     return any(type(optimizer).__name__ != "_MockOptimizer" for optimizer in trainer.optimizers)
+
+
+def training_batch_index(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_idx
+
+
+def ends_window(trainer: Trainer) -> bool:
+    """Whether an optimiser step follows this batch."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def count_optimizer_step(trainer: Trainer) -> None:
+    """Advance ``global_step`` for a step that has been begun and left."""
+    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.increment_completed()
 
 
 def _fill(tracker: Any, count: int) -> None:

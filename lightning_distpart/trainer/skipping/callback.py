@@ -1,26 +1,29 @@
 """The callback that skips bad steps."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_distpart.arguments import whole_number
-from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.namespaces import EitherCallback, namespace_of
-from lightning_distpart.trainer.skipping.run import SkipHistory, SkippingRun
+from lightning_distpart.trainer.hooks.run import Run
+from lightning_distpart.trainer.internals.state import callbacks_of, is_plain_strategy, shards_the_model
+from lightning_distpart.trainer.namespaces import PickledCallback
+from lightning_distpart.trainer.skipping.run import SkippingRun
 from lightning_distpart.trainer.skipping.stock_indices import StockIndices
 
 
-class SkipBadSteps(EitherCallback):
+class SkipBadSteps(PickledCallback):
     """A callback that skips an optimiser step on all ranks if any has a bad batch.
 
-    A batch is bad if the loader gives None, or ``training_step`` returns None or a loss that is not finite. Weights,
-    buffers, the optimiser, a gradient scaler and the schedulers that follow every step then stay as they were. The
-    step's batches are used up, and ``global_step`` counts it. Rank 0 logs the step, the ranks at fault and their
-    samples. It works with any loaders, on one device or under DDP.
+    A batch is bad if the loader gives None, or ``training_step`` returns None or a loss that is not finite. So is a
+    step whose gradients are not finite. Weights, buffers, the optimiser, a gradient scaler and the schedulers that
+    follow every step then stay as they were. The step's batches are used up, and ``global_step`` counts it. Rank 0 logs
+    the step, the ranks at fault and their samples. It works with any loaders, on one device or under DDP.
+
+    ``skipped_steps`` lists the ``global_step`` of each, and is saved in checkpoints. After a spawn or notebook
+    strategy, it is only there. A gradient that overflows is left to a gradient scaler, if there is one.
 
     Args:
         max_in_a_row: How many optimiser steps in a row may be skipped, 0 or more. One more is an error.
@@ -47,12 +50,12 @@ class SkipBadSteps(EitherCallback):
         [1]
     """
 
+    _KEPT = ("_state",)
+
     def __init__(self, *, max_in_a_row: int = 10) -> None:
         super().__init__()
         self.max_in_a_row = whole_number("max_in_a_row", max_in_a_row, minimum=0)
-        self._history = SkipHistory()
-        self._run: SkippingRun | None = None
-        self._indices: StockIndices | None = None
+        self._skipped: list[int] = []
 
     @property
     def skipped_steps(self) -> list[int]:
@@ -60,7 +63,7 @@ class SkipBadSteps(EitherCallback):
 
         After a run under a spawn or notebook strategy, only the checkpoint has them.
         """
-        return list(self._history.steps)
+        return list(self._skipped)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check that the strategy can skip a step. Lightning calls this when a run begins.
@@ -72,14 +75,19 @@ class SkipBadSteps(EitherCallback):
         """
         if stage != "fit":
             return
-        internals.require_names(trainer)
-        if sum(isinstance(callback, SkipBadSteps) for callback in internals.callbacks_of(trainer)) > 1:
+        Run.of(trainer).require(StockIndices)
+        if sum(isinstance(callback, SkipBadSteps) for callback in callbacks_of(trainer)) > 1:
             raise ValueError("The Trainer has more than one SkipBadSteps. Give it one.")
-        _refuse(_why_not_with_strategy(trainer))
+        if not pl_module.automatic_optimization:
+            _refuse(
+                "under manual optimisation, where training_step itself updates the weights. Use automatic optimisation"
+            )
+        if not is_plain_strategy(trainer):
+            _refuse(
+                f"under {type(trainer.strategy).__name__}, which cannot leave a step half-way. Use DDP or one device"
+            )
         if not trainer.global_step:  # a checkpoint is loaded after this
-            self._history = SkipHistory()
-        self._stop()
-        self._indices = StockIndices(trainer)
+            self._skipped = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the model and its optimisers, and start to look for bad batches. Lightning calls this.
@@ -88,13 +96,19 @@ class SkipBadSteps(EitherCallback):
             trainer: The running Trainer.
             pl_module: The model.
         """
-        _refuse(_why_not_with_model(trainer))
-        if self._run is None:
-            self._run = SkippingRun(trainer, self._history, self.max_in_a_row, self._indices)
+        if shards_the_model(trainer):
+            _refuse("of a sharded model, whose forward pass needs every rank. Use DDP or one device")
+        for optimizer in filter(_needs_closure, trainer.optimizers):
+            _refuse(
+                f"of {type(optimizer).__name__}, which changes the weights between several evaluations of a batch. "
+                "Use an optimiser that evaluates it once"
+            )
+        run = Run.of(trainer)
+        if not run.find(SkippingRun):
+            SkippingRun(run, self._skipped, self.max_in_a_row)
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        """Stop looking for bad batches. Lightning calls this when a run ends or fails."""
-        self._stop()
+        """Do nothing, since the run undoes all that the callback has added to it. Lightning calls this."""
 
     on_exception = teardown
 
@@ -112,50 +126,17 @@ class SkipBadSteps(EitherCallback):
         Args:
             state_dict: What `state_dict` returned.
         """
-        self._history = SkipHistory(state_dict["skipped_steps"])
+        self._skipped = list(state_dict["skipped_steps"])
 
-    def __getstate__(self) -> dict[str, Any]:
-        lent_by_the_model = ("log", "log_dict")  # Lightning sets these anew in each run
-        kept = {name: value for name, value in vars(self).items() if name not in lent_by_the_model}
-        return kept | {"_run": None, "_indices": None}
-
-    def _stop(self) -> None:
-        if self._run is not None:
-            self._run.stop()
-        if self._indices is not None:
-            self._indices.stop()
-        self._run = self._indices = None
+    _state = property(state_dict, load_state_dict)
 
 
-def _refuse(reason: str | None) -> None:
-    if reason is not None:
-        raise ValueError(f"SkipBadSteps cannot skip a step {reason}, or leave the callback out.")
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(f"SkipBadSteps cannot skip a step {reason}, or leave the callback out.")
 
 
-def _why_not_with_strategy(trainer: Trainer) -> str | None:
-    if not trainer.lightning_module.automatic_optimization:
-        return "under manual optimisation, where training_step itself updates the weights. Use automatic optimisation"
-    strategy = trainer.strategy
-    is_one_device = isinstance(strategy, namespace_of(trainer).strategies.SingleDeviceStrategy)
-    is_plain = (is_one_device or internals.replicates_with_ddp(trainer)) and strategy.root_device.type != "xla"
-    if not is_plain or strategy.handles_gradient_accumulation:
-        return f"under {type(strategy).__name__}, which cannot leave a step half-way. Use DDP or one device"
-    return None
-
-
-def _why_not_with_model(trainer: Trainer) -> str | None:
-    if internals.shards_the_model(trainer):
-        return "of a sharded model, whose forward pass needs every rank. Use DDP or one device"
-    for optimizer in trainer.optimizers:
-        if isinstance(optimizer, torch.optim.LBFGS) or _needs_closure(optimizer.step):
-            return (
-                f"of {type(optimizer).__name__}, which changes the weights between several evaluations of a batch. "
-                "Use an optimiser that evaluates it once"
-            )
-    return None
-
-
-def _needs_closure(step: Callable[..., Any]) -> bool:
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     # A scheduler puts a wrapper of the unbound method in its place, so parameters are told by name.
-    closure = inspect.signature(step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    is_required = closure is not None and closure.default is closure.empty
+    return is_required or isinstance(optimizer, torch.optim.LBFGS)

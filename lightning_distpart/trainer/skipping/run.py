@@ -5,201 +5,204 @@ DDP's forward before it expects a backward pass, and the optimiser's step before
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.ledger import log
-from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.patches import Patches
+from lightning_distpart.core.ledger import log
+from lightning_distpart.trainer.buffers import Buffers, copies
+from lightning_distpart.trainer.hooks.run import Feature, Run
+from lightning_distpart.trainer.hooks.table import Order
+from lightning_distpart.trainer.hooks.wrapper import Wrapper
+from lightning_distpart.trainer.internals.logged import save_epoch_totals
+from lightning_distpart.trainer.internals.state import end_ddp_window, forget_interrupted_hook
+from lightning_distpart.trainer.internals.training import (
+    count_optimizer_step,
+    ends_window,
+    steps_take_an_iterator,
+    training_batch_index,
+)
+from lightning_distpart.trainer.internals.turns import optimize_without_batch
 from lightning_distpart.trainer.samples import sample_ids
-from lightning_distpart.trainer.skipping.buffers import SavedBuffers
 from lightning_distpart.trainer.skipping.stock_indices import StockIndices
 from lightning_distpart.trainer.skipping.votes import StepLeft, StepVotes
-from lightning_distpart.trainer.virtual.run import VirtualRun
 
 _MOST_NAMED = 8
 
 
-class SkipHistory:
-    """The optimiser steps that have been skipped, in order."""
-
-    def __init__(self, steps: Iterable[int] = ()) -> None:
-        self.steps = list(steps)
-
-    def in_a_row_before(self, step: int) -> int:
-        count = 0
-        while count < len(self.steps) and self.steps[-1 - count] == step - 1 - count:
-            count += 1
-        return count
-
-
-class _Fault(NamedTuple):
-    """What was wrong with one rank's batch."""
-
-    rank: int
-    batch: int
-    cause: str
-    samples: str | None
-
-    def __str__(self) -> str:
-        samples = "" if self.samples is None else f", with the samples {self.samples}"
-        return f"on rank {self.rank} in batch {self.batch}, {self.cause}{samples}"
-
-
-class SkippingRun:
+class SkippingRun(Feature):
     """All ranks make it together. A window is the batches of one optimiser step."""
 
-    def __init__(self, trainer: Trainer, history: SkipHistory, max_in_a_row: int, indices: StockIndices | None) -> None:
-        self._trainer, self._history, self._max_in_a_row = trainer, history, max_in_a_row
+    order = Order.SKIPPING
+    _window: tuple[int, int] | None = None
+    """Its epoch and its ``global_step``."""
+    _output: Any = None
+    """What the batch's ``training_step`` has returned, if it has."""
+
+    def __init__(self, run: Run, skipped: list[int], max_in_a_row: int) -> None:
+        """``skipped`` has the optimiser steps that have been skipped, in order, and is added to."""
+        super().__init__(run)
         # The callback may remember a later part of the run than a checkpoint that was saved without it.
-        history.steps = [step for step in history.steps if step < trainer.global_step]
-        self._patches, self._indices = Patches(), indices
-        self._votes = StepVotes(trainer, self._patches)
-        self._buffers = SavedBuffers(trainer.lightning_module)
-        self._restore_totals = internals.save_epoch_totals(trainer)
-        self._window = -1, -1
-        """Its epoch and its ``global_step``."""
-        self._faults: list[_Fault] = []
-        """Of all ranks, in this window."""
-        self._has_gradients = self._has_evaluated = self._lacks_batch = False
-        self._cause: str | None = None
-        """Why this rank's batch is bad, if it is."""
-        internals.on_training_batch(self._patches, trainer, self._start_batch)
-        internals.wrap_optimization(self._patches, trainer, self._optimize)
-        internals.hold_step_schedulers(self._patches, trainer, self._has_just_skipped)
-        self._patches.wrap(trainer.strategy, "training_step", self._forward)
+        skipped[:] = [step for step in skipped if step < run.trainer.global_step]
+        self._skipped = skipped
+        self._max_in_a_row = max_in_a_row
+        self._votes = StepVotes(run)
+        self._takes_iterator = steps_take_an_iterator(run.trainer)
+        """Then the batch is None until the step has taken one."""
 
-    def stop(self) -> None:
-        self._patches.undo()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker may be sent the whole Trainer."""
-        return {}
-
-    def _has_just_skipped(self) -> bool:
-        return self._history.steps[-1:] == [self._trainer.global_step - 1]
-
-    def _start_batch(self, batch: Any) -> None:
-        self._lacks_batch = batch is None
-        if self._lacks_batch:  # the other ranks wait for this one in DDP's forward, and then for its vote
+    def around_batch_start(self, start: Callable[..., None], batch: Any, *args: Any, **kwargs: Any) -> None:
+        start(batch, *args, **kwargs)
+        if batch is None and self.trainer.training and not self._takes_iterator:
+            # The other ranks wait for this one in DDP's forward, and then for its vote.
             with self._votes.warning_if_stuck():
-                internals.optimize_without_batch(self._trainer)
+                optimize_without_batch(self.trainer)
 
-    def _optimize(self, optimize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
+    def around_optimization(self, optimize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
         if self._window != (window := (trainer.current_epoch, trainer.global_step)):
             self._start_window(window)
-        self._has_evaluated, self._cause = False, None
+        self._has_evaluated = self._lacks_tokens = False
+        self._cause: str | None = None
+        """Why this rank's batch is bad, if it is."""
         try:
             outputs = optimize(*args, **kwargs)
-        except StepLeft as left:
-            outputs = _as_outputs(left.output, trainer.accumulate_grad_batches)
+        except StepLeft:
+            outputs = _as_outputs(self._output, trainer.accumulate_grad_batches)
         else:
             self._has_gradients = True
             return outputs
+        finally:
+            self._output = None
         self._discard_batch()
-        if internals.ends_window(trainer):
+        if ends_window(trainer) and not self.run.turn:
             self._skip_step()
         return outputs
 
-    def _start_window(self, window: tuple[int, int]) -> None:
-        if window[0] != self._window[0]:  # a model may grow between epochs
-            self._buffers = SavedBuffers(self._trainer.lightning_module)
-        self._window, self._faults, self._has_gradients = window, [], False
-        self._buffers.save()
-        self._restore_totals = internals.save_epoch_totals(self._trainer)
-
-    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def around_training_step(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Put `_checked_step` in the place of the model's, where DDP's forward looks it up."""
         if self._has_evaluated:
             raise RuntimeError(
                 "SkipBadSteps cannot skip a step of an optimiser that evaluates a batch several times, as "
-                f"{type(self._trainer.optimizers[0]).__name__} or optimizer_step does. Leave the callback out."
+                f"{type(self.trainer.optimizers[0]).__name__} or optimizer_step does. Leave the callback out."
             )
-        self._has_evaluated, in_place = True, Patches()
-        in_place.wrap(self._trainer.lightning_module, "training_step", partial(self._checked_step, in_place))
+        self._has_evaluated = True
+        self._in_the_model = Wrapper(self.model, "training_step", self._checked_step)
         try:
             return forward(*args, **kwargs)
         finally:
-            in_place.undo()
+            self._in_the_model.remove()
 
-    def _checked_step(self, in_place: Patches, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        in_place.undo()  # the step may copy or pickle its model
-        if self._lacks_batch:
-            self._cause = "the loader gave None"
-            self._votes.vote_bad()
-            raise StepLeft
-        output = self._votes.run_step(step, *args, **kwargs)
-        self._cause = _fault_of(output)
-        if self._cause is not None:
+    def on_tokens(self, tokens: float) -> None:
+        """The mean over no tokens is NaN, and adds nothing to the gradients."""
+        self._lacks_tokens |= not tokens
+
+    def around_after_backward(self, tell_hooks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = tell_hooks(*args, **kwargs)
+        trainer = self.trainer
+        # A gradient scaler skips such a step itself, and must see it to adapt its scale.
+        if ends_window(trainer) and getattr(trainer.precision_plugin, "scaler", None) is None:
+            self._vote(_fault_in_gradients(trainer.lightning_module))
+        return loss
+
+    def on_idle_turn(self) -> None:
+        self._vote(None)
+
+    def around_schedulers(self, update: Callable[..., None], **kwargs: Any) -> None:
+        """After a skipped step, leave out the schedulers that follow every optimiser step."""
+        strategy = self.trainer.strategy
+        configs = strategy.lr_scheduler_configs
+        if self._skipped[-1:] == [self.trainer.global_step - 1]:
+            strategy.lr_scheduler_configs = [one for one in configs if one.interval != "step" or one.frequency > 1]
+        try:
+            update(**kwargs)
+        finally:
+            strategy.lr_scheduler_configs = configs
+
+    def _start_window(self, window: tuple[int, int]) -> None:
+        self._window = window
+        self._faults: list[str] = []
+        """What was wrong with each bad batch of this window, on any rank."""
+        self._has_gradients = False
+        self._buffers = Buffers(self.model)
+        self._saved_buffers = copies(self._buffers.present())
+        self._restore_totals = save_epoch_totals(self.trainer)
+
+    def _checked_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._in_the_model.remove()  # the step may copy or pickle its model
+        if args[0] is None:
+            self._vote("the loader gave None")
+        self._output = self._votes.run_step(step, *args, **kwargs)
+        self._vote(_fault_of(self._output, may_be_nan=self._lacks_tokens))
+        return self._output
+
+    def _vote(self, cause: str | None) -> None:
+        """Tell the other ranks whether this one's batch is bad. Leave the step if any batch of the window is."""
+        self._cause = cause
+        if cause is not None:
             with self._votes.warning_if_stuck():
                 self._votes.vote_bad()
-            raise StepLeft(output)
+            raise StepLeft
         if not self._votes.vote_good() or self._faults:
-            raise StepLeft(output)
-        return output
+            raise StepLeft
 
     def _discard_batch(self) -> None:
         """At once, so that no validation or checkpoint inside the window meets buffers that hold NaN."""
-        trainer, fault = self._trainer, None
-        internals.forget_interrupted_hook(trainer)
-        for callback in internals.callbacks_of(trainer):
-            if isinstance(virtual := getattr(callback, "virtual", None), VirtualRun):
-                virtual.discard_window()
-        self._buffers.restore()
+        trainer = self.trainer
+        forget_interrupted_hook(trainer)
+        self._buffers.restore(self._saved_buffers)
         self._restore_totals()
-        if self._cause is not None:
-            batch = internals.training_batch_index(trainer)
-            fault = _Fault(trainer.global_rank, batch, self._cause, self._samples_in_hand())
-        self._faults += filter(None, Team(trainer.world_size).gather(fault))
+        self._faults += filter(None, self.team.gather(self._cause and self._own_fault()))
 
-    def _samples_in_hand(self) -> str | None:
-        if self._indices is not None and (indices := self._indices.in_hand()) is not None:
-            return str(indices)
-        try:
-            return str(sample_ids(self._trainer))
-        except RuntimeError:
-            return None
+    def _own_fault(self) -> str:
+        """Say what is wrong with this rank's batch, and name its samples if they are known."""
+        trainer = self.trainer
+        fault = f"on rank {trainer.global_rank} in batch {training_batch_index(trainer)}, {self._cause}"
+        with suppress(RuntimeError):
+            fault += f", with the samples {self.run.require(StockIndices).in_hand() or sample_ids(trainer)}"
+        return fault
 
     def _skip_step(self) -> None:
-        trainer, step = self._trainer, self._trainer.global_step
-        internals.end_ddp_window(trainer, has_gradients=self._has_gradients)
+        trainer = self.trainer
+        step = trainer.global_step
+        end_ddp_window(trainer, has_gradients=self._has_gradients)
         trainer.optimizers[0].zero_grad()
-        if (in_a_row := self._history.in_a_row_before(step) + 1) > self._max_in_a_row:
+        in_a_row = 1
+        while self._skipped[-in_a_row:] == list(range(step - in_a_row, step)):
+            in_a_row += 1
+        report = "; ".join(self._faults[:_MOST_NAMED])
+        if in_a_row > self._max_in_a_row:
             raise RuntimeError(
                 f"Too many bad steps in a row: step {step} makes {in_a_row}, and SkipBadSteps has max_in_a_row="
                 f"{self._max_in_a_row}. If the model has diverged, resume from an earlier checkpoint with a lower "
-                f"learning rate; to skip more, raise max_in_a_row. In this step: {self._report()}"
+                f"learning rate; to skip more, raise max_in_a_row. In this step: {report}."
             )
         if trainer.is_global_zero:
-            log.warning(f"Skipped step {step}, in epoch {trainer.current_epoch}: {self._report()}")
-        self._history.steps.append(step)
-        internals.count_optimizer_step(trainer)
-
-    def _report(self) -> str:
-        text = "; ".join(map(str, self._faults[:_MOST_NAMED]))
-        if (more := len(self._faults) - _MOST_NAMED) > 0:
-            text += f"; and {more} more batches"
-        if any(fault.samples is None for fault in self._faults):
-            text += ". This loader's samples are not known; those of a PartitionedDataModule are"
-        return f"{text}."
+            log.warning(f"Skipped step {step}, in epoch {trainer.current_epoch}: {report}.")
+        self._skipped.append(step)
+        count_optimizer_step(trainer)
 
 
-def _fault_of(output: Any) -> str | None:
+def _fault_of(output: Any, *, may_be_nan: bool) -> str | None:
     """An output of a kind that Lightning refuses is left for it to refuse."""
-    is_dict = not isinstance(output, torch.Tensor) and isinstance(output, Mapping)  # the second test is slow
-    loss = output.get("loss", "") if is_dict else output
+    loss = output.get("loss", "") if isinstance(output, Mapping) else output
     if loss is None:
         return "training_step returned None"
-    if not isinstance(loss, torch.Tensor):
+    if may_be_nan or not isinstance(loss, torch.Tensor):
         return None
-    value = (loss if loss.numel() == 1 else loss.sum()).item()
+    value = loss.sum().item()
     return None if math.isfinite(value) else f"the loss is {value}"
+
+
+def _fault_in_gradients(model: torch.nn.Module) -> str | None:
+    gradients: list[Any] = [one.grad for one in model.parameters() if one.grad is not None]
+    # One sum is quick, and waits for an accelerator only once. It may overflow by itself.
+    if torch.as_tensor(sum(map(torch.sum, gradients))).isfinite() or all(
+        one.to_dense().isfinite().all() for one in gradients
+    ):
+        return None
+    return "the step's gradients are not finite"
 
 
 def _as_outputs(output: Any, batches_in_window: int) -> dict[str, Any]:

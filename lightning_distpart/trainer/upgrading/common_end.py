@@ -1,92 +1,78 @@
-"""Watching over a training loader that has been left to Lightning, so that no rank hangs or repeats another's work."""
+"""Watching over training loaders that have been left to Lightning, so that no rank hangs or repeats another's work."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_distpart.core.ledger import log
+from lightning_distpart.core.sharing import shared_batches
+from lightning_distpart.distributed.agreement import Team
 from lightning_distpart.errors import RankMismatchError
 from lightning_distpart.loading.inspection import length_of
-from lightning_distpart.runtime.agreement import Team
-from lightning_distpart.runtime.ledger import log
-from lightning_distpart.runtime.sharing import shared_batches
-from lightning_distpart.trainer import internals
-from lightning_distpart.trainer.internals.waits import epoch_length
-from lightning_distpart.trainer.patches import Patches
+from lightning_distpart.trainer.hooks.reads import Reads, Relay
+from lightning_distpart.trainer.internals.loaders import epoch_length
+from lightning_distpart.trainer.internals.training import steps_take_an_iterator
 from lightning_distpart.trainer.upgrading.look import read_head
 
 _BATCHES_COMPARED = 8
-_LEFT_OUT = (
-    "All ranks stop when the first runs out, which leaves out {}. To see all the data, give the ranks equal shares."
-)
 
 
-class CommonEnd:
-    """Cuts loaders with a length to the shortest rank's. Without one, the ranks share their batches, as streams do."""
+def end_together(trainer: Trainer, reads: Reads, warn: Callable[[str], None], *, must_differ: bool) -> None:
+    """Cut loaders with a length to the shortest rank's. Without one, the ranks share their batches, as streams do.
 
-    def __init__(self, trainer: Trainer, patches: Patches, warn: Callable[[str], None]) -> None:
-        self._trainer, self._patches, self._warn = trainer, patches, warn
-        self._team = Team(trainer.world_size)
-        self._loaders: list[Any] = []
-        self._is_needed = self._shares = False
-        self._unproven: str | None = None
+    ``must_differ`` says that a loader is over a stream that has to split itself.
+    """
+    team = Team(trainer.world_size)
+    combined = reads.combined
+    shares = any(team.gather(None in map(length_of, reads.loaders)))
+    if not steps_take_an_iterator(trainer):  # such steps may take unequally on purpose
+        reads.add(_Sharing(team, must_differ, shares))
+    if shares:
+        return
+    limits = team.gather(combined.limits)
+    steps = [epoch_length(combined, theirs) for theirs in limits]
+    if min(steps) < max(steps):
+        combined.limits = [min(of_loader) for of_loader in zip(*limits, strict=True)]
+        warn(
+            f"All ranks stop when the first runs out, though they have from {min(steps)} to {max(steps)} batches in "
+            "each epoch. To see all the data, give the ranks equal shares."
+        )
+
+
+@dataclass
+class _Sharing(Relay):
+    """Compares the ranks' first batches, and passes batches to the ranks that have run out."""
+
+    team: Team
+    must_differ: bool
+    shares: bool
+
+    def begin_pass(self, loaders: list[Any]) -> list[Any]:
         self._batches: Iterator[Any] | None = None
-        internals.on_loaders_ready(patches, trainer, self._attach)
+        self._drop_last = all(getattr(loader, "drop_last", False) for loader in loaders)
+        return loaders
 
-    def require(self, must_differ: str | None) -> None:
-        """Note, on all ranks, that a training loader which is being set up has been left alone.
-
-        ``must_differ`` is its name if it is over a stream that has to split itself.
-        """
-        self._is_needed = self._trainer.world_size > 1
-        self._unproven = self._unproven or must_differ
-
-    def stand_ins(self) -> list[Any]:
-        self._batches = None
-        return self._loaders
-
-    def step(self, fetch: Callable[[], Any]) -> Any:
-        if self._batches is None:
-            self._batches = iter(fetch, None)
-            if self._unproven is not None:
-                self._batches = chain(self._require_difference(self._batches), self._batches)
-            if self._shares:
-                say = log.warning if self._trainer.is_global_zero else str
-                drop_last = all(getattr(loader, "drop_last", False) for loader in self._loaders)
-                self._batches = shared_batches(self._batches, self._team, say, drop_last=drop_last)  # type: ignore[arg-type]
+    def fetch(self, fetch: Callable[[], Any]) -> Any:
+        self._batches = self._batches or self._new_pass(iter(fetch, None))
         return next(self._batches)
 
-    def _require_difference(self, batches: Iterator[Any]) -> list[Any]:
-        """Return the batches that were read to see it."""
-        name, self._unproven = self._unproven, None
-        head = read_head(batches, self._team, _BATCHES_COMPARED)
-        self._team.raise_first(head.error)
-        if head.doubt is None:
-            raise RankMismatchError(
-                f"The train loader, a {name}, gives all ranks the same batches, and cannot be split. Give its stream "
-                "to a plain DataLoader, or split it by rank, as with WebDataset's nodesplitter=split_by_node. If all "
-                "ranks are meant to have the same, pass PartitionedDDPStrategy(presplit=True)."
-            )
-        return head.batches
-
-    def _attach(self, loaders: CombinedLoader) -> None:
-        is_needed, self._is_needed = self._is_needed, False
-        if not is_needed:
-            return
-        lengths = [length_of(loader) for loader in loaders.flattened]
-        of_ranks = self._team.gather((None in lengths, loaders.limits))
-        self._shares = any(lacks_length for lacks_length, _ in of_ranks)
-        # Steps that take an iterator may take unequally on purpose.
-        if (self._shares or self._unproven) and not internals.steps_take_an_iterator(self._trainer):
-            self._loaders = loaders.flattened
-            internals.relay_reads(self._patches, loaders, self)
-        if self._shares:
-            return
-        limits = [theirs for _, theirs in of_ranks]
-        steps = [epoch_length(loaders, theirs) for theirs in limits]
-        if min(steps) < max(steps):
-            loaders.limits = [min(of_loader) for of_loader in zip(*limits, strict=True)]
-            kept = epoch_length(loaders, loaders.limits)
-            self._warn(_LEFT_OUT.format(f"up to {max(steps) - kept} of a rank's {max(steps)} batches in each epoch"))
+    def _new_pass(self, batches: Iterator[Any]) -> Iterator[Any]:
+        team = self.team
+        if self.must_differ:
+            head = read_head(batches, team, _BATCHES_COMPARED)
+            team.raise_first(head.error)
+            if not head.doubt:
+                raise RankMismatchError(
+                    "The train loader gives all ranks the same batches, and cannot be split. Give its stream to a "
+                    "plain DataLoader, or split it by rank, as with WebDataset's nodesplitter=split_by_node. If all "
+                    "ranks are meant to have the same, pass PartitionedDDPStrategy(presplit=True)."
+                )
+            self.must_differ = False
+            batches = chain(head.batches, batches)
+        if not self.shares:
+            return batches
+        say: Any = str if team.rank else log.warning
+        return shared_batches(batches, team, say, drop_last=self._drop_last)

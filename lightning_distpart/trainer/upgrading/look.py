@@ -8,22 +8,24 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, tee
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from lightning_distpart.runtime.agreement import Team, settle_before_fork
-from lightning_distpart.runtime.copies import detached
-from lightning_distpart.runtime.fingerprint import fingerprint, is_readable
-from lightning_distpart.runtime.isolation import WatchedWorker, show_worker
-from lightning_distpart.runtime.own_generators import find_generators
-from lightning_distpart.runtime.reachable import reachable
-from lightning_distpart.runtime.seeding import GeneratorStates, generator_states, generators_unused_since
-from lightning_distpart.sources.own_workers import collated
+from lightning_distpart.data.copies import detached
+from lightning_distpart.data.fingerprint import fingerprint, is_readable
+from lightning_distpart.data.ids import differ
+from lightning_distpart.distributed.agreement import Team, settle_before_fork
+from lightning_distpart.seeding.generators import GeneratorStates, generator_states, generators_unused_since
+from lightning_distpart.seeding.isolation import WatchedWorker, show_worker
+from lightning_distpart.seeding.own_generators import find_generators
+from lightning_distpart.seeding.reachable import reachable
+from lightning_distpart.sources.adapters.own_workers import collated
 
 SAMPLES_COMPARED = 32
-_ASKS_FOR_ITS_WORKER, _DRAWS = 0, 1
+_ASKS_FOR_ITS_WORKER = 0
+_DRAWS = 1
 
 
 @dataclass
@@ -41,17 +43,17 @@ class Head:
 def read_head(batches: Iterator[Any], team: Team, count: int) -> Head:
     """Read up to so many batches, and stop at the first that is not seen to be the same on all ranks."""
     head = Head()
-    while len(head.digests) < count and head.doubt is None:
-        notes = team.gather(_read_one(batches, head))
+    while len(head.digests) < count and not head.doubt:
+        notes: list[Any] = team.gather(_read_one(batches, head))
         if doubts := [note for note in notes if isinstance(note, str)]:
             head.doubt = doubts[0]
-        elif len(set(notes)) > 1:
+        elif differ(notes):
             head.doubt = "it differs between the ranks"
         elif notes[0] is None:
             head.doubt = None if head.digests else "it is empty at the start"
             break
         else:
-            head.digests.append(cast(bytes, notes[0]))
+            head.digests.append(notes[0])
     return head
 
 
@@ -73,28 +75,27 @@ class Look:
 
     def __init__(self, loader: DataLoader[Any], team: Team, count: int, among: Team) -> None:
         """The batches are compared ``among`` all ranks, or by each alone."""
-        watch, watched = _Watch(loader), copy.copy(loader)
-        watched.collate_fn, watched.worker_init_fn = watch.collate, watch.start_worker
-        samples, self.samples = tee(map(detached, _lazily(loader.dataset)))
+        dataset: Any = loader.dataset
+        watch = _Watch(loader)
+        watched = copy.copy(loader)
+        watched.collate_fn = watch.collate
+        watched.worker_init_fn = watch.start_worker
+        samples, self.samples = tee(map(detached, chain(dataset)))  # chain does not begin it yet
         """The pass as raw samples, if the loader has no workers. It keeps what is read, until the look is dropped."""
         if loader.num_workers:
             settle_before_fork()
         else:
             vars(watched)["dataset"] = samples
-        before = _progress_in(loader.dataset)
+        before = _progress_in(dataset)
         batches = iter(watched)
         watch.begin()
         head = self.head = read_head(batches, among, count)
         # An error has ended the iterator. A new one either works by the time that it is used, or raises on all ranks.
-        self.batches: Iterator[Any] = chain(iter(head.batches), batches if head.batches and not head.error else loader)
+        self.batches: Iterator[Any] = chain(head.batches, batches if head.batches and not head.error else loader)
         """The whole pass, with the batches that have been looked at."""
         asks, draws = watch.seen.tolist()
-        seen = asks, draws or bool(find_generators(loader.dataset)), _progress_in(loader.dataset) != before
+        seen = asks, draws or bool(find_generators(dataset)), _progress_in(dataset) != before
         self.asks_for_its_worker, self.draws, self.has_left_a_trace = map(any, zip(*team.gather(seen), strict=True))
-
-
-def _lazily(dataset: Any) -> Iterator[Any]:
-    yield from dataset
 
 
 def _progress_in(dataset: object) -> list[object]:
@@ -111,11 +112,13 @@ def _progress_in(dataset: object) -> list[object]:
 class _Watch:
     """Runs beside the stream, in a worker or in this process, and notes what it does in shared memory."""
 
+    _states: GeneratorStates | None = None
+    # A worker_init_fn that only seeds may well ask for the id. One that divides the stream needs the count.
+    _telling_names: tuple[str, ...] = ("num_workers",)
+
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._collate, self._worker_init_fn = loader.collate_fn, loader.worker_init_fn
-        self._states: GeneratorStates | None = None
-        # A worker_init_fn that only seeds may well ask for the id. One that divides the stream needs the count.
-        self._telling_names: tuple[str, ...] = ("num_workers",)
+        self._collate = loader.collate_fn
+        self._worker_init_fn = loader.worker_init_fn
         self.seen = torch.zeros(2, dtype=torch.bool, device="cpu").share_memory_()
 
     def begin(self) -> None:
@@ -123,7 +126,7 @@ class _Watch:
 
     def start_worker(self, number: int) -> None:
         show_worker(WatchedWorker(get_worker_info(), self._note_use))
-        if self._worker_init_fn is not None:
+        if self._worker_init_fn:
             self._worker_init_fn(number)
         self._telling_names = "id", "num_workers"
         self.begin()
@@ -134,6 +137,7 @@ class _Watch:
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
-        if self._states is not None and not generators_unused_since(self._states):
-            self.seen[_DRAWS], self._states = True, None
+        if self._states and not generators_unused_since(self._states):
+            self.seen[_DRAWS] = True
+            self._states = None
         return batch

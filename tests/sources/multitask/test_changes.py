@@ -36,7 +36,7 @@ def test_changed_weights_apply_from_the_resumed_step(mix, old_format, caplog):
     ids = flat(batch["batch"].tolist() for batch in before + after + rest)
     assert len(set(ids)) == 200
     (line,) = [line for line in caplog.messages if "shares have changed" in line]
-    assert "from step 20 of epoch 0" in line and "'a' from 75% to 0%" in line
+    assert "from step 20 of epoch 0" in line and "{'a': 0.0, 'b': 0.75, 'c': 0.25}" in line
 
 
 class OnTasks(Recorder):

@@ -20,8 +20,8 @@ from tests.audit.projects import Listed, Rows, audited, verdicts
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.sources.multitask.test_mixing import every_kind, samples_of
 from tests.sources.test_bucketed import LENGTHS
-from tests.streams import Counting, noisy, sharded, write_shards
-from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer
+from tests.streams import Counting, noisy, sharded, sweep, write_shards
+from tests.toys import Noisy, Recorder, fit, flat, joined, make_trainer, sized
 from tests.trainer.test_resume import Scheduled, assert_resumes_from_everywhere
 
 
@@ -85,7 +85,7 @@ def test_the_audit_warns_of_a_mixer_whose_ranks_are_on_different_tasks():
     assert "Ranks 0 and 1 are on different tasks" in warned[0] and not quiet
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("make", "error", "message"),
     [
         (lambda r: MultiTask({"a": Rows(), "b": Rows(8, first=r)}), DatasetDistributedNondeterministic, "('b', 0)"),
@@ -97,14 +97,16 @@ def test_the_audit_warns_of_a_mixer_whose_ranks_are_on_different_tasks():
             "epoch 1",
         ),
     ],
+    quick=[0],
 )
 def test_ranks_that_differ_all_raise(make, error, message):
     errors = errors_on_ranks(
-        2, lambda r: audited(PartitionedDataModule(make(r), batch_size=8), max_epochs=2), timeout=30
+        2, lambda r: audited(sized(PartitionedDataModule, make(r), batch_size=8), max_epochs=2), timeout=30
     )
     assert all(type(raised) is error and message in str(raised) for raised in errors), errors
 
 
+@pytest.mark.slow
 def test_token_budget_batches_over_three_epochs():
     def job(rank):
         train, val = (
@@ -150,7 +152,7 @@ def test_resume_from_every_place_a_checkpoint_is_taken(name):
     assert_resumes_from_everywhere(2 if name == "shards" else 1, data, Unwrapping, **options)
 
 
-@pytest.mark.parametrize("mix", ["step", "sample"])
+@sweep("mix", ["step", "sample"], quick=[1])
 def test_one_and_two_devices_reach_the_same_weights(mix):
     def run(workers):
         data = PartitionedDataModule(every_kind(mix=mix), global_batch_size=4, num_workers=workers)
@@ -164,12 +166,13 @@ class Weighing(Recorder):
         token_weight(len(batch))
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("val", "message"),
     [
         (MultiTask({"a": Task(range(3), batch_size=1), "b": range(40)}), "different tasks"),
         (Bucketed(range(5), [60] * 5, max_tokens=100), "could hang"),
     ],
+    quick=[0],
 )
 def test_what_would_hang_in_uneven_evaluation_is_refused(val, message):
     def job(rank):

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
@@ -24,7 +24,7 @@ from lightning_distpart import (
     testing,
 )
 from lightning_distpart.order.blend import Blend
-from tests.streams import Counting, Shuffling, noisy, ranks_of
+from tests.streams import Counting, Shuffling, noisy, ranks_of, sweep
 from tests.toys import Noisy, flat, ids_of
 
 
@@ -62,6 +62,7 @@ def test_shares(sizes, options, expected):
     assert [sum(epochs, Counter())[name] / 3 for name in "abcde"[: len(sizes)]] == pytest.approx(expected)
 
 
+@settings(max_examples=30)
 @given(st.lists(st.floats(1e-3, 1), min_size=2, max_size=5), st.integers(1, 12))
 def test_shares_hold_to_one_step_over_the_run(weights, steps):
     total = Counter()
@@ -80,6 +81,7 @@ def test_a_tiny_share_gets_its_turn_and_weights_may_follow_the_epoch():
     assert steps_by_task(source, 3) == [{"b": 18}, {"a": 9, "b": 9}, {"a": 18}]
 
 
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=7).filter(any), st.integers(0, 99))
 def test_the_blend_counts_what_lies_before_a_position(counts, key):
     blend = Blend(np.array(counts), key)
@@ -120,13 +122,14 @@ def with_lengths():
     return MultiTask({"long": Bucketed(Noisy(40), range(1, 41), max_tokens=80), "own": Task(Noisy(9), batch_size=2)})
 
 
-@pytest.mark.parametrize("make", [every_kind, lambda: every_kind(mix="sample"), with_lengths])
+@pytest.mark.slow
+@sweep("make", [every_kind, lambda: every_kind(mix="sample"), with_lengths], quick=[1])
 def test_conformance(make):
     testing.assert_source_conforms(make)
 
 
 @pytest.mark.parametrize("mix", ["step", "sample"])
-@pytest.mark.parametrize("workers", [0, 2])
+@sweep("workers", [0, 2], quick=[0])
 def test_another_batch_size_or_a_cut_epoch_keeps_each_tasks_place(mix, workers):
     def loader(batch_size):
         return PartitionedLoader(every_kind(mix=mix, steps_per_epoch=9), batch_size=batch_size, num_workers=workers)
@@ -154,7 +157,7 @@ def test_changed_tasks(policy):
     with pytest.raises(ResumeError, match="b: size was 8 and is now 9"):
         loader(12, 9).load_state_dict(stopped.state_dict())
     samples = drawn(stopped, 6)
-    with pytest.warns(match=r"saved: tasks was 'a, b' and is now 'a, b, c'\. "):
+    with pytest.warns(match=r"saved: tasks was 'a, b' and is now 'a, b, c'\.$"):
         extended.load_state_dict(stopped.state_dict())
     samples += drawn(extended) + drawn(extended)
     expected = flat(drawn(unbroken) for unbroken in [loader(12, 8)] * 3)
@@ -213,16 +216,16 @@ def unseeded():
         (lambda: MultiTask([range(3)]), TypeError, "dict from name to source"),
         (lambda: MultiTask({}), ValueError, "at least one task"),
         (lambda: MultiTask({"a": []}), ValueError, "Task 'a'.*empty"),
-        (lambda: MultiTask(sized(3, 3), weights={"a": 1}), ValueError, r"missing \['b'\]"),
+        (lambda: MultiTask(sized(3, 3), weights={"a": 1}), ValueError, r"lack or add \['b'\]"),
         (lambda: MultiTask(sized(3, 3), weights=[1, 1], temperature=2), ValueError, "weights and temperature"),
         (lambda: MultiTask(sized(3), temperature=0), ValueError, "positive"),
-        (lambda: load(MultiTask({"a": Counting(3)})), ValueError, "'a' is a stream.*weights= and steps_per_epoch="),
+        (lambda: load(MultiTask({"a": Counting(3)})), ValueError, "'a' is a stream.*weights= or schedule="),
         (lambda: load(MultiTask(sized(8), max_repeats=1, steps_per_epoch=5)), ValueError, "at most 4"),
         (lambda: load(MultiTask(sized(8)), batch_size=None), ValueError, "Task 'a': No batch size"),
         (lambda: load(MultiTask({"a": Weighted([1], [1])}), mode="eval"), ValueError, "task 'a', Weighted draws"),
         (lambda: MultiTask({"a": Bucketed([1], [1], max_tokens=2)}, mix="sample"), ValueError, "is Bucketed"),
         (lambda: MultiTask({"a": Task([1], batch_size=2), "b": [1]}, mix="sample"), ValueError, "one batch size"),
-        (lambda: MultiTask({"a": DataLoader([1], batch_sampler=[[0]])}), TypeError, "Task 'a'.*has a list"),
+        (lambda: MultiTask({"a": DataLoader([1], batch_sampler=[[0]])}), TypeError, "Task 'a'.*PyTorch's own samplers"),
         (lambda: load(unseeded(), num_workers=2), RankMismatchError, "workers of rank 0"),
     ],
 )

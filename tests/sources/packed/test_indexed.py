@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.data import Subset, default_collate, get_worker_info
+from torch.utils.data import Subset, get_worker_info
 
 from lightning_distpart import (
     Bucketed,
@@ -17,7 +17,6 @@ from lightning_distpart import (
     PartitionedDataModule,
     PartitionedLoader,
     PartitionedSampler,
-    PartitionWarning,
     ResumeError,
     Stream,
     StreamError,
@@ -152,15 +151,6 @@ def test_the_audit_finds_documents_that_are_in_both_splits():
         fit(PartitionedDataModule(train, val, batch_size=2, collate_fn=rows_as_numbers), callbacks=[PartitionAudit()])
 
 
-@pytest.mark.parametrize("source", [packed(), Packed(Stream([[1, 2]]), 4)])
-def test_a_collator_that_adds_a_mask_is_warned_of(source):
-    def collate(rows):
-        return {"attention_mask": torch.ones_like(default_collate(rows)["input_ids"])}
-
-    with pytest.warns(PartitionWarning, match="will see each other"):
-        next(iter(PartitionedLoader(source, batch_size=1, collate_fn=collate)))
-
-
 class Opened(Documents):
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -213,8 +203,7 @@ def test_a_faulty_document_is_named(sample, message):
         (lambda: packed(max_length=0), ValueError, "max_length"),
         (lambda: packed(pad_value=None), TypeError, "any token will do"),
         (lambda: one_batch([[1]], 2, [1], pad_value={"ids": 1}), ValueError, r"pad_value names \['ids'\]"),
-        (lambda: Packed(Weighted([[1]], [1]), 8, lengths=[1]), TypeError, "got the source Weighted"),
-        (lambda: Packed(MultiTask({"a": [[1]]}), 8), TypeError, "Put a Packed in each task"),
+        (lambda: Packed(MultiTask({"a": [[1]]}), 8), TypeError, "put a Packed in each task"),
         (lambda: Bucketed(Packed(Stream([[1]]), 8), len, max_tokens=8), TypeError, "got the source Packed"),
         (lambda: PartitionedSampler(packed()), TypeError, "not the source Packed. Give the source to"),
         (lambda: Weighted(packed(), [1]), TypeError, "got the source Packed. Give it to the DataModule"),

@@ -92,6 +92,7 @@ def test_a_resume_on_another_device_count_loses_and_repeats_no_token():
         assert tokens_in(first[name][0] + second[name][0] + list(resumed)) == expected_tokens(name), name
 
 
+@pytest.mark.slow
 def test_the_audit_passes_and_predictions_are_in_order():
     def job(rank):
         for name in ("indexed", "stream", "counted shards"):

@@ -19,7 +19,7 @@ from lightning_distpart import (
     Stream,
 )
 from tests.ranks import run_ranks
-from tests.streams import ids_in, numbered_shards, numbers
+from tests.streams import ids_in, numbered_shards, numbers, sweep
 from tests.toys import fit, flat, joined
 
 
@@ -34,9 +34,11 @@ def presplit(sizes, **options):
     )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    ("make", "sizes"), [(shards_of, [1200, 100, 80, 60, 60, 40]), (shards_of, [500] * 3), (presplit, [100, 700])]
+@sweep("workers", [0, 2], quick=[0])
+@sweep(
+    ("make", "sizes"),
+    [(shards_of, [1200, 100, 80, 60, 60, 40]), (shards_of, [500] * 3), (presplit, [100, 700])],
+    quick=[0, 2],
 )
 def test_a_fit_loses_no_tail(make, sizes, workers):
     def job(rank):
@@ -46,9 +48,10 @@ def test_a_fit_loses_no_tail(make, sizes, workers):
     assert sorted(flat(joined(run_ranks(2, job)))) == list(range(sum(sizes)))
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("sizes", "devices", "mix"),
     [([160] * 10, 8, "step"), ([160] * 10, 8, "sample"), ([700, 100, 100, 100], 2, "sample")],
+    quick=[0, 2],
 )
 def test_a_task_repeats_nothing_before_its_pass_is_over(sizes, devices, mix):
     def job(rank):
@@ -60,7 +63,7 @@ def test_a_task_repeats_nothing_before_its_pass_is_over(sizes, devices, mix):
         assert sorted(flat(epoch)) == list(range(sum(sizes)))
 
 
-@pytest.mark.parametrize("sizes", [[250, 6], [5, 3]])
+@sweep("sizes", [[250, 6], [5, 3]], quick=[0])
 def test_with_sizes_a_tail_goes_into_the_next_pass_too(sizes):
     def job(rank):
         loader = PartitionedLoader(shards_of(sizes, sizes=sizes, steps_per_epoch=sum(sizes) // 2), batch_size=15)
@@ -80,6 +83,7 @@ def test_until_a_rank_runs_out_it_has_the_batches_of_stop():
         assert len(shared) == 20 > len(stopped) > 4 and shared[: len(stopped)] == stopped
 
 
+@pytest.mark.slow
 def test_without_drop_last_only_a_rank_that_would_have_no_sample_repeats_one():
     def job(rank):
         loaders = (PartitionedLoader(shards_of([size, 8, 4]), batch_size=4, drop_last=False) for size in range(20, 44))
@@ -207,7 +211,7 @@ class Case:
             assert sorted(counts) == everything and {id_ for id_ in counts if counts[id_] > 1} <= set(last_step)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 30))))
+@sweep("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 30))), quick=range(6))
 def test_random_shards_layouts_and_resumes_give_every_sample_once(seed):
     case, trained = Case(seed), []
     steps, states = case.run(case.layouts[0], None)

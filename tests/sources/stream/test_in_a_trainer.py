@@ -7,15 +7,13 @@ from torchmetrics import CatMetric
 from lightning_distpart import (
     PartitionAudit,
     PartitionedDataModule,
-    PartitionedLoader,
-    PartitionWarning,
     RankMismatchError,
     Rebalance,
     Stream,
 )
 from tests.audit.projects import verdicts
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import Counting, Shuffling, epoch_of, noisy, ranks_of, sharded, write_shards
+from tests.streams import Counting, Shuffling, epoch_of, noisy, ranks_of, sharded, sweep, write_shards
 from tests.toys import Recorder, fit, flat, joined, make_trainer
 from tests.trainer.test_resume import (
     OneCycle,
@@ -74,7 +72,7 @@ class Scoring(Recorder):
         self.scored = sorted(self.labels.compute().long().tolist())
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("size", "workers", "make"),
     [
         (101, 0, lambda size, paths: Counting(size)),
@@ -82,6 +80,7 @@ class Scoring(Recorder):
         (50, 2, lambda size, paths: sharded(paths)),
         (50, 2, lambda size, paths: sharded(paths, sizes=[50])),
     ],
+    quick=[3],
 )
 def test_evaluation_on_four_ranks_is_exact(size, workers, make):
     paths = write_shards([50])
@@ -94,13 +93,14 @@ def test_evaluation_on_four_ranks_is_exact(size, workers, make):
     assert run_ranks(4, job) == [(list(range(size)), pytest.approx(1.0))] * 4
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("make", "batch_size", "remedy"),
     [
         (lambda rank: Stream(range(3 * rank, 3 + 8 * rank), presplit=True), 2, "presplit"),
         (lambda rank: Counting(11), 1, "eval_batch_size"),
         (lambda rank: Stream.from_shards([range(4), range(4, 11)], iter, sizes=[4, 7]), 1, "eval_batch_size"),
     ],
+    quick=[0],
 )
 def test_uneven_evaluation_is_exact_and_refuses_a_sync_in_each_step(make, batch_size, remedy):
     def data(rank):
@@ -148,7 +148,7 @@ def test_resume_from_every_place_a_checkpoint_is_taken(name):
     assert_resumes_from_everywhere(2 if name in ("shards", "sizes") else 1, data, model, **options)
 
 
-@pytest.mark.parametrize("rebalance", [None, Rebalance(lambda number: number % 4 == 0, method="hybrid")])
+@sweep("rebalance", [None, Rebalance(lambda number: number % 4 == 0, method="hybrid")], quick=[0])
 def test_a_shuffled_stream_resumes_on_another_layout(rebalance):
     def data(workers):
         stream = Stream(range(200), shuffle_buffer=32, rebalance=rebalance)
@@ -173,6 +173,7 @@ def test_one_rank_may_look_at_the_data_in_a_callback():
     assert sorted(flat(batches)) == list(range(32))
 
 
+@pytest.mark.slow
 def test_shards_listed_in_another_order_are_refused():
     paths = write_shards([4, 4])
     errors = errors_on_ranks(2, lambda rank: fit(PartitionedDataModule(sharded(paths[:: 1 - 2 * rank]), batch_size=2)))
@@ -193,7 +194,7 @@ REAL = {
 }
 
 
-@pytest.mark.parametrize("name", REAL)
+@sweep("name", REAL, quick=[3])
 def test_hugging_face_streams_come_once_each(name, tmp_path):
     def collate(samples):
         return torch.tensor([sample["id"] for sample in samples])
@@ -219,11 +220,7 @@ def test_reloaded_shards_start_from_their_beginning():
     assert flat(model.trained) == list(range(6)) * 2
 
 
-def test_a_bare_loader_says_that_its_resume_is_not_exact():
-    with pytest.warns(PartitionWarning, match="give the stream to a PartitionedDataModule"):
-        fit(PartitionedLoader(Counting(8), batch_size=2))
-
-
+@pytest.mark.slow
 def test_one_rank_may_look_at_the_validation_data_after_a_fit():
     def job(rank):
         fit(data := PartitionedDataModule(Counting(8), Counting(8), batch_size=2))

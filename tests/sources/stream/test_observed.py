@@ -31,7 +31,7 @@ from lightning_distpart import (
 )
 from tests.failures.faults import decode
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import Counting, numbered_shards, sharded, write_shards
+from tests.streams import Counting, numbered_shards, sharded, sweep, write_shards
 from tests.toys import flat
 
 
@@ -47,8 +47,8 @@ def refilled(first=0, size=2048, wrap=lambda row: row):
         yield from map(wrap, rows)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(
+@sweep("workers", [0, 1], quick=[0])
+@sweep(
     "make",
     [
         lambda: Stream(refilled),
@@ -64,6 +64,7 @@ def refilled(first=0, size=2048, wrap=lambda row: row):
         lambda: Stream(lambda: refilled(1024 * dist.get_rank(), 1024), presplit=True),
         lambda: MultiTask({"a": Stream(refilled)}, weights=[1], steps_per_epoch=22, mix="sample"),
     ],
+    quick=[0, 2, 5],
 )
 def test_rows_of_a_refilled_array_are_not_overwritten(make, workers):
     def job(rank):
@@ -73,7 +74,7 @@ def test_rows_of_a_refilled_array_are_not_overwritten(make, workers):
     assert set(flat(run_ranks(2, job))) == set(range(2048))
 
 
-@pytest.mark.parametrize("options", [{}, {"virtual_devices": 4}, {"num_workers": 1}])
+@sweep("options", [{}, {"virtual_devices": 4}, {"num_workers": 1}], quick=[0])
 def test_a_read_that_splits_by_rank_is_refused_before_any_step(options):
     def job(rank):
         stream = Stream.from_shards(range(0, 400, 100), lambda first: range(first + rank, first + 100, 2))
@@ -98,7 +99,7 @@ class ByWorker(IterableDataset):
         return iter(range(first + info.id, first + 24 + 24 * dist.get_rank(), info.num_workers))
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@sweep("workers", [1, 2, 3], quick=[1])
 def test_a_presplit_stream_splits_among_the_workers_as_in_a_dataloader(workers):
     def job(rank):
         def make():
@@ -151,7 +152,7 @@ def lazy_images(truncated):
         yield Image.open(io.BytesIO(file.getvalue()[: 300 if number == truncated else None]))
 
 
-@pytest.mark.parametrize("truncated", [0, 3, 7])
+@sweep("truncated", [0, 3, 7], quick=[1])
 @pytest.mark.parametrize(
     "make",
     [lambda n, **o: Stream(partial(lazy_images, n), **o), lambda n, **o: Stream.from_shards([n], lazy_images, **o)],
@@ -193,7 +194,8 @@ def test_batches_that_cannot_be_handed_over_are_refused_at_the_first_step():
     assert all(type(e) is StreamError and "must be picklable" in str(e) for e in errors_on_ranks(2, job, timeout=30))
 
 
-@pytest.mark.parametrize("make", [partial(Stream, Counting(999)), partial(numbered_shards, [50, 9, 30])])
+@pytest.mark.slow
+@sweep("make", [partial(Stream, Counting(999)), partial(numbered_shards, [50, 9, 30])], quick=[1])
 def test_a_mixtures_substitutes_do_not_depend_on_the_device_count(make):
     def job(rank):
         stream = make(transform=partial(decode, range(1, 80, 3), int))
@@ -206,8 +208,8 @@ def test_a_mixtures_substitutes_do_not_depend_on_the_device_count(make):
     assert alone == flat(zip(first, second, strict=True)) and not set(flat(alone)) & set(range(1, 80, 3))
 
 
-@pytest.mark.parametrize("proportions", [None, {0: 1, 1: 1, 2: 1}])
-@pytest.mark.parametrize("classes", [[[0]] * 9 + [[1]], [[0]] * 99 + [[1]], [[0, 1], [1, 2], [0, 2]]])
+@sweep("proportions", [None, {0: 1, 1: 1, 2: 1}], quick=[0])
+@sweep("classes", [[[0]] * 9 + [[1]], [[0]] * 99 + [[1]], [[0, 1], [1, 2], [0, 2]]], quick=[0, 2])
 def test_shards_that_are_sorted_by_class_are_not_rebalanced(classes, proportions):
     def job(rank):
         stream = Stream.from_shards(
@@ -234,6 +236,7 @@ def test_a_very_rare_class_is_no_reason_to_refuse():
     assert Counter(flat(batch.tolist() for batch in PartitionedLoader(stream, batch_size=1)))[1] > 2900
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 4, 8])
 def test_a_packed_mixture_holds_few_tokens(devices):
     read = []
@@ -255,7 +258,7 @@ def test_a_packed_mixture_holds_few_tokens(devices):
     assert sum(read) <= 25e6 and peak <= 400e6 and np.mean(fill) >= 0.99
 
 
-@pytest.mark.parametrize(("devices", "tasks"), [(64, 0), (16, 6), (1024, 0)])
+@sweep(("devices", "tasks"), [(64, 0), (16, 6), (1024, 0)], quick=[1])
 def test_many_virtual_devices_open_few_files(devices, tasks):
     paths = write_shards([40] * 2048)
 

@@ -25,10 +25,10 @@ from lightning_distpart import (
     Stream,
     StreamError,
 )
-from lightning_distpart.sources.stream.reading import sample_digest
+from lightning_distpart.sources.libraries.digests import sample_digest
 from lightning_distpart.sources.stream.shard_list import list_shards
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import count_read, ids_in, numbered_shards, numbers, reads
+from tests.streams import count_read, ids_in, numbered_shards, numbers, reads, sweep
 from tests.toys import fit, flat, ids_of
 
 
@@ -85,7 +85,7 @@ def of_task(name, samples):
 
 
 @pytest.mark.parametrize("mix", ["step", "sample"])
-@pytest.mark.parametrize(("steps", "policy"), [(7, "warn"), (10, "raise"), (7, "restart")])
+@sweep(("steps", "policy"), [(7, "warn"), (10, "raise"), (7, "restart")], quick=[0])
 def test_a_shard_added_to_one_task_sends_no_task_back(mix, steps, policy):
     def mixture(count):
         tasks = {"a": numbered_shards([40] * count, shuffle_buffer=16), "b": numbered_shards([40] * 4)}
@@ -98,7 +98,7 @@ def test_a_shard_added_to_one_task_sends_no_task_back(mix, steps, policy):
 
 
 @pytest.mark.parametrize("sized", [False, True])
-@pytest.mark.parametrize("seed", range(3))
+@sweep("seed", range(3), quick=[0])
 def test_what_is_left_of_a_pass_follows_the_list_through_two_restarts(sized, seed):
     chance, shards, seen, state = random.Random(seed), [(number, 9 + number) for number in range(6)], [], None
 
@@ -144,7 +144,7 @@ def shaped(name, order, folder="/here"):
     return Stream.from_shards([make(number, folder) for number in order], lambda shard: numbers((number_of(shard), 24)))
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@sweep("name", SHAPES, quick=[0])
 def test_shards_are_known_by_what_they_are(name):
     before, state = run(lambda: shaped(name, range(6)), steps=15)
     assert sorted(before + run(lambda: shaped(name, range(6), "/moved"), state)[0]) == ids_in([24] * 6)
@@ -200,7 +200,7 @@ UNREPEATABLE = {
 }
 
 
-@pytest.mark.parametrize("name", UNREPEATABLE)
+@sweep("name", UNREPEATABLE, quick=[0])
 def test_a_stream_that_reads_back_differently_is_refused(name):
     # One fingerprint in 400 is the same by chance, so one of two tries must notice.
     states = [run(UNREPEATABLE[name], steps=13)[1] for _ in range(2)]
@@ -312,7 +312,7 @@ def mixed(stream):
     return MultiTask({"a": stream}, weights=[1], steps_per_epoch=100, mix="sample")
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("make", "is_used", "options"),
     [
         (Resumable, True, {}),
@@ -328,6 +328,7 @@ def mixed(stream):
         (NotPlain, False, {}),
         (lambda: Stream(Resumable(), shuffle_buffer=8), False, {}),
     ],
+    quick=[0, 8],
 )
 def test_a_streams_own_state_is_used_where_it_gives_the_same_batches(make, is_used, options):
     options = {"batch_size": 20, **options}
@@ -411,5 +412,5 @@ def test_the_digests_in_a_saved_state_are_pinned():
     """A change here would make every saved stream look as if its data had changed."""
     samples = [7, "seven", {"b": 1, "a": "x"}, {"x": torch.arange(3), "__url__": "/here"}, (1.5, [2, 3]), b"raw"]
     shards = ["/data/part-0", ("/data/part-1", 5), {"file": Path("/data/part-2")}, 3]
-    found = {"samples": list(map(sample_digest, samples)), **list_shards(shards)[0].to_dict()}
+    found = {"samples": list(map(sample_digest, samples)), **list_shards(shards).to_dict()}
     assert found == json.loads((Path(__file__).parents[2] / "fixtures" / "digests_v2.json").read_text())

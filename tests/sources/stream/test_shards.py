@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lightning_distpart import PartitionedLoader, RankMismatchError, Rebalance, ResumeError, Stream, StreamError
 from lightning_distpart.order.shards import Piece, SizedShards, assign, one_by_one
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import epoch_of, noisy, opened, ranks_of, read_shard, sharded, write_shards
+from tests.streams import epoch_of, noisy, opened, ranks_of, read_shard, sharded, sweep, write_shards
 from tests.toys import flat, joined
 
 UNEVEN = [9, 0, 14, 3, 11, 7, 1, 16, 5]
@@ -63,7 +63,7 @@ def test_each_shard_is_opened_once_and_dealt_anew():
     assert sorted(Counter(opened()).values()) == [2] * 11 + [4]
 
 
-@pytest.mark.parametrize(("shards", "world_size", "workers"), [(1, 4, 0), (3, 2, 2)])
+@sweep(("shards", "world_size", "workers"), [(1, 4, 0), (3, 2, 2)], quick=[1])
 def test_few_shards_are_shared_by_sample(shards, world_size, workers):
     paths = write_shards([48] * shards)
     (batches,), _ = on_ranks(world_size, lambda: sharded(paths, shuffle_buffer=8), num_workers=workers)
@@ -77,7 +77,7 @@ def test_the_shuffle_buffer_mixes_shards():
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
 @pytest.mark.parametrize("drop_last", [True, False])
-@pytest.mark.parametrize(("world_size", "workers"), [(1, 0), (4, 0), (2, 3)])
+@sweep(("world_size", "workers"), [(1, 0), (4, 0), (2, 3)], quick=[1])
 def test_with_sizes_ranks_are_balanced_and_the_length_is_true(world_size, workers, drop_last, mode):
     paths, options = write_shards(UNEVEN), {"batch_size": 4, "num_workers": workers, "drop_last": drop_last}
     ranks = ranks_of(lambda: sharded(paths, sizes=UNEVEN, shuffle_buffer=8), world_size, mode=mode, **options)
@@ -102,7 +102,7 @@ def test_stop_ends_all_together_and_reports_the_loss():
     assert "the rest of the stream on 1 of 2 ranks" in "".join(ledger.logged)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@sweep("workers", [0, 2], quick=[0])
 def test_repeat_sees_everything_and_counts_the_repeats(workers):
     paths = write_shards(UNEVEN)
     (batches,), ledger = on_ranks(3, lambda: sharded(paths, on_exhausted="repeat"), num_workers=workers)
@@ -110,7 +110,7 @@ def test_repeat_sees_everything_and_counts_the_repeats(workers):
     assert ledger.repeated == len(flat(batches)) - 66 and f"repeated {ledger.repeated} " in "".join(ledger.logged)
 
 
-@pytest.mark.parametrize("on_exhausted", ["share", "stop", "repeat"])
+@sweep("on_exhausted", ["share", "stop", "repeat"], quick=[1])
 def test_a_rank_with_tiny_shards_alone_shares_the_others(on_exhausted):
     paths = write_shards([0, 32])
     (batches,), ledger = on_ranks(2, lambda: sharded(paths, on_exhausted=on_exhausted), num_workers=2)
@@ -121,7 +121,7 @@ def own_share(sizes):
     return lambda: range(100 * dist.get_rank(), 100 * dist.get_rank() + sizes[dist.get_rank()])
 
 
-@pytest.mark.parametrize("workers", [0, 3])
+@sweep("workers", [0, 3], quick=[1])
 def test_a_presplit_stream_keeps_its_order_and_ends_with_the_shortest(workers):
     (batches,), ledger = on_ranks(
         2, lambda: Stream(own_share([10, 15]), presplit=True), batch_size=5, num_workers=workers
@@ -149,7 +149,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize(("workers", "drop_last"), [(0, True), pytest.param(2, False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", SOURCES)
+@sweep("name", SOURCES, quick=[0, 5, 9])
 def test_restore_at_every_step(name, workers, drop_last):
     paths = write_shards(UNEVEN)
 
@@ -185,7 +185,7 @@ def go_on(state, make_source, world_size, workers, batch_size, steps):
     return flat(drawn), states[0]
 
 
-@pytest.mark.parametrize(("sizes", "known"), [(UNEVEN, False), (UNEVEN, True), ([40, 26], False)])
+@sweep(("sizes", "known"), [(UNEVEN, False), (UNEVEN, True), ([40, 26], False)], quick=[0])
 def test_other_layouts_lose_and_repeat_nothing(sizes, known):
     paths, state, drawn = write_shards(sizes), None, []
 
@@ -240,8 +240,8 @@ def breaks_in(shard):
     return itertools.chain(range(9), map(int, ["oops"] if shard == "b" else [9]))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
+@sweep("workers", [0, 2], quick=[0])
+@sweep(
     ("source", "error", "message"),
     [
         (
@@ -264,6 +264,7 @@ def breaks_in(shard):
         ),
         (lambda: Stream(own_share([0, 0]), presplit=True), ValueError, "The stream is empty"),
     ],
+    quick=[0, 1, 4],
 )
 def test_a_fault_ends_every_rank(source, error, message, workers):
     def job(rank):
@@ -273,7 +274,7 @@ def test_a_fault_ends_every_rank(source, error, message, workers):
         assert type(raised) is error and message in str(raised), raised
 
 
-@pytest.mark.parametrize("seed", range(2, 4))
+@sweep("seed", range(2, 4), quick=[0])
 def test_repeat_sees_the_rest_on_another_layout_where_a_rank_is_dealt_an_empty_shard(seed):
     paths = write_shards([0, 0, 30, 30])
 
@@ -288,6 +289,7 @@ def test_repeat_sees_the_rest_on_another_layout_where_a_rank_is_dealt_an_empty_s
     assert set(before + flat(run_ranks(3, job))) == set(range(60))
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("source", "message"),
     [

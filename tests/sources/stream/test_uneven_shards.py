@@ -19,7 +19,7 @@ from lightning_distpart import (
     preview,
 )
 from tests.ranks import errors_on_ranks, run_ranks
-from tests.streams import epoch_of, ids_in, numbered_shards, numbers, opened, sharded, write_shards
+from tests.streams import epoch_of, ids_in, numbered_shards, numbers, opened, sharded, sweep, write_shards
 from tests.toys import fit, flat, ids_of
 
 SHORT_LAST = [500, 500, 500, 40]
@@ -34,9 +34,11 @@ def drawn(world_size, make_source, epochs=1, **options):
     return Counter(flat(run_ranks(world_size, job)))
 
 
-@pytest.mark.parametrize(
+@pytest.mark.slow
+@sweep(
     ("as_task", "batch_size", "workers", "on_exhausted"),
     [(False, 8, 0, "stop"), (True, 8, 2, "stop"), (False, 64, 0, "stop"), (True, 16, 0, "repeat")],
+    quick=[1],
 )
 def test_a_short_last_shard_starves_no_other(as_task, batch_size, workers, on_exhausted):
     steps = 3072 // (4 * batch_size)
@@ -49,12 +51,13 @@ def test_a_short_last_shard_starves_no_other(as_task, batch_size, workers, on_ex
     assert counts.total() == 3072 and len(counts) == 1540 and max(counts.values()) == 2
 
 
+@pytest.mark.slow
 def test_ranks_with_a_shard_fewer_do_not_run_ever_further_ahead():
     counts = drawn(2, lambda: numbered_shards([10] * 3, steps_per_epoch=100), epochs=3, batch_size=4)
     assert sorted(counts) == ids_in([10] * 3) and max(counts.values()) - min(counts.values()) <= 2
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@sweep("world_size", [1, 2], quick=[1])
 def test_a_tail_that_is_the_same_in_every_pass_is_not_dropped(world_size):
     counts = drawn(world_size, lambda: numbered_shards([23] * world_size, steps_per_epoch=23), batch_size=8)
     assert counts == dict.fromkeys(ids_in([23] * world_size), 8)
@@ -107,13 +110,14 @@ def test_counted_shards_give_a_mixture_its_shares_and_can_be_previewed():
     assert preview(mixture(), world_size=2, batch_size=1).epochs[0].shares == {"a": 0.75, "b": 0.25}
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("make", "error", "message"),
     [
         (lambda rank: Stream.from_shards([4, "x"], range, sizes="count"), StreamError, "Reading shard 1 (x)"),
         (lambda rank: numbered_shards([4] * (2 + rank), sizes="count"), RankMismatchError, "shards to count"),
         (lambda rank: numbered_shards([0, 0], sizes="count"), ValueError, "All 2 shards are empty"),
     ],
+    quick=[0],
 )
 def test_a_fault_in_counting_ends_every_rank(make, error, message):
     for raised in errors_on_ranks(2, lambda rank: len(PartitionedLoader(make(rank), batch_size=1)), timeout=30):
@@ -126,7 +130,8 @@ def test_bad_options(options, message):
         numbered_shards([4], **options)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
+@sweep("workers", [0, 2], quick=[0])
 def test_open_shards_sets_how_many_classes_a_batch_holds(workers):
     def classes(**options):
         stream = numbered_shards([32] * 100, shuffle_buffer=1000, **options)
@@ -148,7 +153,7 @@ def test_the_state_of_one_rank_without_a_process_group_says_what_it_lacks():
         loader.state_dict()
 
 
-@pytest.mark.parametrize("make", [lambda: Stream(range(24)), lambda: numbered_shards([12, 12]), lambda: range(24)])
+@sweep("make", [lambda: Stream(range(24)), lambda: numbered_shards([12, 12]), lambda: range(24)], quick=[1])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_num_workers_can_be_set_afterwards(make, persistent):
     loader = PartitionedLoader(make(), batch_size=4, num_workers=2, persistent_workers=persistent)

@@ -21,7 +21,7 @@ from lightning_distpart import (
     Stream,
     StreamError,
 )
-from tests.streams import Counting, Shuffling, SplitsByWorker, epoch_of, noisy, ranks_of
+from tests.streams import Counting, Shuffling, SplitsByWorker, epoch_of, noisy, ranks_of, sweep
 from tests.toys import flat, ids_of
 
 
@@ -59,7 +59,7 @@ def test_torch_keeps_the_worker_info_where_it_is_hidden(monkeypatch):
     assert get_worker_info() == "here"
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@sweep("options", [{}, {"num_workers": 2, "persistent_workers": True}], quick=[0])
 def test_a_stream_that_shuffles_itself(options):
     state, alone = random.getstate(), ranks_of(lambda: Shuffling(48), 1, batch_size=8)
     ranks = ranks_of(lambda: Shuffling(48), 2, batch_size=4, **options)
@@ -81,6 +81,7 @@ def test_workers_that_read_different_streams(iterable, init):
         list(PartitionedLoader(Stream(iterable), batch_size=4, num_workers=2, worker_init_fn=init))
 
 
+@pytest.mark.slow
 def test_the_transform_runs_on_kept_samples_alone_and_not_on_skipped_ones():
     def make():
         return PartitionedLoader(
@@ -113,6 +114,7 @@ def test_the_shuffle_buffer_mixes_as_far_as_its_size():
     assert sum(abs(number - place) for place, number in enumerate(first)) / 5000 == pytest.approx(200 / 2.718, rel=0.1)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_length():
     def peak(size):
         tracemalloc.start()
@@ -123,7 +125,7 @@ def test_memory_is_flat_in_the_length():
     assert peak(60_000)[0] < 2**20
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@sweep("workers", [0, 2], quick=[1])
 def test_an_endless_stream_goes_on_without_reading_again(workers, tmp_path):
     def numbers():
         with open(tmp_path / "opened", "a") as log:
@@ -145,6 +147,7 @@ def mixed(size=10_000):
     return list(enumerate(random.Random(0).choices("abc", [50, 40, 10], k=size)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "shares", "length"),
     [
@@ -193,17 +196,17 @@ def read(source, **options):
         (lambda: read(Stream([])), ValueError, "stream is empty"),
         (lambda: read(Stream([], steps_per_epoch=2)), ValueError, "stream is empty"),
         (used_up, ValueError, "empty in pass 1.*used up"),
-        (shortened, ResumeError, "sample 20: the stream ends before it"),
+        (shortened, ResumeError, "Sample 19 of the stream .*ends before it"),
         (lambda: len(PartitionedLoader(Counting(9), batch_size=2)), TypeError, "steps_per_epoch"),
         (lambda: read(Stream([1], steps_per_epoch=2), mode="eval"), ValueError, "exact evaluation"),
-        (lambda: read(Stream([1], rebalance=Rebalance(0)), mode="eval"), ValueError, "draws at random"),
+        (lambda: read(Stream([1], rebalance=Rebalance(0)), mode="eval"), ValueError, "with rebalance"),
         (lambda: read(Stream([3, 2, 1, 0], transform=lambda n: 1 / n)), StreamError, "record 3 of the stream.*ZeroDiv"),
         (lambda: read(Stream(mixed(), rebalance=Rebalance(1, {"a": 1, "b": 1}))), StreamError, "the class 'c'"),
         (lambda: Rebalance(0, rate=0.5), ValueError, "needs method='hybrid'"),
         (lambda: Rebalance(0, {"a": -1}), ValueError, "negative"),
         (lambda: Stream.from_shards("*.tar", open), TypeError, r"sorted\(glob"),
         (lambda: Stream.from_shards([], open), ValueError, "shards is empty"),
-        (lambda: Stream.from_shards(["a"]), TypeError, "read is missing"),
+        (lambda: Stream.from_shards(["a"]), TypeError, "read, which yields .* must be a function"),
         (lambda: Stream.from_shards(["a"], open, sizes=[1, 2]), ValueError, "one for each shard"),
         (lambda: read(Stream.from_shards([4], range), rank=0, world_size=2), ValueError, "no process group"),
     ],
@@ -213,11 +216,11 @@ def test_bad_input(action, error, message):
         action()
 
 
-def test_one_line_gives_the_cost_and_one_the_tail(caplog):
+def test_one_line_gives_the_tail(caplog):
     loader = PartitionedLoader(Counting(21), batch_size=2, rank=0, world_size=2)
     assert [ids_of(batch) for batch in loader] == [ids_of(batch) for batch in loader]
-    cost, tail = caplog.messages
-    assert "Each of 2 readers" in cost and "from_shards" in cost and "last 1 of an epoch's 21" in tail
+    (tail,) = caplog.messages
+    assert "last 1 of an epoch's 21" in tail
 
 
 def test_repeats_are_copies_and_a_missed_share_is_reported():

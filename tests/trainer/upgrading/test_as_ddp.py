@@ -44,6 +44,7 @@ class Classifier(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.5)
 
 
+@pytest.mark.slow
 def test_data_that_is_sorted_by_class_is_learnt_as_well_as_under_ddp():
     labels = torch.arange(800) // 200
     features = 3 + torch.eye(4)[labels] + 0.2 * torch.randn(800, 4)
@@ -219,7 +220,8 @@ def test_a_direct_collective_meets_equal_shapes_in_the_last_training_step(datase
             return super().training_step(torch.cat(parts), batch_idx)
 
     first, second = run_ranks(2, lambda rank: run(DataLoader(dataset, 8, num_workers=workers), model=Direct()))
-    assert first.ids == second.ids and len(first.ids) == 102 and set(first.ids) == set(range(101))
+    assert first.ids == second.ids and set(first.ids) == set(range(101))
+    assert len(first.ids) == (106 if workers else 102)  # whole batches are dealt, so the last one goes to both ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -236,15 +238,12 @@ def test_a_repeat_that_a_sync_forces_counts_for_nothing(ranks):
             self.mean(right), self.all(batch)
             self.log("metric", self.mean)
 
-        def on_test_epoch_end(self):
-            self.evaluated.append(self.trainer.logged_metrics["accuracy_step"].item())
-
     def job(rank):
         (logged,) = make_trainer(strategy=OURS).test(model := Syncing(), DataLoader(range(5)), verbose=False)
-        return logged, model.evaluated[-1], sorted(model.all.compute().tolist())
+        return logged, sorted(model.all.compute().tolist())
 
     expected = {"accuracy_epoch": pytest.approx(0.4), "count": 5, "metric": pytest.approx(0.4)}
-    assert run_ranks(ranks, job) == [(expected, pytest.approx(1), list(range(5)))] * ranks
+    assert run_ranks(ranks, job) == [(expected, list(range(5)))] * ranks
 
 
 class Epochal:
@@ -278,6 +277,7 @@ class Setting(Noting):
         self.target.set_epoch(30 + self.current_epoch)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("make", "load"),
     [
@@ -335,6 +335,7 @@ class Resizing:
         return iter(BatchSampler(order, self.batch_size, False) if self.batch_size else order)
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("sizes", [(100, 400, 200), (400, 100, 200)])
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_samplers_changing_length_is_followed_and_resumed(sizes, batched):

@@ -13,6 +13,7 @@ from lightning_distpart import (
     PartitionAudit,
     PartitionedDataModule,
     PartitionedSampler,
+    RankMismatchError,
     Stream,
 )
 from tests.audit.projects import AnyBatch, Listed
@@ -89,6 +90,8 @@ def test_one_of_our_samplers_reaches_only_the_samples_that_it_was_made_for():
     assert ids_of_all(uniform) == sorted(set(ids_of_all(weighted))) == list(range(10))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_each_rank_has_batches_of_the_sizes_that_ddp_gives_it(drop_last):
     def job(rank):
@@ -154,6 +157,8 @@ def test_a_sampler_with_state_resumes_from_everywhere(make):
     assert_resumes_from_everywhere(2, make, strategy=OURS)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("keeps_sampler", [False, True])
 def test_so_it_does_when_the_loader_is_made_anew_in_each_epoch(keeps_sampler):
     class Reloading(Noting):
@@ -305,7 +310,7 @@ def test_the_datamodule_still_refuses_an_all_gather_of_unequal_shares():
     def job(rank):
         make_trainer().test(AtTheEnd(), PartitionedDataModule(test=range(7), batch_size=3), verbose=False)
 
-    assert all("(4,) on rank 0 and (3,) on rank 1" in str(error) for error in errors_on_ranks(2, job, 30))
+    assert all("[(4,), (3,)]" in str(error) for error in errors_on_ranks(2, job, 30))
 
 
 def test_ranks_of_unequal_length_that_stop_early_may_gather():
@@ -339,15 +344,19 @@ def test_validation_that_each_rank_ran_whole_without_a_sync_stays_whole(sanity_s
         assert mean == other_mean == 3.5 and "each rank evaluates" in warned[0]
 
 
-def test_shares_that_a_hook_gives_the_sampler_are_all_trained_on():
+def test_shares_that_a_hook_gives_the_sampler_are_refused_with_a_remedy_that_works():
     class Sharing(Noting):
         def on_train_epoch_start(self):
             self.trainer.train_dataloader.sampler.items = range(self.global_rank, 24, 2)
 
-    runs = run_ranks(
-        2, lambda r: run(DataLoader(range(24), 3, sampler=Listed(range(24))), model=Sharing(), **NO_INJECTION)
-    )
-    assert ids_of_all(runs) == list(range(24))
+    def job(rank):
+        sampler = Listed(range(24))
+        with pytest.raises(RankMismatchError, match="rank and num_replicas"):
+            run(DataLoader(range(24), 3, sampler=sampler), model=Sharing(), **NO_INJECTION)
+        sampler.rank, sampler.num_replicas = rank, 2
+        return run(DataLoader(range(24), 3, sampler=sampler), model=Sharing(), **NO_INJECTION)
+
+    assert ids_of_all(run_ranks(2, job)) == list(range(24))
 
 
 def test_a_checkpoint_opens_when_its_loader_is_no_longer_upgraded():

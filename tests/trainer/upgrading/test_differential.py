@@ -150,6 +150,8 @@ def assert_split(project, stock, ours):
         assert epoch_of(ours, 0) != epoch_of(ours, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.slow] if seed >= 12 else []) for seed in range(PROJECTS)]
 )

@@ -30,6 +30,7 @@ def record_batch(number):
     return pytest.importorskip("pyarrow").record_batch({"id": [number]})
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("collates", [False, True])
 @pytest.mark.parametrize(
     ("wrap", "unwrap"),
@@ -105,6 +106,7 @@ class ItsOwnIterator(Counting):
         return self.next
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     "make",
     [
@@ -185,6 +187,8 @@ WITH_WORKERS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", WITH_WORKERS)
 def test_with_workers_each_sample_comes_once_and_a_resume_is_exact(name):
     def job(rank):
@@ -207,7 +211,7 @@ def test_batches_that_are_dealt_resume_on_another_count_and_suit_virtual_devices
     (resumed,) = run_ranks(1, lambda rank: job(rank, ckpt_path="saved.ckpt"))
     assert sorted(flat(joined(one.trained[:4] for one in saved)) + resumed.ids) == list(range(100))
     (alone,) = run_ranks(1, lambda rank: job(rank, virtual_devices=2))
-    assert alone.ids == flat(joined(one.trained for one in saved))
+    assert alone.ids == flat(joined(one.trained for one in reversed(saved)))
 
 
 def test_a_declared_stream_that_each_worker_gives_whole_is_split_among_the_workers():
@@ -320,6 +324,7 @@ class Replaying(Noting):
         return super().training_step(batch, batch_idx)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("ranks", "presplit", "apart"), [(1, False, 0), (2, False, 1000), (2, True, 1000), (2, False, 0)]
 )

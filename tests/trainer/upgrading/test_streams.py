@@ -75,6 +75,8 @@ def test_the_datamodule_still_refuses_such_a_stream():
     assert all(isinstance(error, RankMismatchError) for error in errors_on_ranks(2, job, 30))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("declared", [False, True])
 @pytest.mark.parametrize("has_length", [False, True])
@@ -269,6 +271,7 @@ def acting(model, rank, with_weights):
         yield torch.tensor([len(model.trained), torch.rand(()).item(), rank, weight])
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("with_weights", [False, True])
 @pytest.mark.parametrize("seeded", [False, True])
 def test_a_stream_that_acts_with_the_model_is_as_fresh_as_under_ddp_and_ranks_stay_apart(with_weights, seeded):
@@ -372,6 +375,7 @@ def drawn(count=12):
     return Made(lambda: torch.rand(count, 2, dtype=torch.float64) * 2**40)
 
 
+@pytest.mark.slow
 def test_a_stream_that_draws_its_samples_from_each_ranks_seed_keeps_all_of_them():
     def job(rank):
         runs = []

@@ -25,7 +25,7 @@ from lightning_distpart.graph import Subgraph
 from tests.documents import Documents, document, length_of, lengths_of, rows_as_numbers
 from tests.released.cases import Strided, neighbors
 from tests.streams import Shuffling, noisy, numbered_shards
-from tests.toys import Noisy, make_trainer
+from tests.toys import Noisy, make_trainer, sized
 from tests.trainer.test_strategy import Triples
 from tests.trainer.upgrading.test_datasets import InPlace
 
@@ -55,13 +55,13 @@ class Net(L.LightningModule):
                 nn.Dropout(0.3),
                 nn.utils.spectral_norm(nn.Linear(8, 1)),
             )
-            self.net = nn.Sequential(*layers).double()
+            self.net = nn.Sequential(*layers)
         self.batches, self.validated_at, self.scheduler_frequency = [], [], scheduler_frequency
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         rows = batch["batch"] if isinstance(batch, dict) else batch
         self.batches += [rows.tolist()] if self.trainer.training else []
-        return rows.sin() + (0.1 * torch.randn_like(rows) if self.trainer.training else 0)
+        return (rows.sin() + (0.1 * torch.randn_like(rows) if self.trainer.training else 0)).float()
 
     def training_step(self, batch):
         return (self.net(batch) - batch[:, :1] * np.random.rand() * random.random()).square().mean()
@@ -164,11 +164,15 @@ def train(name, workers=0, *, model=None, ckpt_path=None, val=False, data_option
         trainer.fit(model, DataLoader(**LOADERS[name](), **loading), ckpt_path=ckpt_path)
         return model
     settings = {"batch_size": 3, "virtual_devices": DEVICES, "drop_last": False} | loading | (data_options or {})
-    data = PartitionedDataModule(SOURCES[name](), Noisy(8) if val else None, **settings)
+    data = sized(PartitionedDataModule, SOURCES[name](), Noisy(8) if val else None, **settings)
     make_trainer(**options).fit(model, data, ckpt_path=ckpt_path)
     return model
 
 
 def in_virtual_order(batches_of_ranks):
-    """Rank r has the virtual devices r, r + R, ... in turn, so taking the ranks in turn gives 0, 1, 2, ..."""
-    return [batch for batches in zip(*batches_of_ranks, strict=True) for batch in batches]
+    """In each step, rank r takes the virtual devices r, r + R, ... from the last to the first."""
+    ranks = len(batches_of_ranks)
+    of_ranks = list(map(iter, batches_of_ranks))
+    steps = sum(map(len, batches_of_ranks)) // DEVICES
+    backwards = ([next(of_ranks[device % ranks]) for device in reversed(range(DEVICES))] for _ in range(steps))
+    return [batch for step in backwards for batch in reversed(step)]

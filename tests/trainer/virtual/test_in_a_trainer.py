@@ -1,5 +1,3 @@
-import contextlib
-
 import lightning as L
 import pytest
 import torch
@@ -12,17 +10,14 @@ from lightning_distpart import (
     PartitionedDataModule,
     PartitionedDDPStrategy,
     PartitionedLoader,
-    PartitionWarning,
-    ResumeError,
     Uniform,
     token_weight,
 )
-from tests.audit.projects import AnyBatch, Listed
+from tests.audit.projects import Listed
 from tests.ranks import errors_on_ranks, run_ranks
 from tests.toys import Recorder, fit, flat, make_trainer
 from tests.trainer.test_resume import Manual
 from tests.trainer.test_strategy import OwnIterator
-from tests.trainer.upgrading.runs import SavesAt
 from tests.trainer.upgrading.test_streams import own_share
 from tests.trainer.virtual.models import CASES, train
 
@@ -71,7 +66,7 @@ def test_the_strategy_gives_its_virtual_devices_to_a_datamodule():
     def job(rank):
         return fit(data(), strategy=PartitionedDDPStrategy(virtual_devices=4)).weights
 
-    assert run_ranks(2, job)[0] == pytest.approx(fit(data(virtual_devices=4)).weights, abs=1e-12)
+    assert run_ranks(2, job)[0] == fit(data(virtual_devices=4)).weights
 
 
 def test_seed_model_alone_sets_ranks_apart_and_resumes_exactly_and_the_audit_notes_its_lack():
@@ -102,7 +97,7 @@ def test_the_audit_finds_no_fault_in_any_source():
                 found[name, drop_last] = [finding.detail for finding in audit.report.findings]
         return found
 
-    for (name, _), findings in run_ranks(2, job, timeout=230)[0].items():
+    for (name, _), findings in run_ranks(3, job, timeout=230)[0].items():
         stops_early = name == "shards" or name == "few shards"
         assert not [one for one in findings if not (stops_early and "No rank saw" in one)], name
 
@@ -124,7 +119,7 @@ def with_strategy(loader):
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (lambda rank: fit(data(virtual_devices=9)), "device counts: 1, 3, 9"),
+        (lambda rank: fit(data(virtual_devices=1)), "fewer than the 2 devices"),
         (lambda rank: fit(data(virtual_devices=4), Manual()), "manual optimisation"),
         (lambda rank: with_strategy(own_share(rank)), "takes its share from the real rank"),
         (lambda rank: with_strategy(OwnIterator(range(24), 3)), "iterator of its own"),
@@ -146,10 +141,10 @@ def test_those_are_fine_on_as_many_real_devices():
     assert run_ranks(2, job) == [(12, 4)] * 2
 
 
-def test_sync_batchnorm_is_warned_of():
+def test_sync_batchnorm_is_refused():
     model = Recorder()
     model.norm = torch.nn.SyncBatchNorm(1)
-    with pytest.warns(PartitionWarning, match="SyncBatchNorm sees the batches of the 1 real"):
+    with pytest.raises(ValueError, match="SyncBatchNorm needs them all at once"):
         fit(data(virtual_devices=2), model)
 
 
@@ -199,32 +194,6 @@ def test_token_weight_gives_the_gradient_of_the_windows_joined_batch(ranks):
     expected = [gradient_on(TOKENS[first : first + 8]) for first in (0, 8, 16)]
     stock, virtual, mixed = run_ranks(ranks, job)[0]
     assert stock == pytest.approx(expected, rel=1e-5) == virtual and mixed == pytest.approx(expected, rel=2e-2)
-
-
-def test_token_weight_says_when_it_cannot_cover_a_window():
-    class TwoLosses(Tokens):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * token_weight(1000)
-
-    with pytest.warns(PartitionWarning, match="several counts"):
-        model = fit(DataLoader(TOKENS[:2], collate_fn=torch.cat), TwoLosses(), accumulate_grad_batches=2)
-    assert model.gradients == [pytest.approx((gradient_on(TOKENS[:1]) + gradient_on(TOKENS[1:2])) / 2, rel=1e-5)]
-    assert not any(type(callback).__name__ == "TokenWindow" for callback in model.trainer.callbacks)
-
-
-def test_several_loaders_say_that_they_resume_only_on_their_own_device_count():
-    def job(rank, **options):
-        loaders = [DataLoader(range(24), 3) for _ in range(2)]
-        strategy = PartitionedDDPStrategy(virtual_devices=4)
-        fit(loaders, AnyBatch(), strategy=strategy, **options)
-
-    def save(rank):
-        with pytest.warns(PartitionWarning, match="cannot resume exactly") if not rank else contextlib.nullcontext():
-            job(rank, callbacks=[SavesAt(1)])
-
-    run_ranks(2, save)
-    (error,) = errors_on_ranks(1, lambda rank: job(rank, ckpt_path="saved.ckpt"))
-    assert isinstance(error, ResumeError) and "device count that saved it" in str(error)
 
 
 def test_one_device_refuses_what_it_can_recognise():

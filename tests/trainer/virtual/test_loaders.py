@@ -12,20 +12,26 @@ import torch
 from lightning_distpart import MultiTask, PartitionedLoader, RankMismatchError, Scattered, Stream, preview
 from tests.ranks import run_ranks
 from tests.streams import count_read, numbers, opened, read_shard, reads, write_shards
-from tests.toys import flat
-from tests.trainer.virtual.models import SOURCES, in_virtual_order, mixup, shards
+from tests.toys import flat, sized
+from tests.trainer.virtual.models import SOURCES, mixup, shards
+
+
+def in_virtual_order(batches_of_ranks):
+    """Rank r has the virtual devices r, r + R, ... in turn, so taking the ranks in turn gives 0, 1, 2, ..."""
+    return [batch for batches in zip(*batches_of_ranks, strict=True) for batch in batches]
 
 
 def rows_of(batch):
     return (batch["batch"] if isinstance(batch, dict) else batch).tolist()
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["uniform", "batched", "neighbors", "bucketed", "stream", "loaders as tasks"])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_virtual_devices_get_what_ranks_get_without_the_option(name, drop_last):
     def epochs(rank, world_size, **options):
         settings = {"batch_size": 3, "drop_last": drop_last, "collate_fn": mixup}
-        loader = PartitionedLoader(SOURCES[name](), rank=rank, world_size=world_size, **settings, **options)
+        loader = sized(PartitionedLoader, SOURCES[name](), rank=rank, world_size=world_size, **settings, **options)
         batches = [rows_of(batch) for _ in range(2) for batch in loader]
         assert name == "stream" or len(batches) == 2 * len(loader)
         return batches
@@ -37,7 +43,7 @@ def test_virtual_devices_get_what_ranks_get_without_the_option(name, drop_last):
 
 def test_a_state_from_the_middle_of_a_step_replays_that_step():
     for make in (SOURCES["uniform"], shards):
-        first, second = (PartitionedLoader(make(), batch_size=2, virtual_devices=4) for _ in range(2))
+        first, second = (sized(PartitionedLoader, make(), batch_size=2, virtual_devices=4) for _ in range(2))
         batches = list(map(rows_of, islice(first, 6)))
         second.load_state_dict(first.state_dict())
         assert list(map(rows_of, islice(second, 2))) == batches[4:]
@@ -96,6 +102,7 @@ def test_mixed_by_sample_a_resume_opens_no_finished_shard():
     assert len(shard_ids(islice(second, 4 * 4))) == 48 and len(finished) > 10 and not finished & set(opened())
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 8), (None, 4), (4, None)])
 def test_other_virtual_devices_after_a_resume_lose_and_repeat_nothing(before, after):
     paths = write_shards([40] * 16)
@@ -133,10 +140,10 @@ def test_scattered_data_is_loaded_once():
 @pytest.mark.filterwarnings("ignore::lightning_distpart.PartitionWarning")
 def test_preview_shows_what_the_ranks_get(name):
     def job(rank):
-        loader = PartitionedLoader(SOURCES[name](), batch_size=3, virtual_devices=4)
+        loader = sized(PartitionedLoader, SOURCES[name](), batch_size=3, virtual_devices=4)
         return [[int(row[0]) for row in rows_of(batch)] for batch in loader]
 
-    plan = preview(SOURCES[name](), world_size=2, batch_size=3, virtual_devices=4)
+    plan = sized(preview, SOURCES[name](), world_size=2, batch_size=3, virtual_devices=4)
     for rank, batches in enumerate(run_ranks(2, job)):
         assert (plan.epochs[0].steps, plan.epochs[0].samples_by_rank[rank]) == (len(batches) / 2, len(flat(batches)))
         shown = [one[1] if isinstance(one, tuple) else one for one in plan.samples(1, rank)]
@@ -145,7 +152,7 @@ def test_preview_shows_what_the_ranks_get(name):
 
 def test_wrong_counts_are_refused():
     with pytest.raises(ValueError, match=r"virtual_devices=6 cannot be shared equally among 4 .*: 1, 2, 3, 6\."):
-        PartitionedLoader(range(99), batch_size=2, rank=0, world_size=4, virtual_devices=6)
+        next(iter(PartitionedLoader(range(99), batch_size=2, rank=0, world_size=4, virtual_devices=6)))
     with pytest.raises(ValueError, match=r"cannot be divided among 4 virtual devices\. Use 4 or 8"):
         PartitionedLoader(range(99), global_batch_size=6, virtual_devices=4)
     with pytest.raises(ValueError, match="virtual_devices must be at least 1"):

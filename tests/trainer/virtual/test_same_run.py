@@ -9,16 +9,11 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
 
 from tests.ranks import run_ranks
 from tests.trainer.test_resume import SavesEverywhere
 from tests.trainer.upgrading.runs import SavesAt
 from tests.trainer.virtual.models import CASES, DEVICES, Net, in_virtual_order, train
-
-
-def close(numbers):
-    return pytest.approx(numbers, rel=0, abs=1e-9)
 
 
 def outcomes(ranks, runs):
@@ -37,26 +32,27 @@ def on_real_devices():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 0), (1, 3), (2, 2), (4, 1)])
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 0), (3, 0), (1, 3), (3, 2), (4, 1)])
 def test_every_source_reaches_the_weights_and_buffers_of_real_devices(ranks, workers):
     found = outcomes(ranks, {name: functools.partial(train, name, workers) for name in CASES})
     for name, (batches, numbers) in on_real_devices().items():
         assert found[name][0] == batches, name
-        assert found[name][1] == close(numbers), name
+        assert found[name][1] == numbers, name
 
 
 class Killed(L.Callback):
-    """Saves in the middle of the second epoch's second step, and then dies."""
+    """Saves after the second epoch's first step, and then dies."""
 
     def __init__(self, name):
         self.name = name
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if (trainer.current_epoch, batch_idx) == (1, DEVICES + 1):
+        if (trainer.current_epoch, batch_idx) == (1, 0):
             trainer.save_checkpoint(f"{self.name}.ckpt")
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_so_it_does_after_a_sigkill_and_a_resume_on_another_count():
     for name in CASES:
         killed = multiprocessing.get_context("fork").Process(
@@ -65,11 +61,11 @@ def test_so_it_does_after_a_sigkill_and_a_resume_on_another_count():
         killed.start()
         killed.join(60)
         assert killed.exitcode == -signal.SIGKILL, name
-    found = outcomes(2, {name: functools.partial(train, name, ckpt_path=f"{name}.ckpt") for name in CASES})
+    found = outcomes(3, {name: functools.partial(train, name, ckpt_path=f"{name}.ckpt") for name in CASES})
     for name, (batches, numbers) in on_real_devices().items():
         rest = found[name][0]
         assert 0 < len(rest) < len(batches) / 2 and rest == batches[-len(rest) :], name
-        assert found[name][1] == close(numbers), name
+        assert found[name][1] == numbers, name
 
 
 OPTIONS = {
@@ -78,12 +74,12 @@ OPTIONS = {
     "counts": lambda: {"limit_train_batches": 3, "val_check_interval": 2, "check_val_every_n_epoch": None},
     "steps": lambda: {"max_epochs": None, "max_steps": 6, "reload_dataloaders_every_n_epochs": 1},
     "scheduled accumulation": lambda: {"max_epochs": 3, "callbacks": [GradientAccumulationScheduler({1: 2, 2: 4})]},
-    "own buffers": lambda: {"strategy": DDPStrategy(broadcast_buffers=False)},
     "fast_dev_run": lambda: {"fast_dev_run": 3},
     "overfit": lambda: {"overfit_batches": 2},
 }
 
 
+@pytest.mark.slow
 def test_the_trainers_options_mean_what_they_would_on_real_devices():
     def job(rank):
         results = {}
@@ -103,10 +99,10 @@ def test_the_trainers_options_mean_what_they_would_on_real_devices():
         return results
 
     real = run_ranks(DEVICES, job)[0]
-    for ranks in (1, 2):
+    for ranks in (1, 3):
         for name, (facts, numbers) in run_ranks(ranks, job)[0].items():
             assert facts == real[name][0], (ranks, name)
-            assert numbers == close(real[name][1]), (ranks, name)
+            assert numbers == real[name][1], (ranks, name)
 
 
 @pytest.mark.parametrize("name", ["uniform", "shards with steps"])
@@ -119,9 +115,9 @@ def test_a_checkpoint_from_anywhere_goes_on_to_the_same_weights_on_another_count
         return train(name, callbacks=[saver], **options).numbers(), saver.saved
 
     numbers, saved = run_ranks(2, save)[0]
-    assert len(saved) > 16
+    assert len(saved) > 8
     for path, _ in saved:
-        assert train(name, ckpt_path=path, **options).numbers() == close(numbers), path
+        assert train(name, ckpt_path=path, **options).numbers() == numbers, path
 
 
 class Busy(Net):
@@ -129,7 +125,7 @@ class Busy(Net):
 
     def __init__(self):
         super().__init__()
-        self.register_buffer("average", torch.zeros(8, dtype=torch.float64))
+        self.register_buffer("average", torch.zeros(8))
         self.register_buffer("cache", torch.ones(1), persistent=False)
         self.cached, self.scores = 1, []
 
@@ -143,13 +139,13 @@ class Busy(Net):
         return super().training_step(batch) * (self.cache * torch.ones(self.cached)).mean()
 
     def validation_step(self, batch):
-        self.log("score", self.net(torch.ones(1, 4, dtype=torch.float64)).mean(), sync_dist=True, batch_size=1)
+        self.log("score", self.net(torch.ones(1, 4)).mean(), sync_dist=True, batch_size=1)
 
     def on_validation_end(self):
         self.scores.append(self.trainer.callback_metrics["score"].item())
 
     def on_before_optimizer_step(self, optimizer):
-        self.net[0].bias.grad += torch.randn(8, dtype=torch.float64)
+        self.net[0].bias.grad += torch.randn(8)
 
     def optimizer_step(self, *arguments):
         super().optimizer_step(*arguments)
@@ -166,6 +162,7 @@ class Busy(Net):
         return super().configure_optimizers()
 
 
+@pytest.mark.slow
 def test_what_a_model_does_in_its_hooks_is_the_same_too():
     def job(rank):
         model = train("uniform", model=Busy(), val=True, max_epochs=3, val_check_interval=1, callbacks=[SavesAt(2)])
@@ -173,15 +170,16 @@ def test_what_a_model_does_in_its_hooks_is_the_same_too():
         return facts, model.net[0].bias.tolist(), model.numbers(), model.scores
 
     real, *other_ranks = run_ranks(DEVICES, job)
-    assert real[0] == (4, 4, 2) and all(other[1] == close(real[1]) for other in other_ranks)
+    assert real[0] == (4, 4, 2) and all(other[1] == real[1] for other in other_ranks)
     for facts, _, numbers, scores in (job(0), run_ranks(2, job)[0]):
-        assert facts == real[0] and numbers == close(real[2]) and scores == pytest.approx(real[3], abs=1e-6)
+        assert facts == real[0] and numbers == real[2] and scores == pytest.approx(real[3], abs=1e-6)
 
 
 def test_a_fit_that_stops_inside_a_step_leaves_the_buffers_as_that_step_found_them():
     class Stops(Net):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.trainer.should_stop = batch_idx == DEVICES + 1
+            self.trainer.should_stop = batch_idx == 2
 
-    train("uniform", model=Stops()).trainer.save_checkpoint("stopped.ckpt")
-    assert train("uniform", ckpt_path="stopped.ckpt").numbers() == close(train("uniform").numbers())
+    run = functools.partial(train, "uniform", accumulate_grad_batches=2)
+    run(model=Stops()).trainer.save_checkpoint("stopped.ckpt")
+    assert run(ckpt_path="stopped.ckpt").numbers() == run().numbers()

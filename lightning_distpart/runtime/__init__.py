@@ -1,1 +1,0 @@
-"""What every source runs on: the interface, the schedule, saved state, workers, seeding and agreement."""

@@ -1,0 +1,1 @@
+"""Sources that stand for a user's own sampler or DataLoader."""

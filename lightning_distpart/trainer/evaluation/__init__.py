@@ -1,0 +1,1 @@
+"""Keeping logged values exact, and collectives safe, when evaluation shards are not padded."""

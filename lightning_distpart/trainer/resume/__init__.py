@@ -1,0 +1,1 @@
+"""The position in the training data: following a Trainer, saving it, and putting the Trainer back."""

@@ -13,6 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -100,6 +101,8 @@ def _rank_main(rank, world_size, port, job, sender, backend):
         if world_size > 1 or backend == "nccl":
             dist.init_process_group(backend, rank=rank, world_size=world_size)
         outcome = job(rank), None
+    except pytest.fail.Exception as error:  # which cannot be pickled
+        outcome = AssertionError(str(error)), f"rank {rank}: {traceback.format_exc()}"
     except BaseException as error:
         outcome = error, f"rank {rank}: {traceback.format_exc()}"
     sender.send_bytes(pickle.dumps(outcome))

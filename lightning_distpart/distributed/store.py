@@ -73,9 +73,11 @@ def name_attempt(patience: timedelta) -> str:
 
     def is_confirmed() -> bool:
         nonlocal offered, joined
+        # The offer is read first. Otherwise rank 0 could confirm our name and offer its next between the two reads.
+        name = store.get("offer").decode() if store.check(["offer"]) else ""
         if joined and store.check([f"{joined}/confirmed"]):
             return True
-        if store.check(["offer"]) and (name := store.get("offer").decode()) != offered:
+        if name != offered:
             offered = name
             if not store.check([f"{name}/confirmed"]):
                 joined = name

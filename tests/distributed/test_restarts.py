@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distpart import MultiTask, PartitionedDataModule, Stream
-from lightning_distpart.distributed.store import name_attempt
+from lightning_distpart.distributed.store import job_store, name_attempt
 from lightning_distpart.errors import RankMismatchError
 from tests.failures.faults import Corrupt
 from tests.ranks import errors_on_ranks, run_ranks
@@ -64,6 +64,33 @@ def test_each_name_is_new_and_common_though_a_rank_is_late_or_an_attempt_was_lef
 
     first, *others = run_ranks(3, job, timeout=60)
     assert others == [first, first] and len(set(first)) == 4
+
+
+def test_a_rank_that_is_held_up_until_the_next_name_is_offered_takes_the_names_in_order(monkeypatch):
+    class HeldUp(dist.PrefixStore):
+        """Its second look at the offer lets rank 2 begin, and lasts until there is another."""
+
+        looks = 0
+
+        def get(self, key):
+            self.looks += 1
+            offer = super().get(key)
+            if self.looks == 2:
+                job_store().set("begin", "")
+                while super().get(key) == offer:
+                    time.sleep(0.01)
+            return super().get(key)
+
+    def job(rank):
+        if rank == 1:
+            held_up = HeldUp("lightning_distpart", job_store())
+            monkeypatch.setattr("lightning_distpart.distributed.store.connect", lambda: held_up)
+        if rank == 2:
+            job_store().wait(["begin"])
+        return [name_attempt(timedelta(seconds=10)) for _ in range(2)]
+
+    first, *others = run_ranks(3, job, timeout=60)
+    assert others == [first, first] and len(set(first)) == 2
 
 
 def shards():

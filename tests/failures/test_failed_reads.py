@@ -208,6 +208,7 @@ def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_too():
 
 @slow
 def test_a_spawned_worker_reports_too():
-    loader = PartitionedLoader(Planted(8, 5, os.abort), batch_size=2, num_workers=1, multiprocessing_context="spawn")
+    source = in_order(Planted(8, 1, os.abort))  # in the first batch, so that none is being handed over
+    loader = PartitionedLoader(source, batch_size=2, num_workers=1, multiprocessing_context="spawn")
     (outcome,) = outcomes(1, lambda _: list(loader))
-    assert "Worker 0 was reading dataset index 5." in str(outcome.error), outcome.trace
+    assert "Worker 0 was reading dataset index 1." in str(outcome.error), outcome.trace

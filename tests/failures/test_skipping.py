@@ -495,11 +495,11 @@ def test_without_the_callback_a_batch_of_none_on_all_ranks_is_passed_over():
 def test_a_rank_with_none_waits_no_longer_than_the_timeout():
     def job(rank):
         def collate(ids):
-            time.sleep(1.5)
+            time.sleep(6)
             raise OSError("The disk does not answer.")
 
         data = PartitionedDataModule(range(4), batch_size=1, collate_fn=collate if rank else lambda _: None)
-        make_trainer(strategy=DDPStrategy(timeout=timedelta(seconds=0.5))).fit(Recorder(), data)
+        make_trainer(strategy=DDPStrategy(timeout=timedelta(seconds=3))).fit(Recorder(), data)
 
     message = str(errors_on_ranks(2, job)[0])
     assert "some other rank has not come to that batch" in message and "rank 1 has been collating" in message

@@ -7,6 +7,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, and then no rank could be forked
 os.environ["MPLBACKEND"] = "agg"
+# Ask no name server. Torch looks up each store connection's address, and a lost answer outlasts the tests' timeouts.
+os.environ["RES_OPTIONS"] = "attempts:0"
 if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -19,7 +19,8 @@ from tests.toys import fit
 if __name__ == "__main__":
     dataset = Planted(40, 10, sleep_for_ever)
     data = PartitionedDataModule(Uniform(dataset, shuffle=False), batch_size=2)
-    fit(data, devices=2, strategy=DDPStrategy(timeout=timedelta(seconds=20), start_method=sys.argv[1]))
+    seconds = 50 if sys.argv[1] == "popen" else 10  # a new interpreter must import torch within the timeout
+    fit(data, devices=2, strategy=DDPStrategy(timeout=timedelta(seconds=seconds), start_method=sys.argv[1]))
 """
 
 

@@ -1,6 +1,9 @@
-"""The package's errors, its warning category, and the one function that warns."""
+"""The package's errors, its logger, its warning category, and the one function that warns."""
 
+import logging
 import warnings
+
+log = logging.getLogger("lightning_distpart")
 
 
 class PartitionWarning(UserWarning):

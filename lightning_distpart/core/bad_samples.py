@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from lightning_distpart.data.fingerprint import digest_of_text
-from lightning_distpart.distributed.activity import log
 from lightning_distpart.distributed.store import SharedSet
+from lightning_distpart.errors import log
 from lightning_distpart.workers.tolerance import BadSample, in_order, too_many
 
 _uses: Counter[str] = Counter()

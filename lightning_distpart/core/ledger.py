@@ -3,17 +3,15 @@
 Plans write to a loader's `Ledger` as they run, and it logs each line once. The audit and `preview` read its counts.
 """
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lightning_distpart.core.bad_samples import BadSampleLog
 from lightning_distpart.distributed.ranks import Placement
-from lightning_distpart.errors import warn
+from lightning_distpart.errors import log, warn
 from lightning_distpart.workers.pool import Note, Shortfall
 from lightning_distpart.workers.tolerance import BadSample
 
-log = logging.getLogger("lightning_distpart")
 SO_FAR = "so far in this epoch"
 _ALONE = Placement(rank=0, world_size=1, batch_size=None, global_batch_size=None)
 

@@ -5,7 +5,6 @@ doing. A worker also writes its activity into shared memory, where its rank can 
 """
 
 import ctypes
-import logging
 import os
 import re
 import sys
@@ -17,13 +16,14 @@ from multiprocessing.sharedctypes import RawArray
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
+from lightning_distpart.errors import log
+
 DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 """How a DataLoader's error for a dead worker begins."""
 WAITS_FOR_WORKERS = "_try_get_data"
 """The function in which a DataLoader waits for a batch, and receives it."""
 _TEXT_BYTES = 400
 _MOST_LISTED = 32
-log = logging.getLogger("lightning_distpart")
 
 
 class Slot(ctypes.Structure):

@@ -19,7 +19,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distpart.distributed.activity import log
 from lightning_distpart.distributed.diagnosis import (
     Answers,
     Counts,
@@ -33,6 +32,7 @@ from lightning_distpart.distributed.diagnosis import (
 )
 from lightning_distpart.distributed.store import LOOKS_IN_A_SECOND, attempt, connect, poll
 from lightning_distpart.distributed.timeouts import job_timeouts
+from lightning_distpart.errors import log
 
 THREAD_NAME = "lightning_distpart watchdog"
 QUESTIONS = "questions"

@@ -14,11 +14,10 @@ from itertools import chain, count
 from typing import Any, NamedTuple
 
 from lightning_distpart.core.feeds import ReadSettings
-from lightning_distpart.core.ledger import log
 from lightning_distpart.core.state import damaged
 from lightning_distpart.data import Sample
 from lightning_distpart.data.fingerprint import digest
-from lightning_distpart.errors import StreamError
+from lightning_distpart.errors import StreamError, log
 from lightning_distpart.order.keys import derive_key, int_array, int_range
 from lightning_distpart.seeding.generators import stream_seeds
 from lightning_distpart.seeding.isolation import isolated

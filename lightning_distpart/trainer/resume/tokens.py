@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_distpart.core.ledger import log
+from lightning_distpart.errors import log
 from lightning_distpart.trainer.hooks.run import Run
 from lightning_distpart.trainer.resume.tracker import TrackedFeature
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_distpart.core.ledger import log
+from lightning_distpart.errors import log
 from lightning_distpart.trainer.buffers import Buffers, copies
 from lightning_distpart.trainer.hooks.run import Feature, Run
 from lightning_distpart.trainer.hooks.table import Order

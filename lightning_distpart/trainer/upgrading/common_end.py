@@ -7,10 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_distpart.core.ledger import log
 from lightning_distpart.core.sharing import shared_batches
 from lightning_distpart.distributed.agreement import Team
-from lightning_distpart.errors import RankMismatchError
+from lightning_distpart.errors import RankMismatchError, log
 from lightning_distpart.loading.inspection import length_of
 from lightning_distpart.trainer.hooks.reads import Reads, Relay
 from lightning_distpart.trainer.internals.loaders import epoch_length

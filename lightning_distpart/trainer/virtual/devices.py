@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_distpart.core.ledger import log
 from lightning_distpart.core.migrations import count_in_steps
 from lightning_distpart.distributed.ranks import require_divisible
+from lightning_distpart.errors import log
 from lightning_distpart.loading.loader import PartitionedLoader
 from lightning_distpart.trainer.buffers import Buffers
 from lightning_distpart.trainer.hooks.run import Feature
